@@ -1,0 +1,50 @@
+"""Transactional event publishing for Django."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from flu_django.capture.manual import apublish, publish
+    from flu_django.capture.muting import muted
+    from flu_django.capture.registry import track
+    from flu_django.capture.requests import track_requests
+    from flu_django.delivery.flushing import aflush, flush, scope
+    from flu_django.events.event import Event
+    from flu_django.events.scopes import current_scope
+    from flu_django.exceptions import FluError
+
+__all__ = [
+    "Event",
+    "FluError",
+    "aflush",
+    "apublish",
+    "current_scope",
+    "flush",
+    "muted",
+    "publish",
+    "scope",
+    "track",
+    "track_requests",
+]
+
+_HOMES = {
+    "Event": "events.event",
+    "FluError": "exceptions",
+    "aflush": "delivery.flushing",
+    "apublish": "capture.manual",
+    "current_scope": "events.scopes",
+    "flush": "delivery.flushing",
+    "muted": "capture.muting",
+    "publish": "capture.manual",
+    "scope": "delivery.flushing",
+    "track": "capture.registry",
+    "track_requests": "capture.requests",
+}
+
+if not TYPE_CHECKING:
+    # Loaded on first use: pytest imports this package in every run, for its plugin.
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value

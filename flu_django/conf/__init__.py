@@ -1,0 +1,93 @@
+"""The FLU setting, validated once and read as attributes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+from django.conf import settings as django_settings
+from django.core.signals import setting_changed
+from django.dispatch import receiver
+from django.utils.module_loading import import_string
+
+from flu_django.conf import rules
+from flu_django.exceptions import ConfigurationError
+
+
+@dataclass(frozen=True)
+class QueueOptions:
+    type: str = "quorum"
+    ordered: bool = True
+    concurrency: int = 1
+    prefetch: int = 64
+    max_attempts: int = 5
+    retry_delay: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)  # No repr: it would show the broker's password.
+class Settings:
+    application_name: str = ""
+    broker_url: str | Sequence[str] = ()
+    broker_options: Mapping[str, Any] = field(default_factory=dict)
+    enabled: bool = True
+    exchange: str = "events"
+    exchange_durable: bool = True
+    delivery: Literal["direct", "outbox"] = "direct"
+    timeout: float = 2.0
+    max_attempts: int = 3
+    max_pending_events: int = 1000
+    max_event_bytes: int = 8 * 1024 * 1024
+    mandatory: bool = False
+    on_publication_failure: Callable[..., object] | str | None = None
+    store_abandoned_events: bool = True
+    models: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    excluded_fields: Sequence[str] = ()
+    masked_names: Sequence[str] = ()
+    camelize_keys: bool = False
+    track_requests: bool = False
+    request_metadata: Callable[..., Any] | str | None = None
+    rejected_user_agents: Sequence[str] = ()
+    excluded_request_params: Sequence[str] = ("csrfmiddlewaretoken",)
+    queues: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    inbox_days: float = 7
+    shutdown_timeout: float = 20.0
+
+    @property
+    def broker_urls(self) -> list[str]:
+        return rules.split_urls(self.broker_url)
+
+    @property
+    def inline(self) -> bool:
+        """Whether the broker lives in this process's memory, so that delivery needs no thread and no relay."""
+        return all(url.startswith("memory:") for url in self.broker_urls)
+
+    def queue(self, name: str) -> QueueOptions:
+        return QueueOptions(**self.queues.get(name, {}))
+
+
+@cache
+def get_settings() -> Settings:
+    raw = getattr(django_settings, "FLU", {})
+    for problem in rules.find_problems(raw):
+        raise ConfigurationError(f"{problem.message} {problem.hint}")
+    return Settings(**{key.lower(): value for key, value in raw.items()})
+
+
+def resolve(function: Callable[..., Any] | str) -> Callable[..., Any]:
+    """The callable behind a setting that may hold its dotted path."""
+    return import_string(function) if isinstance(function, str) else function
+
+
+_resets: list[Callable[[], object]] = [get_settings.cache_clear]
+
+
+def on_change(reset: Callable[[], object]) -> None:
+    """Have `reset` drop state that was derived from the settings, whenever a test overrides them."""
+    _resets.append(reset)
+
+
+@receiver(setting_changed)
+def _reset(*, setting: str, **kwargs: object) -> None:
+    if setting in {"FLU", "USE_TZ", "TIME_ZONE"}:
+        for reset in _resets:
+            reset()

@@ -1,0 +1,154 @@
+"""What each key of FLU accepts. No message quotes a value: it might be a password."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from django.views.decorators.debug import sensitive_variables
+
+
+class Problem(NamedTuple):
+    id: str
+    message: str
+    hint: str
+
+
+class Rule(NamedTuple):
+    accepts: Callable[[Any], object]
+    wanted: str
+
+
+def split_urls(value: str | Iterable[str]) -> list[str]:
+    return [url.strip() for url in (value.split(";") if isinstance(value, str) else value)]
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A hint for a name that is not among the choices."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    for closest in get_close_matches(str(word).strip().casefold(), by_folded, n=1):
+        return f"Did you mean {by_folded[closest]!r}?"
+    return f"Choose from: {', '.join(by_folded.values())}."
+
+
+def _is_strings(value: object) -> bool:
+    return isinstance(value, list | tuple | set | frozenset) and all(isinstance(item, str) for item in value)
+
+
+def _is_patterns(value: Any) -> bool:
+    try:
+        return _is_strings(value) and all(re.compile(pattern) for pattern in value)
+    except re.error:
+        return False
+
+
+def _is_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        _ = parts.port  # Raises where an unescaped character of the password ends the host early.
+    except ValueError:
+        return False
+    if parts.scheme == "filesystem":
+        return url != "filesystem://"
+    return bool(parts.scheme) and "://" in url and "@" not in parts.path + parts.query + parts.fragment
+
+
+def _is_urls(value: Any) -> bool:
+    return bool(value) and (isinstance(value, str) or _is_strings(value)) and all(map(_is_url, split_urls(value)))
+
+
+def _is_short_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and len(value.encode(errors="replace")) <= 255
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _one_of(*choices: str) -> Rule:
+    return Rule(lambda value: value in choices, " or ".join(map(repr, choices)))
+
+
+FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
+NAME = Rule(_is_short_text, "a string of 1 to 255 bytes")
+STRINGS = Rule(_is_strings, "a list of strings")
+_COUNT = Rule(lambda value: type(value) is int and value > 0, "a whole number above 0")
+_POSITIVE = Rule(lambda value: _is_number(value) and value > 0, "a number above 0")
+_PATTERNS = Rule(_is_patterns, "a list of valid regular expressions")
+_FUNCTION = Rule(lambda value: value is None or callable(value) or isinstance(value, str), "a function or its path")
+_SECTIONS = Rule(
+    lambda value: (
+        isinstance(value, Mapping)
+        and all(isinstance(name, str) and isinstance(options, Mapping) for name, options in value.items())
+    ),
+    "a dict that maps names to dicts of options",
+)
+
+_SETTINGS = {
+    "APPLICATION_NAME": Rule(
+        lambda value: _is_short_text(value) and value.strip(". ") and not set(value) & set("*#"),
+        "a short name without * or #, such as 'shop'",
+    ),
+    "BROKER_URL": Rule(
+        _is_urls,
+        "a URL such as 'amqp://guest:guest@localhost//', or a list of them, with any / ? or # in the password "
+        "percent-encoded",
+    ),
+    "BROKER_OPTIONS": Rule(lambda value: isinstance(value, Mapping), "a dict of arguments for kombu.Connection"),
+    "ENABLED": FLAG,
+    "EXCHANGE": NAME,
+    "EXCHANGE_DURABLE": FLAG,
+    "DELIVERY": _one_of("direct", "outbox"),
+    "TIMEOUT": _POSITIVE,
+    "MAX_ATTEMPTS": _COUNT,
+    "MAX_PENDING_EVENTS": _COUNT,
+    "MAX_EVENT_BYTES": _COUNT,
+    "MANDATORY": FLAG,
+    "ON_PUBLICATION_FAILURE": _FUNCTION,
+    "STORE_ABANDONED_EVENTS": FLAG,
+    "MODELS": _SECTIONS,
+    "EXCLUDED_FIELDS": STRINGS,
+    "MASKED_NAMES": _PATTERNS,
+    "CAMELIZE_KEYS": FLAG,
+    "TRACK_REQUESTS": FLAG,
+    "REQUEST_METADATA": _FUNCTION,
+    "REJECTED_USER_AGENTS": _PATTERNS,
+    "EXCLUDED_REQUEST_PARAMS": STRINGS,
+    "QUEUES": _SECTIONS,
+    "INBOX_DAYS": _POSITIVE,
+    "SHUTDOWN_TIMEOUT": _POSITIVE,
+}
+
+_QUEUE_OPTIONS = {
+    "type": _one_of("quorum", "classic"),
+    "ordered": FLAG,
+    "concurrency": _COUNT,
+    "prefetch": Rule(lambda value: type(value) is int and 0 < value < 2**16, "a whole number from 1 to 65535"),
+    "max_attempts": _COUNT,
+    "retry_delay": Rule(lambda value: _is_number(value) and value >= 0, "a number of seconds"),
+}
+
+
+def apply_rules(where: str, values: Mapping[str, Any], rules: Mapping[str, Rule]) -> Iterator[Problem]:
+    for key, value in values.items():
+        if key not in rules:
+            yield Problem("E002", f"{where} has an unknown key {key!r}.", suggest(key, rules))
+        elif not rules[key].accepts(value):
+            yield Problem("E003", f"{where} has a wrong value for {key!r}.", f"Give {rules[key].wanted}.")
+
+
+@sensitive_variables()
+def find_problems(raw: object) -> Iterator[Problem]:
+    example = "FLU = {'APPLICATION_NAME': 'shop', 'BROKER_URL': 'amqp://guest:guest@localhost//'}"
+    if not isinstance(raw, Mapping):
+        yield Problem("E003", "FLU is not a dict.", f"Write: {example}")
+        return
+    yield from apply_rules("FLU", raw, _SETTINGS)
+    for key in ("APPLICATION_NAME", "BROKER_URL"):
+        if key not in raw and raw.get("ENABLED", True):
+            yield Problem("E001", f"FLU lacks the required key {key!r}.", f"Write: {example}")
+    if _SECTIONS.accepts(queues := raw.get("QUEUES")) and queues:
+        for name, options in queues.items():
+            yield from apply_rules(f"FLU['QUEUES'][{name!r}]", options, _QUEUE_OPTIONS)

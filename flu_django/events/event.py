@@ -1,0 +1,83 @@
+"""The event, as handlers, callbacks and tests see it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Final
+
+from flu_django.events.names import camelize
+from flu_django.exceptions import MissingFieldError
+
+ENTITY_CHANGE: Final = "entity_change"
+
+_NO_DEFAULT: Any = object()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Event:
+    id: str
+    name: str
+    emitter: str
+    kind: str
+    status: str
+    timestamp: datetime
+    key: str | None = None
+    sequence: int | None = None
+    request_id: str | None = None
+    request_metadata: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    causation_id: str | None = None
+    data: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
+
+    @property
+    def routing_key(self) -> str:
+        return f"{self.status}.{self.emitter}.{self.kind}.{self.name}"
+
+    @property
+    def entity_id(self) -> Any:
+        return self._of_change("entityId")
+
+    @property
+    def entity_name(self) -> str | None:
+        name: str | None = self._of_change("entityName")
+        return name
+
+    @property
+    def action(self) -> str | None:
+        action: str | None = self._of_change("actionName")
+        return action
+
+    @property
+    def changes(self) -> dict[str, list[Any]]:
+        return self._of_change("changes") or {}
+
+    @property
+    def associations(self) -> dict[str, Any]:
+        return self._of_change("associations") or {}
+
+    def changed(self, field: str) -> bool:
+        return self._find(field) is not None
+
+    def before(self, field: str, default: Any = _NO_DEFAULT) -> Any:
+        return self._side(field, 0, default)
+
+    def after(self, field: str, default: Any = _NO_DEFAULT) -> Any:
+        return self._side(field, 1, default)
+
+    def _of_change(self, key: str) -> Any:
+        return self.data.get(key) if self.kind == ENTITY_CHANGE else None
+
+    def _find(self, field: str) -> list[Any] | None:
+        changes = self.changes
+        if field in changes:
+            return changes[field]
+        wanted = camelize(field)
+        return next((pair for name, pair in changes.items() if camelize(name) == wanted), None)
+
+    def _side(self, field: str, side: int, default: Any) -> Any:
+        if (pair := self._find(field)) is not None:
+            return pair[side]
+        if default is _NO_DEFAULT:
+            raise MissingFieldError(
+                f"Event {self.name!r} carries no change of {field!r}, only of: {', '.join(self.changes) or 'nothing'}. "
+                "Ask changed() first, or pass default=."
+            )
+        return default

@@ -1,0 +1,32 @@
+"""An encoded event on its way to the broker."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Reason = Literal["refused", "overflow", "oversized", "unbuildable", "shutdown"]
+
+# How many abandonments led to the running code. It stops a failure callback from feeding itself.
+failure_depth: ContextVar[int] = ContextVar("flu_failure_depth", default=0)
+
+
+class Fault(NamedTuple):
+    """Why an event is abandoned."""
+
+    reason: Reason
+    error: Exception
+
+
+@dataclass(slots=True, eq=False)
+class Message:
+    id: str
+    routing_key: str
+    body: bytes = field(repr=False)
+    key: str | None = None
+    # Goes to this queue alone, past the exchange.
+    queue: str = ""
+    # Set on an event that is abandoned without a try.
+    fault: Fault | None = None
+    failure_depth: int = 0
+    # It has been on its way before, so its bytes are final.
+    repeat: bool = False

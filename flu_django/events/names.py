@@ -1,0 +1,58 @@
+"""How names are spelled on the wire, and which of them hide their values."""
+
+import re
+from functools import lru_cache
+
+from flu_django import conf
+
+FILTERED = "[FILTERED]"
+
+# Matched against a name's snake-case form, so that one pattern covers apiKey, api_key and API-KEY.
+_SECRET_NAMES = re.compile(
+    r"""
+    pass_?(word|wd|phrase)
+    | secret(?!ar)
+    | token_?\d*$ | (access|refresh|auth|api)_?tokens$
+    | (api|private|access|signing|encryption|session)_?keys?(?![a-z])
+    | (authorization|credentials?|card_?number)$
+    | (^|_)(pwd|otp|cvv|cvc|ssn)\d*$
+    """,
+    re.VERBOSE,
+)
+
+
+def snake_case(name: str) -> str:
+    words = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return re.sub(r"\W+", "_", words).strip("_").lower()
+
+
+def camelize(name: str) -> str:
+    return name[:1].lower() + re.sub(r"_([A-Za-z\d]*)", lambda word: word[1].capitalize(), name[1:])
+
+
+def spelled(name: str) -> str:
+    """A key of the user's, as it goes on the wire."""
+    return camelize(name) if conf.get_settings().camelize_keys else name
+
+
+def is_masked(name: str) -> bool:
+    # Long names come from outside, as parameters do, and must not fill the cache.
+    return _is_masked(name) if len(name) <= 100 else _is_masked.__wrapped__(name)
+
+
+@lru_cache(maxsize=4096)
+def _is_masked(name: str) -> bool:
+    snake = snake_case(name)
+    return bool(_SECRET_NAMES.search(snake)) or any(
+        re.search(pattern, spelling, re.IGNORECASE)
+        for pattern in conf.get_settings().masked_names
+        for spelling in (name, snake)
+    )
+
+
+def segment(name: str) -> str:
+    """A generated name as one segment of a routing key."""
+    return name.replace(".", "").strip()
+
+
+conf.on_change(_is_masked.cache_clear)

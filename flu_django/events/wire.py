@@ -1,0 +1,158 @@
+"""The wire format: the one writer and the one reader."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from flu_django.conf import get_settings
+from flu_django.events.event import ENTITY_CHANGE, Event
+from flu_django.events.message import Fault, Message, failure_depth
+from flu_django.events.values import clean_text
+from flu_django.exceptions import InvalidEventError
+
+if sys.version_info >= (3, 14):
+    from uuid import uuid7
+else:
+    from uuid_utils import uuid7
+
+MAX_ROUTING_KEY_BYTES = 255
+MAX_ID_LENGTH = 255
+
+# Each may add keys to the `meta` of an event that is being encoded, as tracing does.
+meta_contributors: list[Callable[[dict[str, Any]], None]] = []
+
+_OPENING = b'{"meta":{'
+
+
+def new_id() -> str:
+    return str(uuid7())
+
+
+def encode(
+    name: str,
+    kind: str,
+    emitter: str,
+    data: dict[str, Any],
+    context: dict[str, Any],
+    *,
+    key: str | None = None,
+    status: str = "new",
+    error: Exception | None = None,
+) -> Message:
+    """Encode an event whose `data` and `context` (further keys of `meta`) are strict JSON already.
+
+    `error` is what kept a part of it from being built.
+    """
+    event_id = new_id()
+    meta = {"id": event_id, "name": name, "emitter": emitter, "timestamp": _now(), "kind": kind, "status": status}
+    if key is not None:
+        meta["key"] = key
+    meta.update(context)
+    for contribute in meta_contributors:
+        contribute(meta)
+    # orjson's result keeps the whole of its first allocation, which is several times a usual event.
+    body = bytes(memoryview(orjson.dumps({"meta": meta, "data": data})))
+    message = Message(event_id, f"{status}.{emitter}.{kind}.{name}", body, key, failure_depth=failure_depth.get())
+    message.fault = find_fault(message) or (None if error is None else Fault("unbuildable", error))
+    return message
+
+
+def find_fault(message: Message) -> Fault | None:
+    """What rules out sending this message at all."""
+    if len(message.body) > (limit := get_settings().max_event_bytes):
+        return Fault(
+            "oversized",
+            InvalidEventError(
+                f"The event takes {len(message.body):,} bytes and MAX_EVENT_BYTES allows {limit:,}. "
+                "Leave the large value out, or raise the limit."
+            ),
+        )
+    if len(message.routing_key.encode()) > MAX_ROUTING_KEY_BYTES:
+        return Fault(
+            "unbuildable",
+            InvalidEventError(f"The routing key is over {MAX_ROUTING_KEY_BYTES} bytes. Shorten the name or emitter."),
+        )
+    return None
+
+
+def with_sequence(body: bytes, sequence: int) -> bytes:
+    """Add `meta.sequence` to a body that `encode` wrote, and leave every other byte alone."""
+    return b'%b"sequence":%d,%b' % (_OPENING, sequence, body[len(_OPENING) :])
+
+
+def _now() -> str:
+    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+    return f"{_format_second(seconds)}.{microseconds:06}Z"
+
+
+@lru_cache(maxsize=1)
+def _format_second(seconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+
+
+def decode(body: bytes | str) -> Event:
+    """Read one of our events, or one of flu-rails. Raises InvalidEventError."""
+    try:
+        document = json.loads(body)  # orjson would round an integer past 64 bits.
+    except (ValueError, RecursionError) as error:
+        raise InvalidEventError(f"The message is not JSON: {error}") from None
+    if not isinstance(document, dict) or not isinstance(meta := document.get("meta"), dict):
+        raise InvalidEventError("The message is not an event: it has no 'meta' object.")
+    data = _optional(document, "data", dict) or {}
+    kind = _required(meta, "kind")
+    if kind == ENTITY_CHANGE:
+        _validate_changes(data)
+    if len(event_id := _required(meta, "id")) > MAX_ID_LENGTH:
+        raise InvalidEventError(f"The message is not an event: its 'id' is over {MAX_ID_LENGTH} characters.")
+    # flu-rails has the request's id and metadata in `data` alone.
+    inherited = data if kind in (ENTITY_CHANGE, "request") else {}
+    key = _optional(meta, "key", str)
+    return Event(
+        id=event_id,
+        name=_required(meta, "name"),
+        emitter=_required(meta, "emitter"),
+        kind=kind,
+        status=_required(meta, "status"),
+        timestamp=_parse_instant(_required(meta, "timestamp")),
+        key=key and clean_text(key),
+        sequence=_optional(meta, "sequence", int),
+        request_id=_optional(meta, "requestId", str) or _optional(inherited, "requestId", str),
+        request_metadata=(
+            _optional(meta, "requestMetadata", dict) or _optional(inherited, "requestMetadata", dict) or {}
+        ),
+        causation_id=_optional(meta, "causationId", str),
+        data=data,
+    )
+
+
+def _required(meta: dict[str, Any], key: str) -> str:
+    if not (value := _optional(meta, key, str)):
+        raise InvalidEventError(f"The message is not an event: its 'meta' lacks {key!r}.")
+    return clean_text(value)
+
+
+def _optional(section: dict[str, Any], key: str, kind: type) -> Any:
+    value = section.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise InvalidEventError(f"The message is not an event: its {key!r} is not of type {kind.__name__}.")
+    return value
+
+
+def _validate_changes(data: dict[str, Any]) -> None:
+    for pair in (_optional(data, "changes", dict) or {}).values():
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise InvalidEventError("The message is not an event: a change is not a [before, after] pair.")
+
+
+def _parse_instant(text: str) -> datetime:
+    try:
+        instant = datetime.fromisoformat(text.replace(" UTC", "Z"))
+        return instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)
+    except (ValueError, OverflowError):
+        raise InvalidEventError("The message is not an event: its 'timestamp' is not in ISO 8601.") from None
