@@ -1,0 +1,109 @@
+"""Opens connections that cannot hang, retry unasked, or show their password."""
+
+import contextlib
+import copy
+import socket
+import ssl
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import kombu
+from django.views.decorators.debug import sensitive_variables
+
+from flu_django.conf import Settings
+
+HEARTBEAT_SECONDS = 30
+_FILESYSTEM = "filesystem://"
+
+
+@sensitive_variables()
+def connect(url: str, settings: Settings, timeout: float, **transport_options: Any) -> kombu.Connection:
+    """Try once to connect to one URL. `timeout` bounds every read and write."""
+    options = {name: copy.copy(value) for name, value in settings.broker_options.items()}  # kombu writes into them.
+    given_transport_options = options.pop("transport_options", {})
+    given_transport_options.pop("confirm_publish", None)  # It would wait per message; confirms are pipelined instead.
+    parts = urlsplit(url)
+    if url.startswith(_FILESYSTEM):
+        transport_options |= _folders(Path(url.removeprefix(_FILESYSTEM)))
+        url = _FILESYSTEM
+    if parts.scheme in ("memory", "filesystem"):
+        transport_options["polling_interval"] = 0.01
+    elif parts.scheme.startswith("redis"):
+        transport_options |= {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        if parts.scheme == "rediss" and "ssl_" not in parts.query:
+            options["ssl"] = {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **options.get("ssl", {})}
+    else:
+        options.setdefault("heartbeat", HEARTBEAT_SECONDS)
+        transport_options |= _amqp_timeouts(timeout)
+        transport_options["client_properties"] = {"connection_name": f"{settings.application_name} (flu_django)"}
+        if parts.scheme == "amqps" or options.get("ssl"):
+            options["ssl"] = _verifying(options.get("ssl"), parts.hostname)
+    options.setdefault("connect_timeout", timeout)
+    connection = kombu.Connection(url, transport_options=transport_options | given_transport_options, **options)
+    try:
+        connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+    except BaseException:
+        drop(connection)
+        raise
+    return connection
+
+
+def _folders(root: Path) -> dict[str, str]:
+    messages, control = root / "messages", root / "control"
+    for folder in (messages, control):
+        folder.mkdir(parents=True, exist_ok=True)
+    return {"data_folder_in": str(messages), "data_folder_out": str(messages), "control_folder": str(control)}
+
+
+def _amqp_timeouts(timeout: float) -> dict[str, Any]:
+    options: dict[str, Any] = {"read_timeout": timeout, "write_timeout": timeout}
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # py-amqp's own value, one second, fails a large write to a broker that is merely slow.
+        options["socket_settings"] = {socket.TCP_USER_TIMEOUT: max(1000, int(timeout * 1000))}
+    return options
+
+
+def _verifying(given: object, host: str | None) -> dict[str, Any]:
+    """py-amqp checks the host name only when it is told the name, and the chain only when it is told to."""
+    options = {"cert_reqs": ssl.CERT_REQUIRED, **(given if isinstance(given, dict) else {})}
+    return options | {"server_hostname": options.get("server_hostname") or host}
+
+
+def speaks_amqp(connection: kombu.Connection) -> bool:
+    """False for kombu's virtual transports, which have no confirms, returns or heartbeats."""
+    return bool(connection.transport.driver_type == "amqp")
+
+
+def declare_exchange(channel: Any, settings: Settings) -> None:
+    channel.exchange_declare(settings.exchange, "topic", durable=settings.exchange_durable, auto_delete=False)
+
+
+def close(connection: kombu.Connection) -> None:
+    """Say goodbye to a broker that is believed to be listening."""
+    with contextlib.suppress(Exception):
+        connection.release()
+    drop(connection)
+
+
+def drop(connection: kombu.Connection) -> None:
+    """Let go of a connection without waiting for the broker."""
+    with contextlib.suppress(Exception):
+        connection.collect()
+
+
+def display_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.password is None:
+        return url.partition("?")[0]
+    return f"{parts.scheme}://{parts.username}:**@{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+@sensitive_variables()
+def describe(error: BaseException, settings: Settings) -> str:
+    """An error of the broker's library, in words that are safe to store and show."""
+    text = f"{type(error).__name__}: {error}"
+    passwords = [urlsplit(url).password for url in settings.broker_urls] + [settings.broker_options.get("password")]
+    for password in filter(None, passwords):
+        text = text.replace(password, "**").replace(unquote(password), "**")
+    return text

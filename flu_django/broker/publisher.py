@@ -1,0 +1,133 @@
+"""The one publisher: a batch in, one outcome per event out."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from flu_django.broker import connections
+from flu_django.broker.links import BlockedError, ChannelClosedError, ExchangeMissingError, Link, open_link
+from flu_django.conf import Settings
+from flu_django.events.message import Message
+from flu_django.exceptions import OutageError, RefusedError
+
+WINDOW_EVENTS = 1000
+WINDOW_BYTES = 2 * 1024 * 1024
+# A broker that is slower than TIMEOUT gets more time on each new connection, up to this.
+_MAX_PATIENCE_SECONDS = 5.0
+_MAX_RETRY_DELAY_SECONDS = 300.0
+
+
+@dataclass
+class Outcomes:
+    """A message that is neither confirmed nor refused met the `outage`: keep it, and spend no attempt."""
+
+    confirmed: list[Message] = field(default_factory=list)
+    refused: dict[Message, RefusedError] = field(default_factory=dict)
+    outage: OutageError | None = None
+
+
+def retry_delay(attempts: int) -> float:
+    """Seconds until an event that was refused this many times is sent again."""
+    return min(2.0 ** min(attempts - 1, 30), _MAX_RETRY_DELAY_SECONDS)
+
+
+def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:
+    """Cut messages into runs that may be unconfirmed together."""
+    window: list[Message] = []
+    size = 0
+    for message in messages:
+        if window and (len(window) == WINDOW_EVENTS or size + len(message.body) > WINDOW_BYTES):
+            yield window
+            window, size = [], 0
+        window.append(message)
+        size += len(message.body)
+    if window:
+        yield window
+
+
+class Publisher:
+    """Connects on first use, fails over and reconnects. It belongs to one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._urls = settings.broker_urls
+        self._link: Link | None = None
+        self._patience = settings.timeout
+        self._outcomes = Outcomes()
+        # When the broker last settled a message, on the monotonic clock. Other threads may read it.
+        self.answered_at = 0.0
+
+    def publish(self, messages: Sequence[Message]) -> Outcomes:
+        """Send messages in order and wait for the broker's word on each. Never raises over the broker."""
+        outcomes = self._outcomes = Outcomes()
+        try:
+            for window in windows(messages):
+                self._send_anywhere(window)
+        except OutageError as outage:
+            outcomes.outage = outage
+        self._outcomes = Outcomes()
+        return outcomes
+
+    def tick(self) -> None:
+        """Keep an idle connection alive. Call it every second or so."""
+        try:
+            if self._link:
+                self._link.tick()
+        except Exception:
+            self._drop()
+
+    def close(self) -> None:
+        if link := self._link:
+            self._link = None
+            connections.close(link.connection)
+
+    def _drop(self) -> None:
+        if link := self._link:
+            self._link = None
+            connections.drop(link.connection)
+
+    def _send_anywhere(self, messages: Sequence[Message]) -> None:
+        failures: dict[str, str] = {}
+        # A connection that died while idle says nothing about its broker, so it earns one more try.
+        for _ in range(len(self._urls) + (self._link is not None)):
+            url, was_open = self._urls[0], self._link is not None
+            try:
+                self._link = self._link or open_link(url, self._settings, self._patience)
+                self._send(self._link, self._unsettled(messages) if failures else messages)
+                return
+            except BlockedError:
+                raise
+            except Exception as error:  # By now no message is to blame, whatever the library calls the error.
+                self._drop()
+                failures[connections.display_url(url)] = connections.describe(error, self._settings)
+                if timed_out := isinstance(error, TimeoutError):
+                    self._patience = max(self._patience, min(2 * self._patience, _MAX_PATIENCE_SECONDS))
+                if timed_out or not was_open:
+                    self._urls.append(self._urls.pop(0))
+                    if len(failures) == len(self._urls):
+                        break
+        raise OutageError("Cannot publish to " + "; nor to ".join(f"{url} ({why})" for url, why in failures.items()))
+
+    def _send(self, link: Link, messages: Sequence[Message], *, redeclared: bool = False) -> None:
+        try:
+            link.send(messages, self._settle)
+        except ChannelClosedError as error:
+            unsettled = self._unsettled(messages)
+            if isinstance(error, ExchangeMissingError) and not redeclared:
+                self._send(link, unsettled, redeclared=True)
+            elif len(messages) == 1 and unsettled:
+                self._settle(messages[0], error)
+            else:
+                for message in unsettled:  # Singly, to find the guilty one.
+                    self._send(link, [message], redeclared=True)
+
+    def _settle(self, message: Message, refusal: RefusedError | None) -> None:
+        self.answered_at = time.monotonic()
+        if refusal is None:
+            self._outcomes.confirmed.append(message)
+        else:
+            self._outcomes.refused[message] = refusal
+
+    def _unsettled(self, messages: Sequence[Message]) -> list[Message]:
+        settled = {*self._outcomes.confirmed, *self._outcomes.refused}
+        return [message for message in messages if message not in settled]

@@ -1,0 +1,25 @@
+"""Where every new event enters delivery."""
+
+from collections.abc import Callable
+
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from flu_django.conf import get_settings
+from flu_django.delivery import direct, outbox
+from flu_django.delivery.transactions import after_commit
+from flu_django.events.message import Message
+
+# While there is one, events go to the last of these and nowhere else. The test kit adds them.
+interceptors: list[Callable[[BaseDatabaseWrapper, list[Message]], None]] = []
+
+
+def dispatch(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
+    """Tie events to the fate of the connection's transaction."""
+    if not messages:
+        return
+    if interceptors:
+        interceptors[-1](connection, messages)
+    elif get_settings().delivery == "outbox":
+        outbox.store(connection, messages)
+    else:
+        after_commit(connection, direct.send, messages)

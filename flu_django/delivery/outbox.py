@@ -1,0 +1,87 @@
+"""Outbox delivery, on the application's side: an event is a row in the transaction that caused it."""
+
+import json
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from django.db import DatabaseError, connections, router, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from flu_django.broker.publisher import windows
+from flu_django.delivery.abandonment import describe_error
+from flu_django.events import wire
+from flu_django.events.message import Fault, Message
+from flu_django.exceptions import FluError
+
+if TYPE_CHECKING:
+    from flu_django.models import OutboxEvent
+
+_COLUMNS = ("event_id", "routing_key", "key", "body", "notes")
+_ROWS_PER_INSERT = 190  # Within SQLite's 999 parameters.
+
+
+class OutboxError(FluError, DatabaseError):
+    """An event could not be stored, so the write that caused it fails."""
+
+
+def store(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
+    try:
+        with connection.cursor() as cursor:
+            for window in windows(messages):
+                for start in range(0, len(window), _ROWS_PER_INSERT):
+                    chunk = window[start : start + _ROWS_PER_INSERT]
+                    values = [value for message in chunk for value in _to_values(message)]
+                    cursor.execute(_insert_sql(connection.alias, len(chunk)), values)
+    except DatabaseError as error:
+        if connection.in_atomic_block:  # Or a caller that catches this would commit the write without its event.
+            transaction.set_rollback(True, connection.alias)
+        if "outboxevent" not in str(error):
+            raise  # A deadlock or a lost connection keeps the type that callers retry on.
+        raise OutboxError(_explain(connection.alias, error)) from error
+
+
+def _explain(alias: str, error: DatabaseError) -> str:
+    from flu_django.models import OutboxEvent
+
+    if router.allow_migrate_model(alias, OutboxEvent):
+        way_out = f"If its table is missing, run: manage.py migrate flu_django --database {alias}"
+    else:
+        way_out = "A database router keeps flu_django's tables out of it: let allow_migrate() admit them, and migrate."
+    return f"Cannot store an event in the outbox of database {alias!r} ({str(error).splitlines()[0]}). {way_out}"
+
+
+@cache
+def _insert_sql(alias: str, rows: int) -> str:
+    from flu_django.models import OutboxEvent
+
+    quote = connections[alias].ops.quote_name
+    row = f"({', '.join(['%s'] * len(_COLUMNS))})"
+    columns = ", ".join(map(quote, _COLUMNS))
+    return f"INSERT INTO {quote(OutboxEvent._meta.db_table)} ({columns}) VALUES {', '.join([row] * rows)}"
+
+
+def _to_values(message: Message) -> tuple[Any, ...]:
+    notes: dict[str, Any] = {}
+    if message.queue:
+        notes["queue"] = message.queue
+    if message.fault:
+        notes |= {"reason": message.fault.reason, "error": describe_error(message.fault.error)}
+    if message.failure_depth:
+        notes["failure_depth"] = message.failure_depth
+    if message.repeat:
+        notes["repeat"] = True
+    return message.id, message.routing_key, message.key, message.body, json.dumps(notes) if notes else None
+
+
+def to_message(row: "OutboxEvent") -> Message:
+    """The message that a row stands for: the same bytes however often it is read."""
+    notes, body = row.notes or {}, bytes(row.body)
+    return Message(
+        row.event_id,
+        row.routing_key,
+        body if notes.get("repeat") else wire.with_sequence(body, row.id),
+        row.key,
+        queue=notes.get("queue", ""),
+        fault=Fault(notes["reason"], FluError(notes["error"])) if "reason" in notes else None,
+        failure_depth=notes.get("failure_depth", 0),
+    )

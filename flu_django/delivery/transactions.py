@@ -1,0 +1,209 @@
+"""Holds work back until its transaction commits.
+
+`on_commit` alone is not enough: an earlier hook that raises drops ours, and hooks survive both a manual
+`savepoint_rollback` and an aborted PostgreSQL transaction. So the connection's own methods are wrapped, here alone.
+"""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from django.db import DatabaseError, InterfaceError, OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from flu_django.events.message import Message
+
+logger = logging.getLogger("flu_django")
+
+Release = Callable[[list[Message]], None]
+
+_POSTGRESQL_IN_ERROR = 3
+_MYSQL_DEADLOCK = 1213
+
+
+def in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    # Not get_autocommit(), which would connect.
+    return connection.in_atomic_block or (not connection.autocommit and connection.connection is not None)
+
+
+def after_commit(connection: BaseDatabaseWrapper, release: Release, messages: list[Message]) -> "Held":
+    """Call `release` with the messages once they are committed: at once in autocommit, never after a rollback."""
+    held = Held(release, messages)
+    if not in_transaction(connection):
+        held()
+        return held
+    if (buffer := connection.__dict__.get("flu_buffer")) is None:
+        buffer = connection.__dict__["flu_buffer"] = _TransactionBuffer(connection)
+    buffer.add(held)
+    return held
+
+
+class Held:
+    """Messages that await a commit. It is also their `on_commit` hook, which `captureOnCommitCallbacks` calls."""
+
+    __slots__ = ("messages", "release", "rolled_back")
+
+    def __init__(self, release: Release, messages: list[Message]) -> None:
+        self.release = release
+        self.messages: list[Message] | None = messages
+        self.rolled_back = False
+
+    def __call__(self) -> None:
+        _release([self])
+
+
+def _release(entries: list[Held]) -> None:
+    for release, run in groupby((held for held in entries if held.messages is not None), lambda held: held.release):
+        batch: list[Message] = []
+        for held in run:
+            batch += held.messages or ()
+            held.messages = None
+        release(batch)
+
+
+class _TransactionBuffer:
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self._connection = connection
+        self._open: list[Held] = []
+        self._committed: list[Held] = []
+        # How many entries each savepoint keeps. One that is not listed is older than all of them.
+        self._marks: dict[str, int] = {}
+        self._managed_by_hand = False
+        for wrapper in (
+            self.savepoint,
+            self.savepoint_commit,
+            self.savepoint_rollback,
+            self.commit,
+            self.rollback,
+            self.close,
+            self.connect,
+            self.set_autocommit,
+            self.run_and_clear_commit_hooks,
+        ):
+            setattr(connection, wrapper.__name__, partial(wrapper, getattr(connection, wrapper.__name__)))
+        if connection.vendor == "mysql":
+            connection.execute_wrappers.insert(0, self._watch_for_deadlock)
+
+    def add(self, held: Held) -> None:
+        connection = self._connection
+        self._open.append(held)
+        self._managed_by_hand = not (connection.in_atomic_block and connection.commit_on_exit)
+        if connection.in_atomic_block:
+            connection.on_commit(held)
+
+    def savepoint(self, original: Callable[[], str | None]) -> str | None:
+        if (sid := original()) is not None:
+            self._marks[sid] = len(self._open)
+        return sid
+
+    def savepoint_commit(self, original: Callable[[str], None], sid: str) -> None:
+        original(sid)
+        self._marks.pop(sid, None)
+
+    def savepoint_rollback(self, original: Callable[[str], None], sid: str) -> None:
+        original(sid)
+        if self._connection._savepoint_allowed():  # type: ignore[attr-defined]
+            self._discard(keep=self._marks.get(sid, 0))
+
+    def commit(self, original: Callable[[], None]) -> None:
+        aborted = bool(self._open) and self._is_aborted()
+        try:
+            original()
+        except DatabaseError as error:
+            self._on_failed_commit(error)
+            raise
+        except InterfaceError:
+            self._end()
+            raise
+        if not aborted:
+            self._mark_committed()
+        self._end()
+        if self._managed_by_hand:
+            self._release_committed()
+
+    def rollback(self, original: Callable[[], None]) -> None:
+        original()
+        self._end()
+
+    def close(self, original: Callable[[], None]) -> None:
+        try:
+            original()
+        finally:
+            # Django leaves an in-memory SQLite database open, with its transaction.
+            if self._connection.connection is None or self._connection.closed_in_transaction:
+                self._end()
+            self._release_committed()
+
+    def connect(self, original: Callable[[], None]) -> None:
+        self._end()
+        original()
+
+    def set_autocommit(self, original: Callable[..., None], autocommit: bool, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(autocommit, *args, **kwargs)
+            if autocommit and self._open:  # MySQL and SQLite commit what is open.
+                self._mark_committed()
+                self._end()
+        finally:
+            if autocommit:
+                self._release_committed()
+
+    def run_and_clear_commit_hooks(self, original: Callable[[], None]) -> None:
+        # Ahead of every hook: one may raise, and what another writes comes later.
+        self._release_committed()
+        original()
+
+    def _is_aborted(self) -> bool:
+        """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
+        driver = self._connection.connection
+        return (
+            self._connection.vendor == "postgresql"
+            and driver is not None
+            and driver.info.transaction_status == _POSTGRESQL_IN_ERROR
+        )
+
+    def _on_failed_commit(self, error: DatabaseError) -> None:
+        if self._connection.vendor == "sqlite":
+            return  # Its transaction stays open, for another commit or a rollback.
+        if isinstance(error, OperationalError) and (count := sum(len(held.messages or ()) for held in self._open)):
+            logger.warning(
+                "A commit on database %r failed with %s, so its %d events are not published. "
+                "If it did take effect, export the rows that it wrote.",
+                self._connection.alias,
+                type(error).__name__,
+                count,
+            )
+        self._end()
+
+    def _watch_for_deadlock(self, execute: Callable[..., Any], *args: Any) -> Any:
+        """MySQL rolls a deadlock's victim back whole, and lets it carry on in a new transaction."""
+        try:
+            return execute(*args)
+        except OperationalError as error:
+            if error.args[:1] == (_MYSQL_DEADLOCK,):
+                self._end()
+            raise
+
+    def _mark_committed(self) -> None:
+        if self._open:
+            self._committed += self._open
+            self._open = []
+            # Django takes hooks off the front of a list, which is quadratic in a large transaction.
+            hooks = self._connection.run_on_commit
+            hooks[:] = [hook for hook in hooks if type(hook[1]) is not Held]
+
+    def _release_committed(self) -> None:
+        if committed := self._committed:
+            self._committed = []
+            _release(committed)
+
+    def _discard(self, keep: int) -> None:
+        for held in self._open[keep:]:
+            held.messages, held.rolled_back = None, True
+        del self._open[keep:]
+
+    def _end(self) -> None:
+        self._discard(keep=0)
+        self._marks.clear()

@@ -1,0 +1,5 @@
+from flu_django.models import consumers, workers  # noqa: F401 (importing registers their models)
+from flu_django.models.failures import AbandonedEvent, ParkedEvent
+from flu_django.models.outbox import OutboxEvent
+
+__all__ = ["AbandonedEvent", "OutboxEvent", "ParkedEvent"]

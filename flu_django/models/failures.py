@@ -1,0 +1,76 @@
+"""Events that wait for an operator."""
+
+import hashlib
+
+from django.db import models
+from django.utils import timezone
+
+KEY_LENGTH = 255
+
+
+def stored_key(key: str | None) -> str:
+    """An event's key as it is stored and looked up: one that would not fit an index ends in its digest."""
+    if key is None or len(key) <= KEY_LENGTH:
+        return key or ""
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    return key[: KEY_LENGTH - len(digest)] + digest
+
+
+class FailedEvent(models.Model):
+    id = models.BigAutoField(primary_key=True)
+    name = models.CharField(max_length=255, blank=True, db_index=True)
+    key = models.CharField(max_length=KEY_LENGTH, blank=True, db_index=True)
+    routing_key = models.TextField()
+    body = models.BinaryField()
+    error = models.TextField()
+    attempts = models.PositiveIntegerField(default=0)
+
+    class Meta:
+        abstract = True
+
+
+class AbandonedEvent(FailedEvent):
+    """An event that could not be published."""
+
+    class Reason(models.TextChoices):
+        REFUSED = "refused"
+        OVERFLOW = "overflow"
+        OVERSIZED = "oversized"
+        UNBUILDABLE = "unbuildable"
+        SHUTDOWN = "shutdown"
+
+    event_id = models.CharField(max_length=36, unique=True)
+    # Set where the event was meant for one queue alone.
+    queue = models.CharField(max_length=255, blank=True)
+    reason = models.CharField(max_length=16, choices=Reason.choices, db_index=True)
+    abandoned_at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        default_permissions = ("view", "delete")
+        permissions = [("retry_abandonedevent", "Can retry abandoned event")]
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.event_id}"
+
+
+class ParkedEvent(FailedEvent):
+    """A message that a queue's handler could not handle."""
+
+    class Reason(models.TextChoices):
+        FAILED = "failed"
+        CRASHED = "crashed"
+        UNDECODABLE = "undecodable"
+        UNMATCHED = "unmatched"
+
+    event_id = models.CharField(max_length=255, blank=True, db_index=True)
+    queue = models.CharField(max_length=255, db_index=True)
+    handler = models.CharField(max_length=255, blank=True)
+    reason = models.CharField(max_length=16, choices=Reason.choices, db_index=True)
+    parked_at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        default_permissions = ("view", "delete")
+        permissions = [("retry_parkedevent", "Can retry parked event")]
+
+    def __str__(self) -> str:
+        return f"{self.name or 'message'} {self.event_id}".strip()

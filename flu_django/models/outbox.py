@@ -1,0 +1,25 @@
+"""Committed events that wait for the relay."""
+
+from django.db import models
+from django.db.models.functions import Now
+
+
+class OutboxEvent(models.Model):
+    """Every tracked write inserts one of these, so it has few columns and no index but its key."""
+
+    # Becomes the event's `sequence`.
+    id = models.BigAutoField(primary_key=True)
+    event_id = models.CharField(max_length=36)
+    routing_key = models.TextField()
+    key = models.TextField(null=True)
+    body = models.BinaryField()
+    # What few events have: see `delivery.outbox`.
+    notes = models.JSONField(null=True)
+    created_at = models.DateTimeField(db_default=Now())
+    attempts = models.PositiveIntegerField(db_default=0)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.routing_key} {self.event_id}"

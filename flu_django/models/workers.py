@@ -1,0 +1,1 @@
+"""Running relays and consumers."""
