@@ -1,0 +1,25 @@
+from importlib import import_module
+from importlib.util import find_spec
+
+from django.apps import AppConfig
+from django.utils.module_loading import autodiscover_modules
+
+# Each module of `contrib` connects by itself where the package that it serves is installed.
+_INTEGRATIONS = {"celery": "celery", "tasks": "django.tasks"}
+
+
+class FluConfig(AppConfig):
+    name = "flu_django"
+    verbose_name = "Events"
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        from flu_django import checks
+        from flu_django.capture import hooks
+
+        checks.register()
+        hooks.install()
+        for integration, package in _INTEGRATIONS.items():
+            if find_spec(package):
+                import_module(f"flu_django.contrib.{integration}").connect()
+        autodiscover_modules("subscribers")

@@ -1,0 +1,1 @@
+"""Makes events: from model writes, requests, exports and `publish`."""

@@ -1,0 +1,64 @@
+"""Checks of how the rest of the project fits the FLU setting."""
+
+from collections.abc import Iterator
+
+from django.apps import apps
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections, router
+
+from flu_django.capture.registry import entity_of
+from flu_django.capture.rows import locks_at_begin
+from flu_django.conf import get_settings, resolve
+from flu_django.conf.rules import Problem
+from flu_django.models import AbandonedEvent, OutboxEvent
+
+MIDDLEWARE = "flu_django.middleware.FluMiddleware"
+
+
+def check_dotted_paths() -> Iterator[Problem]:
+    for key in ("ON_PUBLICATION_FAILURE", "REQUEST_METADATA"):
+        if (value := getattr(get_settings(), key.lower())) is None:
+            continue
+        try:
+            why = "" if callable(resolve(value)) else "it is not callable"
+        except ImportError as error:
+            why = str(error)
+        if why:
+            yield Problem(
+                "E004", f"FLU[{key!r}] cannot be used: {why}.", "Give a path such as 'shop.events.on_failure'."
+            )
+
+
+def has_middleware() -> bool:
+    return any(path.endswith(".FluMiddleware") for path in settings.MIDDLEWARE or ())
+
+
+def check_middleware() -> Iterator[Problem]:
+    flu = get_settings()
+    if (flu.track_requests or flu.request_metadata) and not has_middleware():
+        yield Problem(
+            "W001",
+            "TRACK_REQUESTS and REQUEST_METADATA do nothing without the middleware.",
+            f"Add {MIDDLEWARE!r} to MIDDLEWARE.",
+        )
+
+
+def check_databases() -> Iterator[Problem]:
+    flu = get_settings()
+    connection = connections[router.db_for_write(AbandonedEvent)]
+    if connection.vendor == "sqlite" and not flu.inline and not locks_at_begin(connection):
+        yield Problem(
+            "W002",
+            f"On SQLite, a write from a background thread can fail a transaction of database {connection.alias!r} "
+            "with 'database is locked'.",
+            f"Set DATABASES[{connection.alias!r}]['OPTIONS'] = {{'transaction_mode': 'IMMEDIATE'}}.",
+        )
+    if flu.delivery == "outbox":
+        tracked = filter(entity_of, apps.get_models())
+        for alias in sorted({DEFAULT_DB_ALIAS, *map(router.db_for_write, tracked)}):
+            if not router.allow_migrate_model(alias, OutboxEvent):
+                yield Problem(
+                    "E008",
+                    f"Events are written on database {alias!r}, but a router keeps the outbox table out of it.",
+                    f"Let allow_migrate() admit the app 'flu_django' there, and run: migrate --database {alias}",
+                )

@@ -1,0 +1,1 @@
+"""Integrations with packages that the application may or may not have."""
