@@ -1,0 +1,1 @@
+"""Measurements on PostgreSQL and RabbitMQ. Each module runs alone: python -m benchmarks.NAME"""

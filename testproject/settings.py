@@ -1,0 +1,68 @@
+"""Settings for trying the shop on one's own machine. Not for production."""
+
+import os
+from pathlib import Path
+
+DATA_DIR = Path(os.environ.get("SHOP_DATA_DIR") or Path(__file__).resolve().parent.parent / ".demo")
+DATA_DIR.mkdir(parents=True, exist_ok=True)
+
+SECRET_KEY = "only-for-the-example-shop"
+DEBUG = True
+ALLOWED_HOSTS = ["localhost", "127.0.0.1"]
+ROOT_URLCONF = "testproject.urls"
+STATIC_URL = "static/"
+TIME_ZONE = "UTC"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "django.contrib.admin",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.sessions",
+    "django.contrib.messages",
+    "django.contrib.staticfiles",
+    "flu_django",
+    "testproject.shop",
+]
+
+MIDDLEWARE = [
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "flu_django.middleware.FluMiddleware",
+]
+
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+        },
+    },
+]
+
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": DATA_DIR / "shop.sqlite3",
+        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
+    },
+}
+
+FLU = {
+    "APPLICATION_NAME": "shop",
+    "BROKER_URL": os.environ.get("FLU_BROKER_URL") or f"filesystem://{DATA_DIR / 'broker'}",
+    "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
+    "REQUEST_METADATA": "testproject.shop.views.describe_visitor",
+}
+
+# Without a broker of its own, Celery runs each task where it is enqueued.
+CELERY_BROKER_URL = os.environ.get("CELERY_BROKER_URL") or "memory://"
+CELERY_TASK_ALWAYS_EAGER = CELERY_BROKER_URL == "memory://"

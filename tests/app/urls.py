@@ -1,0 +1,3 @@
+from testproject.urls import urlpatterns as shop_urls
+
+urlpatterns = [*shop_urls]

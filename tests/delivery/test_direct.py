@@ -1,0 +1,88 @@
+"""Direct delivery to a healthy RabbitMQ."""
+
+import kombu
+import pytest
+from django.db import transaction
+
+import flu_django as flu
+from flu_django.broker.connections import connect
+from flu_django.conf import get_settings
+from flu_django.models import AbandonedEvent
+from tests.app.models import Book
+from tests.support import servers
+from tests.support.waiting import run_in_threads
+
+pytestmark = pytest.mark.usefixtures("database")
+
+
+def test_commit_outside_a_scope_returns_once_the_broker_has_the_event(rabbit):
+    Book.objects.create(title="Dune")
+    (event,) = rabbit.take()
+    (message,) = rabbit.messages
+    assert message.delivery_info["routing_key"] == "new.shop.entity_change.create book"
+    assert message.properties == {
+        "content_type": "application/json",
+        "content_encoding": "utf-8",
+        "delivery_mode": 2,
+        "message_id": event.id,
+    }
+
+
+def test_end_of_a_scope_waits_for_its_events(rabbit):
+    with flu.scope():
+        for number in range(50):
+            flu.publish("counted", {"number": number})
+    assert [event.data["number"] for event in rabbit.take()] == list(range(50))
+
+
+def test_transaction_of_five_thousand_events_abandons_none(rabbit):
+    with transaction.atomic():
+        for number in range(5000):
+            flu.publish("counted", {"number": number})
+    assert [event.data["number"] for event in rabbit.take()] == list(range(5000))
+    assert len(rabbit.messages) == 5000
+    assert not AbandonedEvent.objects.exists()
+
+
+def test_each_thread_keeps_its_order_through_a_small_buffer(rabbit, configure):
+    configure(MAX_PENDING_EVENTS=5)
+
+    def count(name):
+        with flu.scope():
+            for number in range(200):
+                flu.publish(name, {"number": number})
+
+    run_in_threads(*(lambda name=name: count(name) for name in "abcd"))
+    events = rabbit.take()
+    for name in "abcd":
+        assert [event.data["number"] for event in events if event.name == name] == list(range(200))
+
+
+def test_event_of_many_frames_arrives_whole(rabbit):
+    text = "é" * 500_000
+    flu.publish("large é", {"text": text})
+    assert rabbit.one().data == {"text": text}
+
+
+def test_next_url_is_used_when_the_first_is_down(rabbit, configure):
+    configure(BROKER_URL=[f"amqp://127.0.0.1:{servers.free_port()}//"] * 2 + [rabbit.url])
+    flu.publish("failed over", {})
+    assert rabbit.names() == ["failed over"]
+
+
+def test_redis_works_as_a_broker(use_broker):
+    broker = use_broker(servers.require("redis"))
+    Book.objects.create(title="Dune")
+    assert broker.one().after("title") == "Dune"
+
+
+def test_filesystem_broker_keeps_order(tmp_path, configure):
+    folder = tmp_path / "a broker"
+    configure(BROKER_URL=f"filesystem://{folder}")
+    with connect(f"filesystem://{folder}", get_settings(), 1) as connection:
+        queue = kombu.Queue("all", kombu.Exchange("events", "topic"), "#")(connection.channel())
+        queue.declare()
+        with transaction.atomic():
+            for number in range(30):
+                flu.publish("counted", {"number": number})
+        assert [queue.get(no_ack=True).payload["data"]["number"] for _ in range(30)] == list(range(30))

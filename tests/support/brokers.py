@@ -1,0 +1,71 @@
+"""An exchange of a test's own, watched through kombu alone."""
+
+import contextlib
+import uuid
+
+import kombu
+
+from flu_django.events.wire import decode
+from tests.support.waiting import wait_until
+
+
+class Broker:
+    def __init__(self, url):
+        self.url = url
+        self.exchange = f"flu-test-{uuid.uuid4().hex[:12]}"
+        self.connection = kombu.Connection(url)
+        self.channel = self.connection.channel()
+        # Every message that has arrived, repeats included.
+        self.messages = []
+        self._queues = []
+        self._taken = 0
+        self.queue = self.bind("all")
+
+    def name(self, suffix):
+        """A name for a queue that is removed with this exchange."""
+        self._queues.append(f"{self.exchange}.{suffix}")
+        return self._queues[-1]
+
+    def bind(self, suffix, pattern="#", **arguments):
+        name = self.name(suffix)
+        exchange = kombu.Exchange(self.exchange, "topic")
+        kombu.Queue(name, exchange, pattern, queue_arguments=arguments)(self.channel).declare()
+        return name
+
+    def refuse(self, pattern="#"):
+        """Have the broker nack what matches, until the returned queue is deleted."""
+        return self.bind("full", pattern, **{"x-max-length": 0, "x-overflow": "reject-publish"})
+
+    def drain(self, queue):
+        return list(iter(lambda: self.channel.basic_get(queue, no_ack=True), None))
+
+    def arrived(self):
+        """The first arrival of every event so far."""
+        for message in self.drain(self.queue):
+            message.event = decode(message.body)
+            self.messages.append(message)
+        return list({message.event.id: message.event for message in self.messages}.values())
+
+    def take(self, count=0, timeout=30):
+        """The events that have arrived since the last call, once there are at least `count`."""
+        wait_until(lambda: len(self.arrived()) >= self._taken + count, timeout)
+        events = self.arrived()[self._taken :]
+        self._taken += len(events)
+        return events
+
+    def names(self, count=0):
+        return [event.name for event in self.take(count)]
+
+    def one(self):
+        (event,) = self.take(1)
+        return event
+
+    def remove(self):
+        with contextlib.suppress(Exception):
+            self.connection.release()
+        with kombu.Connection(self.url) as connection:  # A fresh one, in case the test broke the first.
+            channel = connection.channel()
+            for queue in self._queues:
+                channel.queue_delete(queue)
+            with contextlib.suppress(KeyError):
+                channel.exchange_delete(self.exchange)
