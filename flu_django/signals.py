@@ -1,6 +1,34 @@
-"""Signals that an application can listen to. Each is sent with `event` and `error`."""
+"""What the package announces. Metrics and traces listen; delivery and consumers know nothing of them."""
+
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from django.dispatch import Signal
 
+# For the application. Each is sent with `event` and `error`.
 event_abandoned = Signal()
 event_parked = Signal()
+
+# The rest is private, and sent through `notify` or `around`.
+batch_published = Signal()  # messages, outcomes, seconds
+pending_counted = Signal()  # count
+message_abandoned = Signal()  # reason
+message_parked = Signal()  # queue, reason
+handler_running = Signal()  # queue, handler, event, body
+
+_UNOBSERVED = nullcontext()
+
+
+def notify(signal: Signal, **details: object) -> None:
+    """Say what happened. A listener that fails is logged, and harms nobody."""
+    signal.send_robust(None, **details)
+
+
+def around(signal: Signal, **details: object) -> AbstractContextManager[object]:
+    """Say what is about to happen. Each listener answers with a context manager, which the block runs in."""
+    if not signal.receivers:
+        return _UNOBSERVED
+    with ExitStack() as stack:
+        for _, answer in signal.send_robust(None, **details):
+            if isinstance(answer, AbstractContextManager):
+                stack.enter_context(answer)
+        return stack.pop_all()
