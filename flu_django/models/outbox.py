@@ -1,7 +1,8 @@
 """Committed events that wait for the relay."""
 
 from django.db import models
-from django.db.models.functions import Now
+
+from flu_django.models.clock import UtcNow
 
 
 class OutboxEvent(models.Model):
@@ -15,7 +16,7 @@ class OutboxEvent(models.Model):
     body = models.BinaryField()
     # What few events have: see `delivery.outbox`.
     notes = models.JSONField(null=True)
-    created_at = models.DateTimeField(db_default=Now())
+    created_at = models.DateTimeField(db_default=UtcNow())
     attempts = models.PositiveIntegerField(db_default=0)
 
     class Meta:

@@ -1,1 +1,40 @@
-"""Running relays and consumers."""
+"""Running relays and consumers. Every instant here is read from the database's clock."""
+
+from django.db import models
+
+
+class WorkerRecord(models.Model):
+    """A worker's entry in the registry."""
+
+    id = models.CharField(primary_key=True, max_length=32)
+    host = models.CharField(max_length=255)
+    pid = models.PositiveIntegerField()
+    role = models.CharField(max_length=16)
+    # Names of databases or queues, and those among them whose lease it lacks.
+    serves = models.JSONField()
+    standing_by = models.JSONField()
+    priority = models.IntegerField()
+    report = models.JSONField()
+    started_at = models.DateTimeField()
+    heartbeat_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.role} {self.host}:{self.pid}"
+
+
+class LeaseRecord(models.Model):
+    """Who may work on one outbox or ordered queue, and until when."""
+
+    # Of its name, which may be too long for a key, or differ from another only in case.
+    digest = models.CharField(primary_key=True, max_length=64)
+    holder = models.CharField(max_length=32)
+    expires_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"lease of {self.holder}"

@@ -1,0 +1,45 @@
+"""Which databases have an outbox, and what waits in each."""
+
+from dataclasses import dataclass
+
+from django.db import connections, router
+from django.db.models import Max
+
+from flu_django.models.clock import age_of
+from flu_django.models.outbox import OutboxEvent
+from flu_django.workers.databases import has_table
+
+COUNTED_UP_TO = 10_000
+
+
+@dataclass(frozen=True)
+class Backlog:
+    database: str
+    events: int
+    # False past COUNTED_UP_TO, where `events` is an upper bound taken from the ids.
+    exact: bool
+    # In seconds, on the database's clock. None while nothing waits.
+    oldest_age: float | None
+
+
+def outbox_databases() -> list[str]:
+    """The aliases that may have an outbox: a router admits it, and they are not declared a replica. No query."""
+    return [
+        alias
+        for alias in connections
+        if router.allow_migrate_model(alias, OutboxEvent) and not connections.settings[alias]["TEST"]["MIRROR"]
+    ]
+
+
+def read_backlog(database: str) -> Backlog | None:
+    """At the same cost however many events wait. None if there is no outbox table; raises if the database is down."""
+    if not has_table(OutboxEvent, database):
+        return None
+    rows = OutboxEvent.objects.using(database).order_by("id")
+    if (oldest := rows.values_list(age_of("created_at"), flat=True).first()) is None:
+        return Backlog(database, 0, True, None)
+    age = max(0.0, oldest.total_seconds())
+    if (first_uncounted := rows.values_list("id", flat=True)[COUNTED_UP_TO:].first()) is None:
+        return Backlog(database, rows.values("id")[:COUNTED_UP_TO].count(), True, age)
+    last = rows.aggregate(last=Max("id", default=first_uncounted))["last"]
+    return Backlog(database, COUNTED_UP_TO + 1 + last - first_uncounted, False, age)

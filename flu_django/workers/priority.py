@@ -1,0 +1,37 @@
+"""Which worker ought to work. Only a preference: correctness rests on the lease."""
+
+import time
+
+from flu_django.workers.databases import Trouble
+from flu_django.workers.registry import Worker, healthy_records
+
+CACHE_SECONDS = 5.0
+# A worker that stands by polls this many times more slowly.
+STANDBY_SLOWDOWN = 3
+
+
+class Precedence:
+    """Whether a healthy worker of higher priority serves the same queue or outbox."""
+
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker = worker
+        self._name = name
+        self._outranked = False
+        self._trouble = Trouble("The look-up of other workers")
+        self.reset()
+
+    def reset(self) -> None:
+        self._fresh_until = float("-inf")
+
+    def outranked(self) -> bool:
+        if (now := time.monotonic()) >= self._fresh_until:
+            self._fresh_until = now + CACHE_SECONDS
+            self._outranked = False  # If the look-up fails, the worker works.
+            with self._trouble.survived():
+                self._outranked = self._look_up()
+        return self._outranked
+
+    def _look_up(self) -> bool:
+        worker = self._worker
+        betters = healthy_records().filter(role=worker.role, priority__gt=worker.priority).exclude(id=worker.id)
+        return any(self._name in serves for serves in betters.values_list("serves", flat=True))

@@ -1,0 +1,142 @@
+"""Who is running: each worker's entry, its heartbeat, and the list of them all."""
+
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Literal
+
+from django.db import router
+from django.db.models import QuerySet
+
+from flu_django.models.clock import UtcNow, age_of
+from flu_django.models.workers import WorkerRecord
+from flu_django.workers.databases import Trouble
+
+if TYPE_CHECKING:
+    from flu_django.workers.lease import Lease
+
+Role = Literal["relay", "consumer"]
+
+HEARTBEAT_SECONDS = 2.0
+DEAD_AFTER_SECONDS = 10.0
+# Long enough for an operator to see that a worker died.
+FORGOTTEN_AFTER_SECONDS = 3600.0
+_SWEEP_SECONDS = 300.0
+
+
+def records() -> QuerySet[WorkerRecord]:
+    """The registry, on the primary: a replica's copy is stale."""
+    return WorkerRecord.objects.using(router.db_for_write(WorkerRecord))
+
+
+def healthy_records() -> QuerySet[WorkerRecord]:
+    return records().filter(heartbeat_at__gt=UtcNow() - timedelta(seconds=DEAD_AFTER_SECONDS))
+
+
+class Worker:
+    """This process's side of one entry. Making it costs no query: the first `beat` registers it."""
+
+    def __init__(self, role: Role, serves: Iterable[str], priority: int = 0) -> None:
+        self.id = uuid.uuid4().hex
+        self.role = role
+        self.serves = list(serves)
+        self.priority = priority
+        self.leases: list[Lease] = []
+        # When its loop last came round, on the monotonic clock. The liveness probe reads it.
+        self.alive_at = time.monotonic()
+        self.has_left = False
+        self._beat_at = self._swept_at = float("-inf")
+        self._standing_by: list[str] = []
+        self._writing = threading.Lock()
+        self._trouble = Trouble(f"The {role}'s heartbeat")
+
+    def beat(self, report: Callable[[], Mapping[str, Any]] = dict) -> None:
+        """Call it on every turn of the work loop, never from a timer, so that a stuck worker looks dead.
+
+        It writes only when a heartbeat is due, and only then calls `report`, whose JSON goes into the entry.
+        It never raises over the database. Call it outside any transaction.
+        """
+        now = self.alive_at = time.monotonic()
+        standing_by = [lease.name for lease in self.leases if not lease.held]
+        if now < self._beat_at + HEARTBEAT_SECONDS and standing_by == self._standing_by:
+            return
+        self._beat_at, self._standing_by = now, standing_by
+        news = {"standing_by": standing_by, "report": dict(report()), "heartbeat_at": UtcNow()}
+        with self._writing, self._trouble.survived():  # A beat that overtook `leave` would bring the entry back.
+            if not self.has_left:
+                self._write(news)
+                self._sweep(now)
+
+    def leave(self) -> None:
+        """Give up its leases and its entry, for good. `drain.serve` calls it."""
+        self.has_left = True
+        for lease in self.leases:
+            lease.release()
+        with self._writing, self._trouble.survived():
+            records().filter(id=self.id).delete()
+
+    def _write(self, news: dict[str, Any]) -> None:
+        if not records().filter(id=self.id).update(**news):
+            records().create(
+                id=self.id,
+                host=socket.gethostname()[:255],
+                pid=os.getpid(),
+                role=self.role,
+                serves=self.serves,
+                priority=self.priority,
+                started_at=UtcNow(),
+                **news,
+            )
+
+    def _sweep(self, now: float) -> None:
+        if now >= self._swept_at + _SWEEP_SECONDS:
+            self._swept_at = now
+            records().filter(heartbeat_at__lt=UtcNow() - timedelta(seconds=FORGOTTEN_AFTER_SECONDS)).delete()
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    id: str
+    host: str
+    pid: int
+    role: str
+    # Database aliases for a relay, queue names for a consumer.
+    serves: list[str]
+    # Those among them that it leaves to another worker.
+    standing_by: list[str]
+    priority: int
+    report: dict[str, Any]
+    # In seconds, on the database's clock.
+    uptime: float
+    heartbeat_age: float
+
+    @property
+    def state(self) -> Literal["active", "standby", "dead"]:
+        if self.heartbeat_age >= DEAD_AFTER_SECONDS:
+            return "dead"
+        return "standby" if set(self.serves) <= set(self.standing_by) else "active"
+
+
+def list_workers() -> list[WorkerStatus]:
+    """Every entry, by role and then by falling priority, in one query."""
+    rows = records().order_by("role", "-priority", "started_at")
+    return [
+        WorkerStatus(
+            row.id,
+            row.host,
+            row.pid,
+            row.role,
+            row.serves,
+            row.standing_by,
+            row.priority,
+            row.report,
+            row.uptime.total_seconds(),
+            row.heartbeat_age.total_seconds(),
+        )
+        for row in rows.annotate(uptime=age_of("started_at"), heartbeat_age=age_of("heartbeat_at"))
+    ]
