@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from flu_django.capture.muting import muted
     from flu_django.capture.registry import track
     from flu_django.capture.requests import track_requests
+    from flu_django.consumers.subscriptions import subscribe
     from flu_django.delivery.flushing import aflush, flush, scope
     from flu_django.events.event import Event
     from flu_django.events.scopes import current_scope
@@ -23,6 +24,7 @@ __all__ = [
     "muted",
     "publish",
     "scope",
+    "subscribe",
     "track",
     "track_requests",
 ]
@@ -37,6 +39,7 @@ _HOMES = {
     "muted": "capture.muting",
     "publish": "capture.manual",
     "scope": "delivery.flushing",
+    "subscribe": "consumers.subscriptions",
     "track": "capture.registry",
     "track_requests": "capture.requests",
 }

@@ -1,0 +1,95 @@
+"""Runs a handler for an event: in the event's scope, and once."""
+
+from collections.abc import Awaitable
+from inspect import isawaitable
+
+from asgiref.sync import async_to_sync
+from django.db import DatabaseError, Error, connections, transaction
+
+from flu_django import signals
+from flu_django.consumers import inbox, subscriptions
+from flu_django.consumers.subscriptions import Subscription
+from flu_django.delivery.flushing import end_scope
+from flu_django.delivery.transactions import after_commit
+from flu_django.events import wire
+from flu_django.events.event import Event
+from flu_django.events.scopes import Scope, active_scope
+from flu_django.exceptions import FluError
+from flu_django.workers.databases import first_line
+
+
+class InboxError(FluError, DatabaseError):
+    """The inbox cannot be written, so the handler was not called."""
+
+
+class ConnectionLostError(FluError, DatabaseError):
+    """The database connection ended under a handler."""
+
+
+class RolledBackError(FluError):
+    """A handler returned, but its transaction did not commit."""
+
+
+def handle(event: Event, body: bytes = b"") -> list[Subscription]:
+    """Run the matching handlers of every queue, on this thread. Returns those that had not handled the event yet.
+
+    The first error propagates: nothing is retried or parked.
+    """
+    matching = [each for queue in subscriptions.registry for each in subscriptions.matching(queue, event)]
+    return [each for each in matching if run(each, event, body)]
+
+
+def run(subscription: Subscription, event: Event, body: bytes = b"") -> bool:
+    """Make one attempt. False if the inbox says that there is nothing to do."""
+    queue, call = subscription.queue, _call_once if subscription.atomic else _call
+    with signals.around(signals.handler_running, queue=queue, handler=subscription.id, event=event, body=body):
+        scope = Scope(event.request_id or wire.new_id(), event.request_metadata, causation_id=event.id)
+        token = active_scope.set(scope)
+        try:
+            return call(subscription, event)
+        finally:
+            active_scope.reset(token)
+            end_scope(scope.tally)
+
+
+def _call_once(subscription: Subscription, event: Event) -> bool:
+    using, connection = subscription.using, connections[subscription.using]
+    driver = witness = None
+    try:
+        with transaction.atomic(using):
+            if not inbox.claim(connection, subscription, event.id):
+                return False
+            # Django leaves this block in silence after some rollbacks. What holds events back knows of them all.
+            driver, witness = connection.connection, after_commit(connection, _ignore, [])
+            _call(subscription, event)
+    except Error as error:
+        if witness is None:
+            raise InboxError(
+                f"Cannot write to the inbox of database {using!r} ({first_line(error)}). "
+                f"If its table is missing, run: manage.py migrate flu_django --database {using}"
+            ) from error
+        if connection.connection is not driver:
+            raise ConnectionLostError(f"The connection to database {using!r} ended ({first_line(error)}).") from error
+        raise
+    if witness.rolled_back:
+        raise RolledBackError(
+            f"{subscription.id} returned, but its transaction was rolled back. "
+            "To carry on after a database error, catch it outside an inner transaction.atomic()."
+        )
+    return True
+
+
+def _call(subscription: Subscription, event: Event) -> bool:
+    result = subscription.handler(event)
+    if result is not None and isawaitable(result):
+        # Its ORM calls come back to this thread, and so into this transaction.
+        async_to_sync(_await)(result)
+    return True
+
+
+async def _await(result: Awaitable[object]) -> None:
+    await result
+
+
+def _ignore(messages: object) -> None:
+    pass

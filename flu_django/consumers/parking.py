@@ -1,0 +1,90 @@
+"""Sets messages aside, where an operator sees them: row, log, signal."""
+
+import logging
+import traceback
+
+from django.db import router, transaction
+
+from flu_django import signals
+from flu_django.events.event import Event
+from flu_django.events.values import clean_text
+from flu_django.exceptions import FluError
+from flu_django.models.failures import ParkedEvent, stored_key
+
+logger = logging.getLogger("flu_django")
+
+_MAX_TRACEBACK_LENGTH = 20_000
+
+
+class UnmatchedError(FluError):
+    """No handler of its queue wants an event."""
+
+
+class CrashedError(FluError):
+    """Worker after worker died while a handler ran for this event."""
+
+
+def park(
+    queue: str,
+    body: bytes,
+    event: Event | None,
+    reason: ParkedEvent.Reason,
+    error: BaseException,
+    *,
+    routing_key: str = "",
+    handler: str = "",
+    attempts: int = 0,
+) -> None:
+    """Raises if the row cannot be stored, and then the message must not be acked.
+
+    `event` is None for a message that cannot be decoded, and `routing_key` is the one that it came with.
+    """
+    row = ParkedEvent(
+        queue=queue,
+        handler=handler,
+        event_id=event.id if event else "",
+        name=event.name[:255] if event else "",
+        key=stored_key(event.key if event else None),
+        routing_key=event.routing_key if event else clean_text(routing_key),
+        body=body,
+        reason=reason,
+        error=_describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error)),
+        attempts=attempts,
+    )
+    _store(row)
+    logger.error(
+        "Parked message %r (%r) of queue %r as %s; `flu parked retry %d` hands it back.",
+        row.event_id,
+        row.routing_key,
+        queue,
+        reason.value,
+        row.pk,
+        exc_info=error,
+        extra={"event_id": row.event_id, "routing_key": row.routing_key, "queue": queue, "reason": reason.value},
+    )
+    signals.notify(signals.message_parked, queue=queue, reason=reason.value)
+    try:
+        signals.event_parked.send_robust(Event, event=event, error=error, queue=queue, handler=handler)
+    except SystemExit:
+        logger.exception("Signalling parked message %r failed.", row.event_id)
+
+
+def _store(row: ParkedEvent) -> None:
+    using = router.db_for_write(ParkedEvent)
+    same = ParkedEvent.objects.using(using).filter(
+        event_id=row.event_id, queue=row.queue, handler=row.handler, body=row.body
+    )
+    # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
+    earlier = list(same.values_list("pk", flat=True)) if row.event_id else []
+    with transaction.atomic(using):
+        row.save(using=using)
+        if earlier:
+            same.filter(pk__in=earlier).delete()
+
+
+def _describe(error: BaseException) -> str:
+    text = "".join(traceback.format_exception(error))
+    if len(text) > _MAX_TRACEBACK_LENGTH:
+        half = _MAX_TRACEBACK_LENGTH // 2
+        text = f"{text[:half]}\n[...]\n{text[-half:]}"
+    return clean_text(text)

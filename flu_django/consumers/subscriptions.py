@@ -1,0 +1,172 @@
+"""Which handlers want which events."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from itertools import product
+from typing import Any, TypeVar
+
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from flu_django.conf import rules
+from flu_django.events.event import Event
+from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
+from flu_django.exceptions import ConfigurationError
+
+Handler = TypeVar("Handler", bound=Callable[[Event], Any])
+Filter = str | Collection[str] | None
+
+MAX_QUEUE_BYTES = 255
+MAX_PATTERNS = 1000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Subscription:
+    queue: str
+    id: str
+    handler: Callable[[Event], Any]
+    # None matches anything.
+    statuses: frozenset[str] | None
+    emitters: frozenset[str] | None
+    kinds: frozenset[str] | None
+    names: frozenset[str] | None
+    atomic: bool
+    using: str
+
+    def matches(self, event: Event) -> bool:
+        return (
+            (self.names is None or event.name in self.names)
+            and (self.kinds is None or event.kind in self.kinds)
+            and (self.emitters is None or event.emitter in self.emitters)
+            and (self.statuses is None or event.status in self.statuses)
+        )
+
+    def patterns(self) -> Iterable[str]:
+        # A name from flu-rails may hold dots, so any name is "#".
+        segments = (self.statuses or "*", self.emitters or "*", self.kinds or "*", self.names or "#")
+        return map(".".join, product(*segments))
+
+
+# By queue, in the order of their declaration.
+registry: dict[str, list[Subscription]] = {}
+
+
+def subscribe(
+    queue: str,
+    *,
+    name: Filter = None,
+    kind: Filter = None,
+    emitter: Filter = None,
+    status: Filter = "new",
+    id: str | None = None,
+    atomic: bool = True,
+    using: str | None = None,
+) -> Callable[[Handler], Handler]:
+    """Have `manage.py flu consume` call the decorated function, sync or async, with each matching event.
+
+    A filter of None matches anything, and a list any of its items. The function's work on database `using` commits
+    together with an inbox row named by `id`, so it happens once; `atomic=False` gives up both.
+    """
+    queue = _queue_name(queue)
+    if id is not None and not rules.NAME.accepts(id):
+        raise ConfigurationError(f"A handler's id is {rules.NAME.wanted}.")
+    if not isinstance(atomic, bool):
+        raise ConfigurationError("subscribe() takes True or False for atomic.")
+    if using is not None and using not in connections:
+        raise ConfigurationError(f"There is no database {using!r}. {rules.suggest(using, connections)}")
+    statuses, emitters = _choices("status", status, ".*#"), _choices("emitter", emitter, ".*#")
+    kinds, names = _choices("kind", kind, ".*#"), _choices("name", name, "*#")
+
+    def register(handler: Handler) -> Handler:
+        _check_handler(handler)
+        _add(
+            Subscription(
+                queue=queue,
+                id=id or _dotted_path(handler),
+                handler=handler,
+                statuses=statuses,
+                emitters=emitters,
+                kinds=kinds,
+                names=names,
+                atomic=atomic,
+                using=using or DEFAULT_DB_ALIAS,
+            )
+        )
+        return handler
+
+    return register
+
+
+def matching(queue: str, event: Event) -> list[Subscription]:
+    """The queue's handlers that want the event. One that is subscribed twice is listed once."""
+    return list({each.id: each for each in registry.get(queue, ()) if each.matches(event)}.values())
+
+
+def patterns(queue: str) -> list[str]:
+    return sorted({pattern for each in registry.get(queue, ()) for pattern in each.patterns()})
+
+
+def find_queue(typed: str, also: Iterable[str] = ()) -> str:
+    """The queue that someone means by this name, among those with handlers and `also`."""
+    if not (known := sorted({*registry, *also})):
+        raise ConfigurationError("No queue has a handler. Write @flu.subscribe(...) in an app's subscribers.py.")
+    if typed.strip() not in known:
+        raise ConfigurationError(f"No handler subscribes to a queue {typed!r}. {rules.suggest(typed, known)}")
+    return typed.strip()
+
+
+def _queue_name(queue: object) -> str:
+    if not isinstance(queue, str):
+        raise ConfigurationError("subscribe() takes a queue's name first. Write @flu.subscribe('billing').")
+    queue = queue.strip()
+    if not queue or not queue.isprintable() or len(queue.encode()) > MAX_QUEUE_BYTES:
+        raise ConfigurationError(f"A queue's name is 1 to {MAX_QUEUE_BYTES} bytes of printable text.")
+    if queue.startswith("amq."):
+        raise ConfigurationError(f"The broker keeps names such as {queue!r} for itself. Drop the 'amq.'.")
+    return queue
+
+
+def _choices(what: str, given: object, forbidden: str) -> frozenset[str] | None:
+    if given is None:
+        return None
+    items: Any = [given] if isinstance(given, str) else given
+    if not rules.STRINGS.accepts(items) or not items or not all(item.strip() for item in items):
+        raise ConfigurationError(f"A handler's {what} is a string, a list of strings, or None for any; never empty.")
+    for item in items:
+        if found := set(item) & set(forbidden):
+            raise ConfigurationError(
+                f"A handler's {what} is matched whole, so {item[:80]!r} cannot hold {min(found)!r}. "
+                f"Give a list, or {what}=None for any."
+            )
+    return frozenset(item.strip() for item in items)
+
+
+def _check_handler(handler: Any) -> None:
+    try:
+        inspect.signature(handler, follow_wrapped=False).bind("event")
+    except TypeError:
+        raise ConfigurationError(f"{handler!r} cannot be a handler: it must take one argument, the event.") from None
+    if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
+        raise ConfigurationError(f"{handler!r} cannot be a handler: calling it would run nothing. Remove the yield.")
+
+
+def _dotted_path(handler: Any) -> str:
+    path = f"{handler.__module__}.{handler.__qualname__}" if hasattr(handler, "__qualname__") else ""
+    if not rules.NAME.accepts(path):
+        raise ConfigurationError(f"{handler!r} has no dotted path that could name it in the inbox. Pass id=.")
+    return path
+
+
+def _add(new: Subscription) -> None:
+    for count, pattern in enumerate(new.patterns(), 1):
+        if count > MAX_PATTERNS:
+            raise ConfigurationError(f"The filters of {new.id} need over {MAX_PATTERNS} bindings. Use None for one.")
+        if len(pattern.encode()) > MAX_ROUTING_KEY_BYTES:
+            raise ConfigurationError(f"{new.id} asks for a routing key over {MAX_ROUTING_KEY_BYTES} bytes. Shorten it.")
+    for other in registry.get(new.queue, ()):
+        if other.id == new.id and (other.handler, other.atomic, other.using) != (new.handler, new.atomic, new.using):
+            raise ConfigurationError(
+                f"Two handlers of queue {new.queue!r} have the id {new.id!r}, so the inbox would take one's work "
+                "for the other's. Give each its own id=."
+            )
+    registry.setdefault(new.queue, []).append(new)
