@@ -1,11 +1,14 @@
 """Events that wait for an operator."""
 
 import hashlib
+from datetime import datetime
+from typing import ClassVar
 
 from django.db import models
 from django.utils import timezone
 
 KEY_LENGTH = 255
+ROW_PREFIX = "row:"
 
 
 def stored_key(key: str | None) -> str:
@@ -17,6 +20,8 @@ def stored_key(key: str | None) -> str:
 
 
 class FailedEvent(models.Model):
+    TIME_FIELD: ClassVar[str]
+
     id = models.BigAutoField(primary_key=True)
     name = models.CharField(max_length=255, blank=True, db_index=True)
     key = models.CharField(max_length=KEY_LENGTH, blank=True, db_index=True)
@@ -28,9 +33,24 @@ class FailedEvent(models.Model):
     class Meta:
         abstract = True
 
+    @property
+    def failed_at(self) -> datetime:
+        instant: datetime = getattr(self, self.TIME_FIELD)
+        return instant
+
+    @property
+    def reference(self) -> str:
+        """What an operator types to name this row. An undecodable message has no event id."""
+        return getattr(self, "event_id", "") or f"{ROW_PREFIX}{self.pk}"
+
+    def __str__(self) -> str:
+        return f"{self.name or 'message'} {self.reference}"
+
 
 class AbandonedEvent(FailedEvent):
     """An event that could not be published."""
+
+    TIME_FIELD = "abandoned_at"
 
     class Reason(models.TextChoices):
         REFUSED = "refused"
@@ -49,12 +69,11 @@ class AbandonedEvent(FailedEvent):
         default_permissions = ("view", "delete")
         permissions = [("retry_abandonedevent", "Can retry abandoned event")]
 
-    def __str__(self) -> str:
-        return f"{self.name} {self.event_id}"
-
 
 class ParkedEvent(FailedEvent):
     """A message that a queue's handler could not handle."""
+
+    TIME_FIELD = "parked_at"
 
     class Reason(models.TextChoices):
         FAILED = "failed"
@@ -71,6 +90,3 @@ class ParkedEvent(FailedEvent):
     class Meta:
         default_permissions = ("view", "delete")
         permissions = [("retry_parkedevent", "Can retry parked event")]
-
-    def __str__(self) -> str:
-        return f"{self.name or 'message'} {self.event_id}".strip()

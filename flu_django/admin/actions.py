@@ -1,0 +1,100 @@
+"""Retrying and deleting within one request: bounded in time, told to the user, and kept in the admin's history."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE, DELETION, LogEntry
+from django.contrib.admin.options import get_content_type_for_model
+from django.http import HttpRequest
+
+from flu_django.exceptions import FluError
+from flu_django.models.failures import FailedEvent
+from flu_django.operations import failures, retrying
+from flu_django.operations.failures import Rows
+from flu_django.operations.readable import counted, gist
+
+# Well within the 30 s after which application servers commonly kill a request.
+WORKING_SECONDS = 10.0
+# Past this many events, the history gets one entry for them all.
+MAX_HISTORY_ENTRIES = 100
+
+
+def retry(request: HttpRequest, rows: Rows) -> None:
+    noun, total = rows.model._meta.verbose_name, rows.count()
+    sent, refusals = 0, Counter[str]()
+    entries: list[tuple[FailedEvent, str]] = []
+    deadline = time.monotonic() + WORKING_SECONDS
+    try:
+        with contextlib.closing(retrying.retry(rows)) as batches:
+            for batch in batches:
+                sent += sum(error is None for _, error in batch)
+                refusals.update(gist(str(error), 300) for _, error in batch if error)
+                if total <= MAX_HISTORY_ENTRIES:
+                    entries += [(row, f"Retry failed: {error}" if error else "Retried.") for row, error in batch]
+                if time.monotonic() > deadline:
+                    _tell_unfinished(request, total - sent - refusals.total(), "retry")
+                    break
+    except FluError as error:
+        messages.error(request, f"{error} Kept {counted(total - sent - refusals.total(), noun)} for a later retry.")
+    if sent:
+        where = "put back in the outbox" if retrying.uses_outbox(rows.model) else "confirmed by the broker"
+        messages.success(request, f"Retried {counted(sent, noun)}: {where}.")
+    for refusal, count in refusals.most_common(3):
+        messages.error(request, f"Kept {counted(count, noun)}: {refusal}")
+    _log_each(request, entries, CHANGE)
+    if total > MAX_HISTORY_ENTRIES and (sent or refusals):
+        _log_together(request, rows, CHANGE, counted(sent, noun), f"Retried; {refusals.total():,} more were refused.")
+
+
+def delete(request: HttpRequest, rows: Rows) -> None:
+    noun, total = rows.model._meta.verbose_name, rows.count()
+    if total <= MAX_HISTORY_ENTRIES:
+        _log_each(request, [(row, "") for row in rows.defer("body", "error")], DELETION)
+    deleted, deadline = 0, time.monotonic() + WORKING_SECONDS
+    for count in failures.purge(rows):
+        deleted += count
+        if time.monotonic() > deadline:
+            _tell_unfinished(request, total - deleted, "purge")
+            break
+    messages.success(request, f"Deleted {counted(deleted, noun)}.")
+    if total > MAX_HISTORY_ENTRIES:
+        _log_together(request, rows, DELETION, counted(deleted, noun), "Deleted.")
+
+
+def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) -> None:
+    """An entry of the history that is about no single row."""
+    _entry(request, model, flag, subject, text).save()
+
+
+def _tell_unfinished(request: HttpRequest, left: int, action: str) -> None:
+    if left > 0:
+        messages.warning(
+            request,
+            f"Stopped after {WORKING_SECONDS:g} s, with {left:,} to go. Do it again, or use the `{action}` command of "
+            "manage.py flu abandoned or flu parked, which has no time limit.",
+        )
+
+
+def _log_each(request: HttpRequest, entries: Iterable[tuple[FailedEvent, str]], flag: int) -> None:
+    LogEntry.objects.bulk_create([_entry(request, row, flag, str(row), text, str(row.pk)) for row, text in entries])
+
+
+def _log_together(request: HttpRequest, rows: Rows, flag: int, subject: str, text: str) -> None:
+    # Without what was searched for: it may be the key of somebody who is being erased.
+    filters = [f"{name}={value!r}" for name, value in request.GET.items() if name not in ("q", "key", "p", "o")]
+    log(request, rows.model, flag, subject, f"{text} Filters: {', '.join(filters) or 'none'}.")
+
+
+def _entry(request: HttpRequest, model: Any, flag: int, subject: str, text: str, row: str | None = None) -> LogEntry:
+    return LogEntry(
+        user_id=request.user.pk,
+        content_type_id=get_content_type_for_model(model).pk,
+        object_id=row,
+        object_repr=subject[:200],
+        action_flag=flag,
+        change_message=text,
+    )

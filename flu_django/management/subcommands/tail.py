@@ -1,0 +1,75 @@
+import contextlib
+import itertools
+import json
+import os
+import signal
+import sys
+import threading
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from typing import Any
+
+from flu_django.broker.taps import Sighting
+from flu_django.conf import get_settings
+from flu_django.events import wire
+from flu_django.exceptions import InvalidEventError
+from flu_django.management.subcommands import Subcommand
+from flu_django.management.terminal import positive_count
+from flu_django.operations.readable import format_event, printable
+from flu_django.operations.tailing import follow
+
+
+class Command(Subcommand):
+    """Print events as they flow, without taking them from any queue."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "pattern",
+            nargs="?",
+            default="#",
+            metavar="PATTERN",
+            help="A topic pattern such as 'new.shop.manual.*', or without dots a part of the name, such as order.",
+        )
+        parser.add_argument("--json", action="store_true", help="Print each event's body, one a line.")
+        parser.add_argument("--limit", type=positive_count, help="Exit after this many events.")
+
+    def handle(self, **options: Any) -> None:
+        if get_settings().mandatory:
+            self._note("MANDATORY is on: while this runs, an event that only it receives counts as delivered.")
+        sightings = follow(options["pattern"], self._note)
+        try:
+            with _interrupted_by_sigterm(), contextlib.closing(sightings):
+                for sighting in itertools.islice(sightings, options["limit"]):
+                    self._show(sighting, as_json=options["json"])
+        except KeyboardInterrupt:
+            pass
+        except BrokenPipeError:  # As after `| head`. Python would fail again, flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def _show(self, sighting: Sighting, *, as_json: bool) -> None:
+        try:
+            event = wire.decode(sighting.body)
+        except InvalidEventError as error:
+            self._note(f"Skipped {len(sighting.body):,} bytes sent to {sighting.routing_key!r}. {error}")
+            return
+        if as_json:
+            self.stdout.write(json.dumps(json.loads(sighting.body), separators=(",", ":")))
+        else:
+            heading, *details = format_event(event).split("\n")
+            styles = {"+": self.style.SUCCESS, "-": self.style.ERROR, "~": self.style.WARNING}
+            lines = [styles.get(line.lstrip()[:1], str)(line) for line in details]
+            self.stdout.write("\n".join([self.style.MIGRATE_HEADING(heading), *lines]))
+        self.stdout.flush()
+
+    def _note(self, text: str) -> None:
+        self.stderr.write(printable(text), style_func=str)
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    """So that the temporary queue is removed, on a transport that would let it fill for ever."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        yield

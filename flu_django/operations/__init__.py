@@ -1,0 +1,1 @@
+"""What an operator does and sees, whether in the admin or in a terminal."""

@@ -1,0 +1,22 @@
+"""Keeps a caller from hanging on the broker: socket timeouts bound neither DNS nor a trickle of bytes."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """Unlike an executor's, this thread does not hold up the exit of a process that has stopped waiting for it."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="flu-operation", daemon=True).start()
+    return future

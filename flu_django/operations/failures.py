@@ -1,0 +1,75 @@
+"""Finding and deleting abandoned and parked events."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from django.db import router
+from django.db.models import Max, Q, QuerySet
+
+from flu_django.events.values import clean_text
+from flu_django.models.failures import ROW_PREFIX, FailedEvent, stored_key
+
+Rows = QuerySet[Any]
+
+# What to do about each reason, before a retry.
+ADVICE = {
+    "refused": "The broker would not take it. Make room in the full queue, or bind one, and then retry.",
+    "overflow": "It outlasted the memory buffer during an outage. Retry once the broker is back.",
+    "oversized": "It is over MAX_EVENT_BYTES. Raise that limit and retry, or delete it.",
+    "unbuildable": "A part of it could not be built. A retry sends it without that part.",
+    "shutdown": "Its process ended before the broker confirmed it. Retry once the broker is back.",
+    "failed": "The handler raised on every attempt. Fix the handler, and then retry.",
+    "crashed": "Its worker died each time while handling it. Find out why before you retry.",
+    "undecodable": "It is not an event in the wire format. Fix its sender, and delete it.",
+    "unmatched": "No handler of the queue wants it. Add one and retry, or run `flu declare --prune` and delete it.",
+}
+
+_DELETED_TOGETHER = 5000
+
+
+def all_rows(model: type[FailedEvent]) -> Rows:
+    """From the primary: a replica may still hold what was retried a moment ago."""
+    return model._default_manager.using(router.db_for_write(model))
+
+
+def with_ids(references: Iterable[str]) -> Q:
+    """Matches event ids as people paste them, and `row:12` for a message that has none."""
+    typed = {clean_text(reference.strip()) for reference in references} - {""}
+    numbers = [text.lower().removeprefix(ROW_PREFIX) for text in typed if text.lower().startswith(ROW_PREFIX)]
+    rows = [int(number) for number in numbers if number.isdecimal() and len(number) <= 18]
+    return Q(event_id__in=typed | {text.lower() for text in typed}) | Q(pk__in=rows)
+
+
+def with_key(key: str) -> Q:
+    matches = Q(pk__in=[])
+    for spelling in {key, key.strip()} - {""}:
+        stored = stored_key(clean_text(spelling))
+        # MySQL's `=` ignores letter case, and would take in another entity; `endswith` does not.
+        matches |= Q(key=stored, key__endswith=stored)
+    return matches
+
+
+def distinct_values(rows: Rows, field: str, limit: int) -> list[str]:
+    """Steps from value to value along the field's index, where DISTINCT would read every row."""
+    ordered = rows.order_by(field).values_list(field, flat=True)
+    values = [""]
+    while len(values) <= limit and (value := ordered.filter(**{f"{field}__gt": values[-1]}).first()):
+        values.append(value)
+    return values[1:]
+
+
+def in_batches(rows: Rows, size: int) -> Iterator[list[int]]:
+    """Row numbers, oldest first. Rows that arrive meanwhile are left out, or an event that fails again would loop."""
+    newest = rows.aggregate(newest=Max("pk"))["newest"] or 0
+    numbers = rows.filter(pk__lte=newest).order_by("pk").values_list("pk", flat=True)
+    batch = list(numbers[:size])
+    while batch:
+        yield batch
+        batch = list(numbers.filter(pk__gt=batch[-1])[:size])
+
+
+def purge(rows: Rows) -> Iterator[int]:
+    """Delete in short transactions, and tell how many rows each one took."""
+    for batch in in_batches(rows, _DELETED_TOGETHER):
+        # A listener for every model's deletes makes Django load the rows.
+        yield all_rows(rows.model).filter(pk__in=batch).only("pk").delete()[0]
