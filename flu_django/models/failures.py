@@ -19,11 +19,19 @@ def stored_key(key: str | None) -> str:
     return key[: KEY_LENGTH - len(digest)] + digest
 
 
+def _newest_first(prefix: str, time_field: str, *filters: str) -> list[models.Index]:
+    """Indexes in the list's order: one for no filter, and one for each filter."""
+    return [
+        models.Index(fields=[time_field, "id"], name=f"{prefix}_by_time"),
+        *(models.Index(fields=[field, time_field, "id"], name=f"{prefix}_by_{field}") for field in filters),
+    ]
+
+
 class FailedEvent(models.Model):
     TIME_FIELD: ClassVar[str]
 
     id = models.BigAutoField(primary_key=True)
-    name = models.CharField(max_length=255, blank=True, db_index=True)
+    name = models.CharField(max_length=255, blank=True)
     key = models.CharField(max_length=KEY_LENGTH, blank=True, db_index=True)
     routing_key = models.TextField()
     body = models.BinaryField()
@@ -62,12 +70,13 @@ class AbandonedEvent(FailedEvent):
     event_id = models.CharField(max_length=36, unique=True)
     # Set where the event was meant for one queue alone.
     queue = models.CharField(max_length=255, blank=True)
-    reason = models.CharField(max_length=16, choices=Reason.choices, db_index=True)
-    abandoned_at = models.DateTimeField(default=timezone.now, db_index=True)
+    reason = models.CharField(max_length=16, choices=Reason.choices)
+    abandoned_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
         default_permissions = ("view", "delete")
         permissions = [("retry_abandonedevent", "Can retry abandoned event")]
+        indexes = _newest_first("flu_abandoned", "abandoned_at", "reason", "name")
 
 
 class ParkedEvent(FailedEvent):
@@ -82,11 +91,12 @@ class ParkedEvent(FailedEvent):
         UNMATCHED = "unmatched"
 
     event_id = models.CharField(max_length=255, blank=True, db_index=True)
-    queue = models.CharField(max_length=255, db_index=True)
+    queue = models.CharField(max_length=255)
     handler = models.CharField(max_length=255, blank=True)
-    reason = models.CharField(max_length=16, choices=Reason.choices, db_index=True)
-    parked_at = models.DateTimeField(default=timezone.now, db_index=True)
+    reason = models.CharField(max_length=16, choices=Reason.choices)
+    parked_at = models.DateTimeField(default=timezone.now)
 
     class Meta:
         default_permissions = ("view", "delete")
         permissions = [("retry_parkedevent", "Can retry parked event")]
+        indexes = _newest_first("flu_parked", "parked_at", "reason", "name", "queue")
