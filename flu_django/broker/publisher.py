@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from flu_django import signals
 from flu_django.broker import connections
 from flu_django.broker.links import BlockedError, ChannelClosedError, ExchangeMissingError, Link, open_link
 from flu_django.conf import Settings
@@ -59,6 +60,7 @@ class Publisher:
 
     def publish(self, messages: Sequence[Message]) -> Outcomes:
         """Send messages in order and wait for the broker's word on each. Never raises over the broker."""
+        started = time.monotonic()
         outcomes = self._outcomes = Outcomes()
         try:
             for window in windows(messages):
@@ -66,6 +68,9 @@ class Publisher:
         except OutageError as outage:
             outcomes.outage = outage
         self._outcomes = Outcomes()
+        signals.notify(
+            signals.batch_published, messages=messages, outcomes=outcomes, seconds=time.monotonic() - started
+        )
         return outcomes
 
     def tick(self) -> None:

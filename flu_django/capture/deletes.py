@@ -7,15 +7,15 @@ from typing import Any
 
 from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Model
+from django.db.models import CASCADE, Model
 from django.db.models.deletion import Collector
-from django.db.models.sql import DeleteQuery
+from django.db.models.sql import DeleteQuery, UpdateQuery
 
 from flu_django.capture.draft import Draft
 from flu_django.capture.entities import Entity
 from flu_django.capture.links import Links
 from flu_django.capture.registry import watchers_of
-from flu_django.capture.rows import Row, chunks, pk_fields, pk_tuple
+from flu_django.capture.rows import Row, Rows, chunks, pk_fields, pk_tuple
 from flu_django.capture.watching import Watch
 from flu_django.delivery.dispatch import dispatch
 from flu_django.events.message import Message
@@ -39,6 +39,25 @@ def delete(original: Callable[..., Any], collector: Collector) -> Any:
             _running.reset(token)
 
 
+def update_batch(original: Callable[..., None], query: UpdateQuery, pks: Any, values: Any, using: str) -> None:
+    """SET_DEFAULT and SET(function), which bypass `QuerySet.update()`."""
+    model: Any = query.model
+    watch = Watch(model, [watcher for watcher in watchers_of(model) if watcher.notices(values)], connections[using])
+    keys = [pk_tuple(model, pk) for pk in sorted(pks)]
+    watch.lock(keys)
+    original(query, pks, values, using)
+    after = watch.read(keys)
+    # On MySQL, Django also clears a cascading key just before it deletes the row. That is no change of its own.
+    if (deletion := _running.get()) and all(
+        model._meta.get_field(name).remote_field.on_delete is CASCADE for name in values
+    ):
+        for watcher, before, rows in zip(watch.watchers, watch.before, after, strict=True):
+            if isinstance(watcher, Entity):
+                deletion.uncleared[watcher] = before | deletion.uncleared.get(watcher, {})
+                rows.update(before)
+    watch.report(after)
+
+
 def delete_batch(original: Callable[..., int], query: DeleteQuery, pks: Sequence[Any], using: str) -> int:
     model = query.model
     assert model
@@ -59,6 +78,7 @@ class _Deletion:
 
     def __init__(self, collector: Collector) -> None:
         self.connection: BaseDatabaseWrapper = connections[collector.using]
+        self.uncleared: dict[Entity, Rows] = {}
         # A multi-table row is collected once for each of its tables, and reported once, as its most derived model.
         self._reported: set[str] = set()
         self._drafts: dict[tuple[Entity, str], Draft | None] = {}
@@ -83,12 +103,13 @@ class _Deletion:
             entities.append(own)
         doomed = []
         for entity in entities:
-            for row in entity.reader(self.connection).read(self.connection, keys, pk_fields(model)).values():
+            uncleared = self.uncleared.get(entity, {})
+            for identity, row in entity.reader(self.connection).read(self.connection, keys, pk_fields(model)).items():
                 if self._children:
                     if (key := entity.key_of_row(self.connection, row)) in self._reported:
                         continue
                     self._reported.add(key)
-                doomed.append((entity, row))
+                doomed.append((entity, uncleared.get(identity, row)))
         return doomed
 
     def report(self, doomed: list[tuple[Entity, Row]]) -> None:

@@ -28,7 +28,7 @@ HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (Model, "_do_insert", saves.do_insert),
     (Model, "_do_update", saves.do_update),
     (QuerySet, "update", updates.update),
-    (UpdateQuery, "update_batch", updates.update_batch),
+    (UpdateQuery, "update_batch", deletes.update_batch),
     (QuerySet, "_batched_insert", inserts.batched_insert),
     (Collector, "_has_signal_listeners", deletes.has_signal_listeners),
     (Collector, "delete", deletes.delete),

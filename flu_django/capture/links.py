@@ -1,14 +1,14 @@
 """Many-to-many relations. Every write to a through table is watched, so it matters not which side made it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import ManyToManyField, Model
 
 from flu_django.capture.entities import Column, Entity, InstanceFinder, is_named
-from flu_django.capture.rows import AnyField, Reader, Row, Rows, pk_fields, unique_sets
+from flu_django.capture.rows import AnyField, Lock, Reader, Row, Rows, pk_fields, unique_sets
 from flu_django.events.message import Message
 from flu_django.events.names import spelled
 
@@ -22,16 +22,16 @@ class Links:
         self.owner = owner
         self.subject = owner.model
         self.name = spelled(field.name)
-        self.source: Any = through._meta.get_field(field.m2m_field_name())
+        self._source: Any = through._meta.get_field(field.m2m_field_name())
         self._target: Any = through._meta.get_field(field.m2m_reverse_field_name())
         self._masked = owner.masks(field)
-        self._fields: list[AnyField] = list(dict.fromkeys([*pk_fields(through), self.source, self._target]))
-        self._source_at, self._target_at = self._fields.index(self.source), self._fields.index(self._target)
-        self._may_repeat = not any(set(fields) <= {self.source, self._target} for fields in unique_sets(through))
+        self._fields: list[AnyField] = list(dict.fromkeys([*pk_fields(through), self._source, self._target]))
+        self._source_at, self._target_at = self._fields.index(self._source), self._fields.index(self._target)
+        self._may_repeat = not any(set(fields) <= {self._source, self._target} for fields in unique_sets(through))
         self._readers: dict[str, Reader] = {}
 
     def notices(self, names: Collection[str]) -> bool:
-        return is_named(self.source, names) or is_named(self._target, names)
+        return is_named(self._source, names) or is_named(self._target, names)
 
     def reader(self, connection: BaseDatabaseWrapper) -> Reader:
         if (reader := self._readers.get(connection.alias)) is None:
@@ -39,12 +39,7 @@ class Links:
         return reader
 
     def report(
-        self,
-        connection: BaseDatabaseWrapper,
-        before: Rows,
-        after: Rows,
-        find: InstanceFinder | None = None,
-        status: str = "new",
+        self, connection: BaseDatabaseWrapper, before: Rows, after: Rows, find: InstanceFinder | None = None
     ) -> list[Message]:
         """One event for each owner that gained or lost a link."""
         gained = Counter(self._pairs(after))
@@ -55,17 +50,36 @@ class Links:
             # A link that has two rows is made by the first and lost with the last.
             now = Counter(self._pairs(self._read_again(connection, moved.values())))
             moved = {pair: row for pair, row in moved.items() if now[pair] == max(gained[pair], 0)}
+        added = self._by_owner(connection, [row for pair, row in moved.items() if gained[pair] > 0])
+        removed = self._by_owner(connection, [row for pair, row in moved.items() if gained[pair] < 0])
+        # Without a lock: the link's own row orders its changes, and Django takes none on the owner.
+        keys = [[source] for source in {*added, *removed}]
+        owners = self.owner.reader(connection).read(connection, keys, [self._source.target_field], lock=Lock.NONE)
+        messages = []
+        for row in owners.values():
+            source = self.source_of(connection, row)
+            relations = {self.name: {"added": added.get(source, []), "removed": removed.get(source, [])}}
+            messages.append(self.owner.event(connection, "update", row, relations=relations))
+        return [message for message in messages if message]
+
+    def current(self, connection: BaseDatabaseWrapper, owners: Rows, lock: Lock) -> dict[Any, list[Any]]:
+        """What the owners are linked to now, by `source_of`."""
+        keys = [[self.source_of(connection, row)] for row in owners.values()]
+        rows = self.reader(connection).read(connection, keys, [self._source], lock=lock)
+        distinct = {pair: row for row in rows.values() if None not in (pair := self._pair(row))}
+        return self._by_owner(connection, distinct.values())
+
+    def source_of(self, connection: BaseDatabaseWrapper, owner: Row) -> Any:
+        """The value by which links point at this owner."""
+        return self.owner.reader(connection).value(self._source.target_field, owner, connection)
+
+    def _by_owner(self, connection: BaseDatabaseWrapper, rows: Iterable[Row]) -> dict[Any, list[Any]]:
         reader = self.reader(connection)
         target = Column(reader.columns[self._target_at], self._target_at, masked=self._masked)
-        by_owner: defaultdict[Any, dict[str, list[Any]]] = defaultdict(lambda: {"added": [], "removed": []})
-        for pair, row in sorted(moved.items(), key=lambda item: item[0]):
-            source = reader.columns[self._source_at].to_python(row[self._source_at], connection)
-            by_owner[source]["added" if gained[pair] > 0 else "removed"].append(target.shown(row, connection))
-        messages = (
-            self.owner.event(connection, "update", row, relations={self.name: by_owner[source]}, status=status)
-            for source, row in self._read_owners(connection, by_owner)
-        )
-        return [message for message in messages if message]
+        targets = defaultdict(list)
+        for row in sorted(rows, key=self._pair):
+            targets[reader.value(self._source, row, connection)].append(target.shown(row, connection))
+        return targets
 
     def _pair(self, row: Row) -> tuple[Any, Any]:
         return row[self._source_at], row[self._target_at]
@@ -73,15 +87,7 @@ class Links:
     def _pairs(self, rows: Rows) -> list[tuple[Any, Any]]:
         return [pair for pair in map(self._pair, rows.values()) if None not in pair]
 
-    def _read_again(self, connection: BaseDatabaseWrapper, rows: Collection[Row]) -> Rows:
-        reader, ends = self.reader(connection), (self._source_at, self._target_at)
-        keys = [[reader.columns[index].to_python(row[index], connection) for index in ends] for row in rows]
-        return reader.read(connection, keys, [self.source, self._target], lock=False)
-
-    def _read_owners(self, connection: BaseDatabaseWrapper, sources: Collection[Any]) -> list[tuple[Any, Row]]:
-        # Without a lock: the link's own row orders its changes, and Django takes none on the owner.
-        reader, field = self.owner.reader(connection), self.source.target_field
-        rows = reader.read(connection, [[source] for source in sources], [field], lock=False)
-        index = next(index for index, column in enumerate(reader.columns) if column.field == field)
-        found = [(reader.columns[index].to_python(row[index], connection), row) for row in rows.values()]
-        return [(source, row) for source, row in found if source in sources]
+    def _read_again(self, connection: BaseDatabaseWrapper, rows: Iterable[Row]) -> Rows:
+        reader, ends = self.reader(connection), [self._source, self._target]
+        keys = [[reader.value(end, row, connection) for end in ends] for row in rows]
+        return reader.read(connection, keys, ends, lock=Lock.NONE)

@@ -28,13 +28,13 @@ def publish(
     using: str | None = None,
 ) -> Event:
     """Publish an event when the transaction on database `using` commits, in order with the model events."""
-    name, kind = _segment("name", name), _segment("kind", kind)
+    name, kind = checked_segment("name", name), checked_segment("kind", kind)
     if not isinstance(data, Mapping):
         raise InvalidEventError(f"An event's data is a dict, not a {type(data).__name__}. Write {{'value': ...}}.")
     if using is not None and using not in connections:
         raise InvalidEventError(f"There is no database {using!r}. Choose from: {', '.join(connections)}.")
     draft = Draft()
-    draft.emitter = (draft.emitter or "disabled") if emitter is None else _segment("emitter", emitter)
+    draft.emitter = (draft.emitter or "disabled") if emitter is None else checked_segment("emitter", emitter)
     message = draft.encode(name, kind, to_json(data), _key(key))
     if len(message.routing_key.encode()) > wire.MAX_ROUTING_KEY_BYTES:
         raise InvalidEventError(f"The routing key is over {wire.MAX_ROUTING_KEY_BYTES} bytes. Shorten the name.")
@@ -57,7 +57,7 @@ async def apublish(
     return await sync_to_async(publish)(name, data, kind=kind, key=key, emitter=emitter, using=using)
 
 
-def _segment(what: str, text: object) -> str:
+def checked_segment(what: str, text: object) -> str:
     if not isinstance(text, str) or not text.strip():
         raise InvalidEventError(f"An event's {what} is a string that is not empty.")
     if set(text) & set(".*#"):

@@ -1,6 +1,7 @@
 """The one way to read rows: SQL that is compiled once for a model and a database, and that locks what it reads."""
 
 import contextlib
+import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
@@ -24,6 +25,13 @@ Item = TypeVar("Item")
 # Values as the driver returns them. They are converted only if they end up in an event.
 Row = Sequence[Any]
 Rows = dict[Any, Row]
+
+
+class Lock(enum.Enum):
+    NONE = enum.auto()
+    WAIT = enum.auto()
+    # Raises OperationalError where another transaction holds a row.
+    NOWAIT = enum.auto()
 
 
 def chunks(items: Iterable[Item], size: int = CHUNK_SIZE) -> Iterator[list[Item]]:
@@ -102,15 +110,18 @@ class Reader:
         self.model = model._meta.concrete_model or model
         self.key_fields = pk_fields(model)
         self.columns = [Selected(field, connection) for field in fields]
+        self._indexes = {field: index for index, field in enumerate(fields)}
         self.identity: Callable[[Row], Any] = itemgetter(*range(len(self.key_fields)))
         self.columns_sql = ", ".join(column.sql for column in self.columns)
         self.table_sql = connection.ops.quote_name(self.model._meta.db_table)
         self._select = f"SELECT {self.columns_sql} FROM {self.table_sql}{_join_parents(self.model, connection, set())}"
         # One order for every writer, so that the locks cannot cross.
         self._order = f" ORDER BY {', '.join(qualified(field, connection) for field in self.key_fields)}"
-        self._lock = ""
+        self._locks = dict.fromkeys(Lock, "")
         if connection.features.has_select_for_update:
-            self._lock = " " + connection.ops.for_update_sql(no_key=connection.features.has_select_for_no_key_update)
+            no_key = connection.features.has_select_for_no_key_update
+            self._locks[Lock.WAIT] = " " + connection.ops.for_update_sql(no_key=no_key)
+            self._locks[Lock.NOWAIT] = " " + connection.ops.for_update_sql(no_key=no_key, nowait=True)
 
     def read(
         self,
@@ -118,7 +129,7 @@ class Reader:
         keys: Iterable[Sequence[Any]],
         by: Sequence[AnyField] | None = None,
         *,
-        lock: bool = True,
+        lock: Lock = Lock.WAIT,
     ) -> Rows:
         """The rows whose fields `by` (default: the primary key) hold one of the `keys`."""
         fields = by or self.key_fields
@@ -129,7 +140,13 @@ class Reader:
         return rows
 
     def read_where(
-        self, connection: BaseDatabaseWrapper, where: str, params: Sequence[Any], *, lock: bool = True, limit: int = 0
+        self,
+        connection: BaseDatabaseWrapper,
+        where: str,
+        params: Sequence[Any],
+        *,
+        lock: Lock = Lock.WAIT,
+        limit: int = 0,
     ) -> Rows:
         with connection.cursor() as cursor:
             self.execute(connection, cursor, where, params, lock=lock, limit=limit)
@@ -142,15 +159,19 @@ class Reader:
         where: str,
         params: Sequence[Any],
         *,
-        lock: bool = True,
+        lock: Lock = Lock.WAIT,
         limit: int = 0,
     ) -> None:
         limit_sql = f" {connection.ops.limit_offset_sql(0, limit)}" if limit else ""
         with transaction.mark_for_rollback_on_error(connection.alias):
-            if lock and connection.vendor == "sqlite" and not locks_at_begin(connection):
+            if lock is not Lock.NONE and connection.vendor == "sqlite" and not locks_at_begin(connection):
                 # SQLite has one lock, and fails a reader that wants it later instead of letting it wait.
                 cursor.execute(f"DELETE FROM {self.table_sql} WHERE 0")
-            cursor.execute(f"{self._select} WHERE {where}{self._order}{limit_sql}{self._lock if lock else ''}", params)
+            cursor.execute(f"{self._select} WHERE {where}{self._order}{limit_sql}{self._locks[lock]}", params)
+
+    def value(self, field: AnyField, row: Row, connection: BaseDatabaseWrapper) -> Any:
+        index = self._indexes[field]
+        return self.columns[index].to_python(row[index], connection)
 
     def key(self, row: Row, connection: BaseDatabaseWrapper) -> tuple[Any, ...]:
         return tuple([self.columns[index].to_python(row[index], connection) for index in range(len(self.key_fields))])

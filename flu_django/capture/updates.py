@@ -23,7 +23,6 @@ from flu_django.capture.rows import (
     chunks,
     ensure_transaction,
     pk_fields,
-    pk_tuple,
     unique_sets,
 )
 from flu_django.capture.watching import Keys, Watch
@@ -43,17 +42,6 @@ def update(original: Callable[..., int], queryset: "QuerySet[Any]", /, **values:
         count = _Update(original, queryset, values, watchers, connection).run()
     queryset._result_cache = None
     return count
-
-
-def update_batch(original: Callable[..., None], query: UpdateQuery, pks: Any, values: Any, using: str) -> None:
-    """SET_DEFAULT and SET(function), in the transaction of their delete."""
-    assert query.model
-    if not (watchers := [watcher for watcher in watchers_of(query.model) if watcher.notices(values)]):
-        return original(query, pks, values, using)
-    watch, keys = Watch(query.model, watchers, connections[using]), [pk_tuple(query.model, pk) for pk in sorted(pks)]
-    watch.lock(keys)
-    original(query, pks, values, using)
-    return watch.report(watch.read(keys))
 
 
 class _Update:

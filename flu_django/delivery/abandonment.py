@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from django.db import connections, router, transaction
 
+from flu_django import signals
 from flu_django.conf import Settings, resolve
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.message import Fault, Message, failure_depth
 from flu_django.events.values import clean_text
 from flu_django.exceptions import FluError
-from flu_django.signals import event_abandoned
 
 logger = logging.getLogger("flu_django")
 
@@ -63,6 +63,7 @@ def log(abandoned: Abandoned) -> None:
         describe_error(fault.error),
         extra={"event_id": message.id, "routing_key": message.routing_key, "reason": fault.reason},
     )
+    signals.notify(signals.message_abandoned, reason=fault.reason)
 
 
 def store(events: Sequence[Abandoned]) -> None:
@@ -108,7 +109,7 @@ def announce(abandoned: Abandoned, settings: Settings) -> None:
     """Tell the application. What it publishes in return cannot come back to it for ever."""
     message, fault, _ = abandoned
     callback = settings.on_publication_failure if message.failure_depth == 0 else None
-    signalled = message.failure_depth <= 1 and event_abandoned.has_listeners(Event)
+    signalled = message.failure_depth <= 1 and signals.event_abandoned.has_listeners(Event)
     token = failure_depth.set(message.failure_depth + 1)
     try:
         if callback:
@@ -116,7 +117,7 @@ def announce(abandoned: Abandoned, settings: Settings) -> None:
                 resolve(callback)(wire.decode(message.body), fault.error)
         if signalled:
             with _logged("Signalling", message):
-                event_abandoned.send_robust(Event, event=wire.decode(message.body), error=fault.error)
+                signals.event_abandoned.send_robust(Event, event=wire.decode(message.body), error=fault.error)
     finally:
         failure_depth.reset(token)
 

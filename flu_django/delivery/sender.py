@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from django.db import connections
 
+from flu_django import signals
 from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes, Publisher, retry_delay, windows
 from flu_django.conf import Settings
 from flu_django.delivery.abandonment import Abandoned, abandon, log_refusal
@@ -152,6 +153,8 @@ class Sender:
                 self._record(self._publisher.publish(batch))
             else:
                 self._publisher.tick()
+            signals.notify(signals.pending_counted, count=self.pending.tally.unsettled)
+        signals.notify(signals.pending_counted, count=0)
         self._publisher.close()
 
     def _next_batch(self) -> list[Message] | None:

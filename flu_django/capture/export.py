@@ -1,0 +1,120 @@
+"""Backfill: existing rows, with their links, as replayed creates."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from django.db import OperationalError, connections, router, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from flu_django.broker.publisher import Publisher
+from flu_django.capture.entities import Entity
+from flu_django.capture.links import Links
+from flu_django.capture.rows import Lock, pk_fields, pk_tuple
+from flu_django.conf import get_settings
+from flu_django.delivery.abandonment import Abandoned, abandon
+from flu_django.delivery.dispatch import dispatch, interceptors
+from flu_django.events.message import Message
+
+PAGE_SIZE = 500
+
+_LOCK_REFUSALS = ("55P03", 1205, 3572)  # PostgreSQL, MariaDB, MySQL.
+_LOCK_RETRY_SECONDS = 0.05
+
+
+class Page(NamedTuple):
+    last_pk: Any
+    rows: int
+    events: int
+    # Events that could not be built, or are too large, and are abandoned as any other would be.
+    faulty: int
+
+
+class Export:
+    def __init__(
+        self,
+        entity: Entity,
+        filters: Mapping[str, Any],
+        *,
+        after: Any = None,
+        queue: str = "",
+        using: str | None = None,
+    ) -> None:
+        self.model = entity.model
+        self._entity = entity
+        self._links = [Links(entity, field) for field in entity.many_to_many]
+        self._queue = queue
+        self._connection: BaseDatabaseWrapper = connections[using or router.db_for_write(self.model)]
+        rows = self.model._base_manager.using(self._connection.alias).filter(**filters)
+        # By column: a key that is a relation would bring the other model's ordering with it.
+        self._pks = rows.order_by(*(field.attname for field in pk_fields(self.model))).values_list("pk", flat=True)
+        if len(self._pks.query.alias_map) > 1:  # A join may repeat a row.
+            self._pks = self._pks.distinct()
+        self._after = after
+
+    def count(self) -> int:
+        return self._remaining().count()
+
+    def pages(self, size: int = PAGE_SIZE) -> Iterator[Page]:
+        """Send page after page. Each is yielded once it is safe; trouble with the broker raises."""
+        with contextlib.closing(Publisher(get_settings())) as publisher:
+            while pks := list(self._remaining()[:size]):
+                keys = [pk_tuple(self.model, pk) for pk in pks]
+                if get_settings().delivery == "outbox" or interceptors:
+                    messages = self._store(keys)
+                else:
+                    messages = _publish(publisher, self._build(keys, Lock.NONE, Lock.NONE))
+                self._after = pks[-1]
+                yield Page(pks[-1], len(pks), len(messages), sum(1 for message in messages if message.fault))
+
+    def _remaining(self) -> Any:
+        return self._pks if self._after is None else self._pks.filter(pk__gt=self._after)
+
+    def _store(self, keys: list[tuple[Any, ...]]) -> list[Message]:
+        """Under the rows' locks, so that no newer change has a lower sequence.
+
+        It never waits for one lock while it holds another, so it cannot deadlock with the application.
+        """
+        while True:
+            try:
+                with transaction.atomic(self._connection.alias):
+                    messages = self._build(keys, Lock.WAIT if len(keys) == 1 else Lock.NOWAIT, Lock.NOWAIT)
+                    dispatch(self._connection, messages)
+                    return messages
+            except OperationalError as error:
+                if _code_of(error) not in _LOCK_REFUSALS:
+                    raise
+            if half := len(keys) // 2:
+                return self._store(keys[:half]) + self._store(keys[half:])
+            time.sleep(_LOCK_RETRY_SECONDS)
+
+    def _build(self, keys: list[tuple[Any, ...]], row_lock: Lock, link_lock: Lock) -> list[Message]:
+        connection = self._connection
+        rows = self._entity.reader(connection).read(connection, keys, lock=row_lock)
+        linked = [(links, links.current(connection, rows, link_lock)) for links in self._links]
+        messages = []
+        for row in rows.values():
+            relations = {
+                links.name: {"added": added, "removed": []}
+                for links, targets in linked
+                if (added := targets.get(links.source_of(connection, row)))
+            }
+            if message := self._entity.event(connection, "create", row, relations=relations, status="replayed"):
+                message.queue = self._queue
+                messages.append(message)
+        return messages
+
+
+def _code_of(error: OperationalError) -> object:
+    diagnostics = getattr(error.__cause__, "diag", None)
+    return diagnostics.sqlstate if diagnostics else error.args[0]
+
+
+def _publish(publisher: Publisher, messages: list[Message]) -> list[Message]:
+    """Past the sender, whose buffer would overflow in an outage: the rows can be read again instead."""
+    outcomes = publisher.publish([message for message in messages if not message.fault])
+    for error in filter(None, (outcomes.outage, *outcomes.refused.values())):
+        raise error
+    abandon([Abandoned(message, message.fault) for message in messages if message.fault], get_settings())
+    return messages

@@ -1,0 +1,156 @@
+import json
+import math
+import shlex
+import signal
+import threading
+import time
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from django.apps import apps
+from django.core.exceptions import FieldError, ValidationError
+from django.core.management.base import CommandError
+from django.db import Error, connections
+from django.db.models import BooleanField, JSONField, Model
+from django.db.models.sql import Query
+from tqdm import tqdm
+
+from flu_django.capture.entities import Entity
+from flu_django.capture.export import PAGE_SIZE, Export
+from flu_django.capture.registry import entity_of
+from flu_django.conf import get_settings
+from flu_django.conf.rules import NAME, suggest
+from flu_django.exceptions import FluError
+from flu_django.management.subcommands import Subcommand
+
+_WORDS = {"true": True, "false": False}
+
+
+class Command(Subcommand):
+    """Send existing rows, and their many-to-many links, as replayed creates."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("models", nargs="+", metavar="MODEL", help="such as shop.Order")
+        parser.add_argument(
+            "--filter",
+            action="append",
+            default=[],
+            type=_lookup,
+            metavar="LOOKUP=VALUE",
+            help="such as status=paid or id__in=1,2; may be repeated",
+        )
+        parser.add_argument("--queue", type=_queue, help="send to this queue alone")
+        parser.add_argument("--rate", type=_rate, metavar="N", help="at most N rows a second")
+        parser.add_argument("--resume-after", metavar="[MODEL:]PK", help="as the last line of a stopped export says")
+        parser.add_argument("--database", choices=list(connections), help="default: where the model is written")
+        parser.add_argument("--dry-run", action="store_true", help="count the rows, and send nothing")
+
+    def handle(self, **options: Any) -> None:
+        if not get_settings().enabled:
+            raise CommandError("FLU['ENABLED'] is False, so nothing can be exported.")
+        exports = _plan(options)
+        self._position = options["resume_after"]
+        try:
+            with _interrupted_by_sigterm():
+                for export in exports:
+                    if options["dry_run"]:
+                        self.stdout.write(f"Would export {export.count():,} rows of {export.model._meta.label}.")
+                    else:
+                        self._run(export, options["rate"])
+        except (FluError, Error, KeyboardInterrupt) as error:
+            why = " ".join(str(error).split()) or "Interrupted."
+            again = f"add --resume-after={shlex.quote(self._position)}" if self._position else "run it again"
+            raise CommandError(f"The export stopped. {why}\nTo go on, {again}") from None
+
+    def _run(self, export: Export, rate: float | None) -> None:
+        label, started = export.model._meta.label, time.monotonic()
+        rows = events = faulty = 0
+        with tqdm(total=export.count(), desc=label, unit=" rows", disable=None, leave=False) as bar:
+            for page in export.pages(min(PAGE_SIZE, math.ceil(rate / 10)) if rate else PAGE_SIZE):
+                pk = json.dumps(list(map(str, page.last_pk))) if isinstance(page.last_pk, tuple) else page.last_pk
+                self._position = f"{label}:{pk}"
+                rows, events, faulty = rows + page.rows, events + page.events, faulty + page.faulty
+                bar.update(page.rows)
+                if rate:
+                    time.sleep(max(0, started + rows / rate - time.monotonic()))
+        self.stdout.write(f"Exported {events - faulty:,} of {rows:,} rows of {label}.")
+        if faulty:
+            self.stderr.write(f"{faulty:,} events were abandoned. See them with: flu abandoned list")
+
+
+def _plan(options: dict[str, Any]) -> list[Export]:
+    """Every export, checked before the first begins."""
+    entities = list(dict.fromkeys(map(_entity, options["models"])))
+    after = options["resume_after"]
+    if after is not None:
+        label, _, pk = after.partition(":")
+        labels = [entity.model._meta.label_lower for entity in entities]
+        if label.strip().lower() in labels:
+            entities, after = entities[labels.index(label.strip().lower()) :], pk
+    exports = []
+    for entity in entities:
+        try:
+            pk = None if after is None else entity.model._meta.pk.to_python(after)
+            pk = tuple(pk) if isinstance(pk, list) else pk
+            filters = {name: _typed(entity.model, name, value) for name, value in options["filter"]}
+            export = Export(entity, filters, after=pk, queue=options["queue"] or "", using=options["database"])
+        except (FieldError, ValidationError, ValueError, TypeError) as error:
+            why = " ".join(error.messages) if isinstance(error, ValidationError) else error
+            raise CommandError(f"--filter or --resume-after does not fit {entity.model._meta.label}: {why}") from None
+        exports.append(export)
+        after = None
+    return exports
+
+
+def _entity(label: str) -> Entity:
+    models = {model._meta.label: model for model in apps.get_models()}
+    named = [model for name, model in models.items() if label.strip().lower() == name.lower()]
+    if not named:
+        tracked = [name for name, model in models.items() if entity_of(model)]
+        raise CommandError(f"There is no model {label!r}. {suggest(label, tracked)}")
+    if (entity := entity_of(named[0])) is None:
+        raise CommandError(f"{named[0]._meta.label} is not tracked. Add @flu.track, or name it in FLU['MODELS'].")
+    return entity
+
+
+def _lookup(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (name and equals):
+        raise ArgumentTypeError("write it as LOOKUP=VALUE, such as status=paid")
+    if name.endswith(("__in", "__range")):
+        return name, [item.strip() for item in value.split(",")]
+    return name, value
+
+
+def _typed(model: type[Model], name: str, value: Any) -> Any:
+    """true and false, in any letter case, where the lookup wants a boolean. Django converts everything else."""
+    if not isinstance(value, str) or value.lower() not in _WORDS:
+        return value
+    _, field, _, rest = Query(model).names_to_path(name.split("__"), model._meta)
+    return _WORDS[value.lower()] if rest == ["isnull"] or isinstance(field, BooleanField | JSONField) else value
+
+
+def _queue(text: str) -> str:
+    if not NAME.accepts(text):
+        raise ArgumentTypeError(f"give {NAME.wanted}")
+    return text.strip()
+
+
+def _rate(text: str) -> float:
+    if not 0 < (rate := float(text)) < math.inf:
+        raise ArgumentTypeError("give a number above 0")
+    return rate
+
+
+@contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,86 @@
+import pytest
+from asgiref.sync import async_to_sync
+from django.db.models.deletion import Collector
+from django.db.models.signals import post_delete
+
+import flu_django as flu
+from flu_django.models import AbandonedEvent
+from tests.app.models import Author, Book, Note, Novel
+
+pytestmark = pytest.mark.usefixtures("each_database")
+
+
+@pytest.fixture
+def book(each_database):
+    with flu.muted():
+        return Book.objects.create(title="Dune", author=Author.objects.create())
+
+
+def test_destroy_names_the_key_and_the_associations_that_the_row_had(book, events):
+    pk = book.pk
+    assert Book(pk=str(pk)).delete() == (1, {"app.Book": 1})
+    event = events.one()
+    assert (event.name, event.key, event.changes) == ("destroy book", f"book:{pk}", {"id": [pk, None]})
+    assert event.associations["author_id"] == book.author_id
+
+
+def test_row_that_was_already_gone_is_no_event(book, events):
+    async_to_sync(Novel.objects.all().adelete)()
+    book.delete()
+    assert events.names() == ["destroy book"]
+
+
+def test_cascade_reports_each_row_as_it_was(book, events):
+    with flu.muted():
+        Book.objects.create(author=book.author)
+    pk = book.author_id
+    assert book.author.delete() == (3, {"app.Book": 2, "app.Author": 1})
+    reported = sorted((event.name, event.associations.get("author_id")) for event in events.take())
+    assert reported == [("destroy author", None), ("destroy book", pk), ("destroy book", pk)]
+
+
+@pytest.mark.parametrize("role", ["editor", "translator", "reviewer"], ids=["SET_NULL", "SET_DEFAULT", "SET"])
+def test_cleared_key_is_an_update(book, events, role):
+    with flu.muted():
+        person = Author.objects.create()
+        Book.objects.update(**{role: person})
+    pk = person.pk
+    person.delete()
+    updated, destroyed = events.take()
+    assert (updated.changes, destroyed.name) == ({f"{role}_id": [pk, None]}, "destroy author")
+
+
+def test_functions_run_before_any_row_goes(book, events, configure):
+    configure(MODELS={"app.Author": {"metadata": {"destroy": lambda author: {"books": author.books.count()}}}})
+    book.author.delete()
+    assert {event.name: event.data["userMetadata"] for event in events.take()}["destroy author"] == {"books": 1}
+
+
+def test_veto_of_a_destroy(book, events, configure):
+    configure(MODELS={"app.Book": {"when": lambda book, action: action != "destroy"}})
+    book.author.delete()
+    assert events.names() == ["destroy author"]
+
+
+def test_delete_by_a_receiver_is_reported_after_its_cause(book, events):
+    def delete_author(instance, **kwargs):
+        Author.objects.all().delete()
+
+    post_delete.connect(delete_author, sender=Book)
+    try:
+        book.delete()
+    finally:
+        post_delete.disconnect(delete_author, sender=Book)
+    assert events.names() == ["destroy book", "destroy author"]
+
+
+def test_only_watched_models_lose_their_fast_delete(each_database, configure):
+    def is_fast(model):
+        return Collector(each_database.alias).can_fast_delete(model.objects.all())
+
+    assert is_fast(AbandonedEvent)
+    assert not is_fast(Note)
+    with flu.muted(Note):
+        assert is_fast(Note)
+    configure(ENABLED=False)
+    assert is_fast(Note)

@@ -1,0 +1,137 @@
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import IntegrityError
+from django.test.utils import CaptureQueriesContext
+
+import flu_django as flu
+from flu_django.capture import inserts
+from tests.app.models import Book, Mailbox, Novel, Sample, Seat, Ticket
+from tests.support.waiting import run_in_threads
+
+pytestmark = pytest.mark.usefixtures("each_database")
+
+
+@pytest.fixture
+def upsert(each_database):
+    def upsert(instances, unique_fields, update_fields):
+        named = each_database.features.supports_update_conflicts_with_target
+        return type(instances[0]).objects.bulk_create(
+            instances,
+            update_conflicts=True,
+            update_fields=update_fields,
+            unique_fields=unique_fields if named else None,
+        )
+
+    return upsert
+
+
+@pytest.fixture
+def stored(each_database):
+    with flu.muted():
+        return [Book.objects.create(isbn=isbn, pages=1) for isbn in "ab"]
+
+
+def summary(events):
+    return [(event.action, event.after("pages"), event.before("pages")) for event in events.take()]
+
+
+def test_bulk_create_reports_each_row_and_sets_the_keys(events):
+    books = Novel.objects.bulk_create([Novel(pages=1), Novel(pk=900, pages=2), Novel(pages=3)], batch_size=1)
+    reported = {event.entity_id: (event.name, event.after("pages")) for event in events.take()}
+    assert reported == {book.pk: ("create book", book.pages) for book in books}
+    assert set(reported) == set(Book.objects.values_list("pk", flat=True))
+
+
+def test_values_that_the_database_fills_in_are_reported_and_returned(events):
+    (sample,) = async_to_sync(Sample.objects.all().abulk_create)([Sample(integer=4)])
+    assert (sample.preset, sample.doubled) == (42, 8)
+    event = events.one()
+    assert (event.after("preset"), event.after("doubled")) == (42, 8)
+
+
+def test_ignored_conflicts_are_no_events(stored, events):
+    books = Book.objects.bulk_create([Book(isbn=isbn, pages=2) for isbn in "acc"], ignore_conflicts=True)
+    assert [book.pk for book in books] == [None] * 3
+    assert events.one().after("isbn") == "c"
+
+
+def test_lone_ignored_conflict_is_no_event(events):
+    with flu.muted():
+        ticket = Ticket.objects.create()
+    Ticket.objects.bulk_create([Ticket(pk=ticket.pk, seat=2)], ignore_conflicts=True)
+    assert events.take() == []
+
+
+def test_upsert_tells_creates_from_updates(stored, events, upsert):
+    books = upsert([Book(isbn="a", pages=2), Book(isbn="b", pages=1), Book(isbn="c", pages=3)], ["isbn"], ["pages"])
+    assert summary(events) == [("update", 2, 1), ("create", 3, None)]
+    assert [book.pk for book in books] == list(Book.objects.order_by("isbn").values_list("pk", flat=True))
+
+
+def test_upsert_on_a_composite_key(events, upsert):
+    with flu.muted():
+        Seat.objects.bulk_create([Seat(row=1, letter="A"), Seat(row=1, letter="B")])
+    upsert([Seat(row=1, letter=letter, taken=True) for letter in "ABC"], ["row", "letter"], ["taken"])
+    assert [(event.action, event.entity_id) for event in events.take()] == [
+        ("update", [1, "A"]),
+        ("update", [1, "B"]),
+        ("create", [1, "C"]),
+    ]
+
+
+def test_upsert_on_a_value_that_only_the_database_knows(events, upsert):
+    with flu.muted():
+        Mailbox.objects.create(address="ann")
+    upsert([Mailbox(address="ANN", unread=5), Mailbox(address="Bo")], ["folded"], ["unread"])
+    updated, created = events.take()
+    assert (updated.changes, created.after("folded")) == ({"unread": [0, 5]}, "bo")
+
+
+def test_upsert_sees_a_row_that_was_inserted_after_its_read(each_database, events, upsert, monkeypatch):
+    if each_database.vendor == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+    lock_conflicts = inserts._Batch._lock_conflicts
+
+    def lose_the_race(batch):
+        lock_conflicts(batch)
+        run_in_threads(lambda: Book.objects.create(isbn="a", pages=1))
+
+    monkeypatch.setattr(inserts._Batch, "_lock_conflicts", lose_the_race)
+    upsert([Book(isbn="a", pages=2)], ["isbn"], ["pages"])
+    assert summary(events) == [("create", 1, None), ("update", 2, 1)]
+
+
+def test_failed_bulk_create_raises_as_ever_and_is_no_event(stored, events):
+    with pytest.raises(IntegrityError):
+        Book.objects.bulk_create([Book(isbn="c"), Book(isbn="a")], batch_size=1)
+    assert events.take() == []
+
+
+def test_queries_do_not_grow_with_the_rows(each_database, events, upsert):
+    def count(size):
+        with CaptureQueriesContext(each_database) as queries:
+            Book.objects.bulk_create([Book(isbn=f"{size}-{number}") for number in range(size)])
+            upsert([Book(isbn=f"{size}-{number}", pages=1) for number in range(size)], ["isbn"], ["pages"])
+        return len(queries)
+
+    assert count(2) == count(100)
+    assert len(events.take()) == 204
+
+
+class TestWithoutReturning:
+    """As on MySQL, which is not among the test servers."""
+
+    @pytest.fixture(autouse=True)
+    def no_returning(self, each_database, monkeypatch):
+        monkeypatch.setattr(type(each_database.features), "can_return_rows_from_bulk_insert", False)
+        monkeypatch.setitem(vars(each_database.features), "can_return_rows_from_bulk_insert", False)
+
+    def test_rows_are_found_by_a_unique_field(self, stored, events, upsert):
+        Book.objects.bulk_create([Book(isbn="a", pages=9), Book(isbn="c", pages=3)], ignore_conflicts=True)
+        upsert([Book(isbn="b", pages=2), Book(isbn="d", pages=4)], ["isbn"], ["pages"])
+        assert summary(events) == [("create", 3, None), ("update", 2, 1), ("create", 4, None)]
+
+    def test_rows_that_cannot_be_found_log_a_warning(self, events, caplog):
+        Book.objects.bulk_create([Book(), Book(), Book(isbn="found")])
+        assert events.one().after("isbn") == "found"
+        assert "2 rows of app.Book cannot be found again" in caplog.text

@@ -1,0 +1,190 @@
+"""Real servers, workers, forks and exits."""
+
+import urllib.error
+import urllib.request
+
+import django
+import pytest
+from celery import Celery
+
+import flu_django as flu
+from flu_django.models import AbandonedEvent
+from tests.app.tasks import work
+from tests.support import servers
+from tests.support.waiting import run_in_threads, wait_until
+
+pytestmark = pytest.mark.usefixtures("database")
+
+
+def fetch(port, path, **headers):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(
+            urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers), timeout=30
+        ) as reply:
+            return reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+@pytest.fixture
+def serve(processes):
+    def serve(server, *arguments, **options):
+        port = servers.free_port()
+        if server == "gunicorn":
+            command = ["testproject.wsgi", "--bind", f"127.0.0.1:{port}", *arguments]
+        else:
+            command = ["testproject.asgi:application", "--port", port, *arguments]
+        process = processes.python("-m", server, *command, **options)
+        process.wait_for_output("Booting worker" if server == "gunicorn" else "running on")
+        return process, port
+
+    return serve
+
+
+def test_start_up_opens_no_connection_and_starts_no_thread(proxy, processes):
+    code = "import threading; from django.db import connection; print(threading.active_count(), connection.connection)"
+    assert (processes.script(code).finish(), proxy.accepted) == ("1 None\n", 0)
+
+
+def test_gunicorn_that_published_before_it_forked(rabbit, serve, tmp_path):
+    config = tmp_path / "gunicorn.conf.py"
+    config.write_text("def pre_fork(server, worker):\n import flu_django; flu_django.publish('forking', {})")
+    process, port = serve("gunicorn", "--preload", "--workers=2", "--max-requests=4", f"--config={config}")
+    for number in range(12):
+        assert fetch(port, f"/write/?title={number}") == "written"
+    assert (fetch(port, "/write/?title=12&fail"), fetch(port, "/stream/")) == (500, "firstsecond")
+    process.terminate()
+    assert "Events wait" not in process.finish()
+    events = rabbit.take()
+    assert {event.after("title") for event in events if event.action} == {"", *map(str, range(13))}
+    assert sum(event.name == "forking" for event in events) > 2
+    assert len(rabbit.messages) == len(events)
+
+
+@pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
+def test_client_does_not_wait_for_the_broker(proxy, rabbit, serve, server):
+    proxy.hang()
+    _, port = serve(server, flu={"TIMEOUT": 100})  # Far past the client's patience.
+    assert fetch(port, "/write/") == "written"
+    proxy.heal()
+    assert rabbit.names(1) == ["create book"]
+
+
+def test_uvicorn_keeps_interleaved_users_apart(rabbit, serve):
+    _, port = serve("uvicorn", flu={"REQUEST_METADATA": "tests.app.views.describe_user"})
+
+    def fetch_as(user):
+        return fetch(port, "/interleave/", **{"X-User": user})
+
+    run_in_threads(lambda: fetch_as("first"), lambda: wait_until(rabbit.arrived) and fetch_as("second"))
+    events = rabbit.take(3)
+    assert [event.after("title") for event in events] == ["first", "second", "first"]
+    assert [event.request_metadata["user"] for event in events] == ["first", "second", "first"]
+    assert events[0].request_id == events[2].request_id != events[1].request_id
+
+
+def test_exit_sends_what_is_pending(rabbit, processes):
+    processes.script("""
+        flu.scope().__enter__()
+        for number in range(100):
+            flu.publish("counted", {"number": number})
+    """).finish()
+    assert [event.data["number"] for event in rabbit.take()] == list(range(100))
+
+
+def test_exit_handler_that_runs_after_ours_can_still_publish(rabbit, processes):
+    code = (
+        "import atexit, django; atexit.register(lambda: __import__('flu_django').publish('late', {})); django.setup()"
+    )
+    processes.python("-c", code).finish()
+    assert rabbit.names() == ["late"]
+
+
+@pytest.mark.parametrize("fault", ["refuse", "hang"])
+def test_exit_during_an_outage_abandons_what_is_pending(proxy, processes, fault):
+    getattr(proxy, fault)()
+    processes.script("flu.publish('a', {}); flu.publish('b', {})", flu={"TIMEOUT": 0.3}).finish()
+    assert sorted(AbandonedEvent.objects.values_list("name", "reason")) == [("a", "shutdown"), ("b", "shutdown")]
+
+
+def test_forked_child_neither_repeats_its_parents_events_nor_breaks_its_connection(proxy, rabbit, processes):
+    processes.script("""
+        import multiprocessing
+
+        def child():
+            flu.scope().__enter__()
+            flu.publish("child 1", {})
+            flu.publish("child 2", {})
+
+        flu.publish("parent 1", {})
+        with flu.scope():
+            flu.publish("parent 2", {})
+            process = multiprocessing.get_context("fork").Process(target=child)
+            process.start()
+            process.join()
+        flu.publish("parent 3", {})
+    """).finish()
+    assert sorted(rabbit.names()) == ["child 1", "child 2", "parent 1", "parent 2", "parent 3"]
+    assert (len(rabbit.messages), proxy.accepted) == (5, 2)
+
+
+@pytest.fixture
+def celery_worker(rabbit, processes):
+    """Starts a worker whose children each run one task. Gives a function that enqueues `work`."""
+    queue = rabbit.name("tasks")
+    arguments = f"-m celery -A testproject worker -c 2 --max-tasks-per-child 1 -Q {queue}".split()
+    arguments += ["--without-gossip", "--without-mingle", "--without-heartbeat"]
+    env = {"CELERY_BROKER_URL": rabbit.url, "C_FORCE_ROOT": "1"}
+
+    def start(pool, **keys):
+        processes.python(*arguments, "--pool", pool, flu=keys, env=env, CELERY_WORKER_ENABLE_REMOTE_CONTROL=False)
+        return lambda *args: app.send_task(work.name, args, queue=queue)
+
+    with Celery(broker=rabbit.url, set_as_current=False) as app:
+        yield start
+    rabbit.channel.exchange_delete(queue)
+
+
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+def test_celery_task_inherits_its_scope_and_flushes(rabbit, celery_worker, pool):
+    enqueue = celery_worker(pool)
+    with flu.scope({"user": "ann", "token": "t"}) as scope:
+        for outcome in ("succeed", "fail", "retry"):
+            enqueue(outcome)
+    events = rabbit.take(4, timeout=60)
+    assert sorted(event.data["outcome"] for event in events) == ["fail", "retry", "retry", "succeed"]
+    assert {event.request_id for event in events} == {scope.request_id}
+    assert all(event.request_metadata == {"user": "ann", "token": "[FILTERED]"} for event in events)
+    assert len({event.data["pid"] for event in events}) == (4 if pool == "prefork" else 1)
+
+
+def test_recycled_celery_child_abandons_what_an_outage_left_pending(proxy, celery_worker):
+    proxy.refuse()
+    celery_worker("prefork", TIMEOUT=0.3)()
+    assert wait_until(AbandonedEvent.objects.first, 60).reason == "shutdown"
+
+
+def test_eager_celery_task_is_a_scope_or_joins_one(rabbit):
+    work.apply(["fail"])
+    assert (rabbit.take()[0].request_id is not None, flu.current_scope()) == (True, None)
+    with flu.scope(request_id="outer"):
+        work.apply()
+    assert rabbit.take()[0].request_id == "outer"
+
+
+def _django_task(fail):
+    flu.publish("worked", {})
+    if fail:
+        raise RuntimeError("the task failed")
+
+
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="django.tasks is new in Django 6.0")
+def test_django_task_is_a_scope_or_joins_one(rabbit):
+    from django.tasks import task
+
+    task(_django_task).enqueue(True)
+    assert (rabbit.take()[0].request_id is not None, flu.current_scope()) == (True, None)
+    with flu.scope(request_id="outer"):
+        task(_django_task).enqueue(False)
+    assert rabbit.take()[0].request_id == "outer"

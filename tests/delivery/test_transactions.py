@@ -1,0 +1,210 @@
+"""Nothing is published before a commit, or after a rollback of any kind."""
+
+import contextlib
+import itertools
+import random
+import threading
+
+import pytest
+from django.db import DatabaseError, IntegrityError, OperationalError, connections, transaction
+from django.test import TestCase
+
+import flu_django as flu
+from tests.app.models import Author, Book
+from tests.support.databases import Router
+from tests.support.waiting import run_in_threads
+
+
+def write(name):
+    Author.objects.create(name=name)
+
+
+def published(broker):
+    return [event.after("name") for event in broker.take()]
+
+
+def atomic(**options):
+    return transaction.atomic(Router.alias, **options)
+
+
+def test_events_wait_for_the_commit(each_database, rabbit):
+    with atomic():
+        write("a")
+        with atomic():
+            write("b")
+        assert (flu.flush(), published(rabbit)) == (0, [])
+    assert published(rabbit) == ["a", "b"]
+
+
+def test_rolled_back_transaction_publishes_nothing(each_database, rabbit):
+    with contextlib.suppress(KeyError), atomic():
+        write("a")
+        raise KeyError
+    write("b")
+    assert published(rabbit) == ["b"]
+
+
+def test_savepoint_rolled_back_by_hand(each_database, rabbit):
+    with atomic():
+        older_than_any_event = each_database.savepoint()
+        write("a")
+        each_database.savepoint_rollback(older_than_any_event)
+        write("b")
+        sid = each_database.savepoint()
+        for name in "cd":
+            write(name)
+            each_database.savepoint_rollback(sid)
+        write("e")
+    assert published(rabbit) == ["b", "e"]
+
+
+def test_aborted_postgresql_transaction_publishes_nothing(postgresql, rabbit):
+    with atomic():
+        write("a")
+        with pytest.raises(DatabaseError), postgresql.cursor() as cursor:
+            cursor.execute("SELECT 1 / 0")
+    assert (Author.objects.count(), published(rabbit)) == (0, [])
+
+
+def test_commit_that_fails_publishes_nothing(each_database, rabbit):
+    with pytest.raises(IntegrityError), atomic():
+        write("a")
+        Book.objects.create(author_id=10**6)
+    write("b")
+    assert published(rabbit) == ["b"]
+
+
+def test_connection_closed_in_a_transaction_publishes_nothing(each_database, rabbit):
+    with atomic():
+        write("a")
+        each_database.close()
+    with atomic():
+        write("b")
+    assert published(rabbit) == ["b"]
+
+
+def test_commit_of_unknown_outcome_is_logged(postgresql, rabbit, caplog):
+    def terminate(pid):
+        with connections["default"].cursor() as cursor:
+            cursor.execute("SELECT pg_terminate_backend(%s, 10000)", [pid])
+
+    with pytest.raises(OperationalError), atomic():
+        write("a")
+        run_in_threads(lambda: terminate(postgresql.connection.info.backend_pid))
+    assert published(rabbit) == []
+    assert "its 1 events are not published" in caplog.text
+
+
+def test_deadlock_victim_that_carries_on_publishes_only_what_follows(use_database, events):
+    use_database("mariadb")
+    with flu.muted():
+        Book.objects.bulk_create([Book(pk=1), Book(pk=2)])
+    barrier = threading.Barrier(2)
+
+    def cross(first, second):
+        with atomic():
+            write(f"before {first}")
+            Book.objects.select_for_update().get(pk=first)
+            barrier.wait(30)
+            with contextlib.suppress(OperationalError):
+                Book.objects.select_for_update().get(pk=second)
+            write(f"after {first}")
+
+    run_in_threads(lambda: cross(1, 2), lambda: cross(2, 1))
+    assert sorted(published(events)) == sorted(Author.objects.values_list("name", flat=True))
+    assert Author.objects.count() == 3
+
+
+def test_each_database_decides_over_its_own_events(use_database, rabbit):
+    use_database("sqlite")
+    use_database("default")
+    with transaction.atomic():
+        write("rolled back")
+        with transaction.atomic("sqlite"):
+            Author.objects.using("sqlite").create(name="committed")
+        assert published(rabbit) == ["committed"]
+        with transaction.atomic("sqlite"):
+            flu.publish("rolled back", {}, using="sqlite")
+            transaction.set_rollback(True, "sqlite")
+        transaction.set_rollback(True)
+    assert rabbit.take() == []
+
+
+def test_hook_that_raises_costs_no_event(each_database, rabbit):
+    with pytest.raises(ZeroDivisionError), atomic():
+        each_database.on_commit(lambda: 1 / 0)
+        write("a")
+    assert published(rabbit) == ["a"]
+
+
+def test_write_by_an_earlier_hook_follows_the_transactions_events(each_database, rabbit):
+    with atomic():
+        each_database.on_commit(lambda: write("b"))
+        write("a")
+    assert published(rabbit) == ["a", "b"]
+
+
+def test_transactions_managed_by_hand(use_database, rabbit):
+    connection = use_database("postgresql")
+    connection.set_autocommit(False)
+    write("a")
+    connection.rollback()
+    with atomic():
+        write("b")
+    write("c")
+    assert published(rabbit) == []
+    connection.commit()
+    assert published(rabbit) == ["b", "c"]
+    connection.set_autocommit(True)
+    assert published(rabbit) == []
+
+
+@pytest.mark.parametrize("kind", ["mariadb", "sqlite"])
+def test_return_to_autocommit_commits_what_is_open(use_database, events, kind):
+    connection = use_database(kind)
+    connection.set_autocommit(False)
+    write("a")
+    connection.set_autocommit(True)
+    assert (published(events), Author.objects.count()) == (["a"], 1)
+
+
+def test_captured_commit_callbacks_publish_inside_a_test_case(database, events):
+    with atomic():
+        with TestCase.captureOnCommitCallbacks(execute=True):
+            write("a")
+            sid = database.savepoint()
+            write("b")
+            database.savepoint_rollback(sid)
+        assert published(events) == ["a"]
+    assert published(events) == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_nestings_publish_exactly_the_rows_that_remain(each_database, rabbit, seed):
+    chance, names = random.Random(seed), map(str, itertools.count())
+
+    def run(depth):
+        sids = []
+        for _ in range(chance.randint(1, 5)):
+            step = chance.choice(["write", "write", "block", "savepoint", "rollback", "raise"])
+            if step == "write":
+                write(next(names))
+            elif step == "block" and depth < 4:
+                with contextlib.suppress(KeyError), atomic(savepoint=chance.random() < 0.8):
+                    run(depth + 1)
+            elif step == "savepoint" and depth:
+                sids.append(each_database.savepoint())
+            elif step == "rollback" and sids:
+                del sids[chance.randrange(len(sids)) + 1 :]
+                each_database.savepoint_rollback(sids[-1])
+            elif step == "raise" and depth and chance.random() < 0.5:
+                raise KeyError
+            if each_database.needs_rollback:
+                return
+
+    for _ in range(60):
+        with contextlib.suppress(KeyError), atomic():
+            run(1)
+    remaining = list(Author.objects.order_by("pk").values_list("name", flat=True))
+    assert 0 < len(remaining) < int(next(names))
+    assert published(rabbit) == remaining

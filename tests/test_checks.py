@@ -1,0 +1,90 @@
+import django
+import pytest
+from django.core.management import call_command
+from django.db import models
+
+import flu_django as flu
+from flu_django.checks import check_everything
+from tests.app.models import Book
+
+
+def problems():
+    return [(message.id.removeprefix("flu_django."), f"{message.msg} {message.hint}") for message in check_everything()]
+
+
+def test_sound_project_has_no_problem():
+    assert problems() == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "check_id", "text"),
+    [
+        ({"timeout ": 1}, "E002", "Did you mean 'TIMEOUT'?"),
+        ({"QUEUES": {"billing": {"prefetsh": 1}}}, "E002", "Did you mean 'prefetch'?"),
+        ({"MODELS": {"auth.User": {"exlude": []}}}, "E002", "Did you mean 'exclude'?"),
+        ({"TIMEOUT": "2"}, "E003", "a number above 0"),
+        ({"MAX_ATTEMPTS": True}, "E003", "a whole number"),
+        ({"ENABLED": "False"}, "E003", "True or False"),
+        ({"DELIVERY": "Outbox"}, "E003", "'direct' or 'outbox'"),
+        ({"EXCLUDED_FIELDS": "notes"}, "E003", "a list of strings"),
+        ({"MASKED_NAMES": ["("]}, "E003", "regular expressions"),
+        ({"APPLICATION_NAME": "shop#1"}, "E003", "without * or #"),
+        ({"BROKER_URL": "user:s3cret@localhost"}, "E003", "a URL such as"),
+        ({"BROKER_URL": ["amqp://user:s3cret/x@localhost//"]}, "E003", "percent-encoded"),
+        ({"BROKER_URL": "amqp://user:12#s3cret@localhost//"}, "E003", "percent-encoded"),
+        ({"ON_PUBLICATION_FAILURE": "tests.missing"}, "E004", "does not define"),
+        ({"REQUEST_METADATA": "tests.settings.FLU"}, "E004", "not callable"),
+        ({"MODELS": {"auth.Users": {}}}, "E005", "Did you mean 'auth.User'?"),
+        ({"MODELS": {"auth.User": {"mask": ["emial"]}}}, "E006", "Did you mean 'email'?"),
+        ({"MODELS": {"auth.User": {"entity": "author"}}}, "E007", "auth.User and app.Author"),
+    ],
+)
+def test_mistake_in_the_settings(configure, keys, check_id, text):
+    configure(**keys)
+    ((found_id, message),) = problems()
+    assert (found_id, text in message, "s3cret" in message) == (check_id, True, False), message
+
+
+def test_required_keys_unless_disabled(settings):
+    del settings.FLU
+    assert [check_id for check_id, _ in problems()] == ["E001", "E001"]
+    settings.FLU = {"ENABLED": False}
+    assert problems() == []
+
+
+def test_wrong_setting_is_named_where_no_check_has_run(configure):
+    configure(TIMEOUT=0)
+    with pytest.raises(flu.FluError, match="wrong value for 'TIMEOUT'"):
+        flu.publish("a", {})
+
+
+def test_router_that_forbids_the_outbox(configure, settings):
+    class Router:
+        def allow_migrate(self, db, app_label, **hints):
+            return app_label != "flu_django"
+
+    settings.DATABASE_ROUTERS = [Router()]
+    configure(DELIVERY="outbox")
+    assert [check_id for check_id, _ in problems()] == ["E008"]
+
+
+def test_request_tracking_without_the_middleware(configure, settings):
+    settings.MIDDLEWARE = []
+    configure(TRACK_REQUESTS=True)
+    assert [check_id for check_id, _ in problems()] == ["W001"]
+
+
+def test_sqlite_with_deferred_transactions(use_database, configure, monkeypatch):
+    monkeypatch.setitem(use_database("sqlite").settings_dict["OPTIONS"], "transaction_mode", None)
+    configure(BROKER_URL="amqp://127.0.0.1:1//")
+    assert [check_id for check_id, _ in problems()] == ["W002"]
+
+
+@pytest.mark.skipif(django.VERSION < (6, 1), reason="DB_CASCADE is new in Django 6.1")
+def test_database_level_on_delete(monkeypatch):
+    monkeypatch.setattr(Book._meta.get_field("author").remote_field, "on_delete", models.DB_CASCADE)
+    assert {check_id for check_id, _ in problems()} == {"W003"}
+
+
+def test_migrations_are_up_to_date(database):
+    call_command("makemigrations", "--check", "--dry-run", verbosity=0)
