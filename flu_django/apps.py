@@ -5,7 +5,12 @@ from django.apps import AppConfig
 from django.utils.module_loading import autodiscover_modules
 
 # Each module of `contrib` connects by itself where the package that it serves is installed.
-_INTEGRATIONS = {"celery": "celery", "tasks": "django.tasks"}
+_INTEGRATIONS = {
+    "celery": "celery",
+    "opentelemetry": "opentelemetry.trace",
+    "prometheus": "prometheus_client",
+    "tasks": "django.tasks",
+}
 
 
 class FluConfig(AppConfig):
@@ -20,6 +25,6 @@ class FluConfig(AppConfig):
         checks.register()
         hooks.install()
         for integration, package in _INTEGRATIONS.items():
-            if find_spec(package):
+            if find_spec(package.partition(".")[0]) and find_spec(package):
                 import_module(f"flu_django.contrib.{integration}").connect()
         autodiscover_modules("subscribers")

@@ -23,6 +23,7 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "flu_django",
     "testproject.shop",
+    "testproject.reports",
 ]
 
 MIDDLEWARE = [
@@ -52,13 +53,14 @@ DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": DATA_DIR / "shop.sqlite3",
-        "OPTIONS": {"transaction_mode": "IMMEDIATE"},
+        "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 20},
     },
 }
 
 FLU = {
     "APPLICATION_NAME": "shop",
     "BROKER_URL": os.environ.get("FLU_BROKER_URL") or f"filesystem://{DATA_DIR / 'broker'}",
+    "EXCHANGE": os.environ.get("FLU_EXCHANGE") or "events",
     "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
     "REQUEST_METADATA": "testproject.shop.views.describe_visitor",
 }

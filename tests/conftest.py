@@ -1,7 +1,12 @@
+import io
+from datetime import UTC, datetime
+
 import pytest
+from django.core.management import call_command
 from django.db import connections
 
 from flu_django.capture import saves
+from flu_django.models.workers import LeaseRecord
 from tests.support import servers
 from tests.support.brokers import Broker
 from tests.support.databases import ALIASES, KINDS, Databases, Router
@@ -83,8 +88,11 @@ def configure(use_database, settings):
 def use_broker(configure, settings):
     brokers = []
 
-    def use(url):
-        brokers.append(broker := Broker(url))
+    def use(url, *, removed=True):
+        """Without `removed`, the server is the test's own, and goes as a whole."""
+        broker = Broker(url)
+        if removed:
+            brokers.append(broker)
         configure(BROKER_URL=url, EXCHANGE=broker.exchange)
         return broker
 
@@ -119,3 +127,30 @@ def processes(use_broker, tmp_path):
     processes = Processes(tmp_path)
     yield processes
     processes.end_all()
+
+
+@pytest.fixture
+def database_proxy(postgresql):
+    """Stands between PostgreSQL and a process that is given its `databases`."""
+    proxy = Proxy(servers.URLS["postgresql"])
+    proxy.databases = {"default": {**postgresql.settings_dict, "HOST": "127.0.0.1", "PORT": proxy.port}}
+    yield proxy
+    proxy.close()
+
+
+@pytest.fixture
+def expire_leases():
+    """Spares a test the wait for a killed worker's lease."""
+    return lambda: LeaseRecord.objects.update(expires_at=datetime(2000, 1, 1, tzinfo=UTC))
+
+
+@pytest.fixture
+def flu_command():
+    """Runs `manage.py flu ...` in this process, and returns what it printed."""
+
+    def run(*arguments):
+        run.out, run.err = io.StringIO(), io.StringIO()
+        call_command("flu", *arguments, stdout=run.out, stderr=run.err)
+        return run.out.getvalue()
+
+    return run

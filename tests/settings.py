@@ -17,7 +17,9 @@ pymysql.install_as_MySQLdb()
 DEBUG = False
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "testserver"]
 ROOT_URLCONF = "tests.app.urls"
-INSTALLED_APPS = [*INSTALLED_APPS, "django.contrib.postgres", "rest_framework", "rest_framework.authtoken", "tests.app"]
+# Without the shop's own consumer, so that each test has only the queues that it subscribes to.
+INSTALLED_APPS = [app for app in INSTALLED_APPS if app != "testproject.reports"]
+INSTALLED_APPS += ["django.contrib.postgres", "rest_framework", "rest_framework.authtoken", "tests.app"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 DATABASE_ROUTERS = ["tests.support.databases.Router"]
 FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": "memory://"}

@@ -4,16 +4,23 @@ import contextlib
 import copy
 import socket
 import ssl
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import kombu
 from django.views.decorators.debug import sensitive_variables
 
 from flu_django.conf import Settings
+from flu_django.exceptions import FluError, OutageError
+
+Result = TypeVar("Result")
 
 HEARTBEAT_SECONDS = 30
+# A frame's type, channel and size come before its payload, and an end mark after it.
+FRAME_OVERHEAD = 8
+_READ_BYTES = 16 * 1024
 _FILESYSTEM = "filesystem://"
 
 
@@ -67,12 +74,64 @@ def _amqp_timeouts(timeout: float) -> dict[str, Any]:
 def _verifying(given: object, host: str | None) -> dict[str, Any]:
     """py-amqp checks the host name only when it is told the name, and the chain only when it is told to."""
     options = {"cert_reqs": ssl.CERT_REQUIRED, **(given if isinstance(given, dict) else {})}
+    if options["cert_reqs"] == ssl.CERT_NONE:
+        return options
     return options | {"server_hostname": options.get("server_hostname") or host}
 
 
-def speaks_amqp(connection: kombu.Connection) -> bool:
+def is_amqp(url: str) -> bool:
     """False for kombu's virtual transports, which have no confirms, returns or heartbeats."""
-    return bool(connection.transport.driver_type == "amqp")
+    return url.lower().startswith(("amqp", "pyamqp"))
+
+
+@sensitive_variables()
+def first_answering(urls: Sequence[str], attempt: Callable[[str], Result]) -> Result:
+    outages = []
+    for url in urls:
+        try:
+            return attempt(url)
+        except OutageError as outage:
+            outages.append(str(outage))
+    raise OutageError(" ".join(outages))
+
+
+@contextlib.contextmanager
+def as_outage(url: str, settings: Settings) -> Iterator[None]:
+    """Whatever the library calls an error, the connection is of no more use."""
+    try:
+        yield
+    except FluError:
+        raise
+    except Exception as error:
+        raise OutageError(f"Cannot read from {display_url(url)} ({describe(error, settings)}).") from None
+
+
+def read_arrived(amqp: Any) -> None:
+    """Handle every frame that has arrived whole, and wait for none.
+
+    Asked not to wait, py-amqp spins for ever on half a frame. It also calls recv() three times for each. So its
+    buffer is filled here, and it is asked only for what that holds.
+    """
+    transport = amqp.transport
+    while True:
+        while _holds_a_frame(transport._read_buffer):
+            amqp.on_inbound_frame(transport.read_frame())
+        try:
+            with transport.having_timeout(0) as sock:
+                chunk = sock.recv(max(_READ_BYTES, len(transport._read_buffer)))
+        except TimeoutError:
+            return
+        if not chunk:
+            raise ConnectionResetError("the broker closed the connection")
+        transport._read_buffer += chunk
+
+
+def _holds_a_frame(buffer: bytes) -> bool:
+    return len(buffer) >= FRAME_OVERHEAD + int.from_bytes(buffer[3:7])
+
+
+def body_of(message: Any) -> bytes:
+    return message.body.encode() if isinstance(message.body, str) else bytes(message.body)
 
 
 def declare_exchange(channel: Any, settings: Settings) -> None:

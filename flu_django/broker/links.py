@@ -20,7 +20,6 @@ Settle = Callable[[Message, RefusedError | None], None]
 
 _PERSISTENT = 2
 _METHOD_FRAME, _HEADER_FRAME, _BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
-_FRAME_OVERHEAD = 8
 _BASIC_CLASS, _PUBLISH_METHOD = 60, 40
 # The flags of content-type, content-encoding, delivery-mode and message-id, and the values of all but the last.
 _PROPERTIES = b"\xd0\x80" + b"\x10application/json" + b"\x05utf-8" + bytes([_PERSISTENT])
@@ -84,9 +83,7 @@ class AmqpLink:
 
     def tick(self) -> None:
         """Read what the broker has sent meanwhile, and keep the heartbeat."""
-        with contextlib.suppress(TimeoutError):
-            while True:
-                self._amqp.drain_events(timeout=0)
+        connections.read_arrived(self._amqp)
         self._amqp.heartbeat_tick()
 
     def _open_channel(self) -> None:
@@ -133,7 +130,7 @@ class AmqpLink:
             method = _publish_frame(channel, self._settings.exchange, message.routing_key, self._settings.mandatory)
         header = struct.pack(">HHQ", _BASIC_CLASS, 0, len(body)) + _PROPERTIES + _short_string(message.id)
         frames = [method, _frame(_HEADER_FRAME, channel, header)]
-        step = self._amqp.frame_max - _FRAME_OVERHEAD
+        step = self._amqp.frame_max - connections.FRAME_OVERHEAD
         frames += [_frame(_BODY_FRAME, channel, body[start : start + step]) for start in range(0, len(body), step)]
         return b"".join(frames)
 
@@ -188,5 +185,5 @@ Link = AmqpLink | VirtualLink
 
 
 def open_link(url: str, settings: Settings, timeout: float) -> Link:
-    family = AmqpLink if url.lower().startswith(("amqp", "pyamqp")) else VirtualLink
+    family = AmqpLink if connections.is_amqp(url) else VirtualLink
     return family(url, settings, timeout)

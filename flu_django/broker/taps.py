@@ -3,7 +3,6 @@
 import contextlib
 import uuid
 from collections import deque
-from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from flu_django.broker import connections
@@ -31,12 +30,12 @@ class Tap:
         self._url = url
         self._settings = settings
         self._pattern = pattern
+        self._amqp = connections.is_amqp(url)
         self._arrived: deque[Any] = deque()
 
     def __enter__(self) -> Self:
-        with self._as_outage():
+        with connections.as_outage(self._url, self._settings):
             self._connection = connections.connect(self._url, self._settings, self._settings.timeout)
-            self._amqp = connections.speaks_amqp(self._connection)
             try:
                 self._subscribe()
             except BaseException:
@@ -52,7 +51,7 @@ class Tap:
 
     def receive(self, timeout: float) -> Sighting | None:
         """The next message, or None if there is none in time. Raises OutageError."""
-        with self._as_outage():
+        with connections.as_outage(self._url, self._settings):
             if not self._arrived:
                 with contextlib.suppress(TimeoutError):
                     self._connection.drain_events(timeout=timeout)
@@ -62,8 +61,7 @@ class Tap:
             message = self._arrived.popleft()
             if self._amqp:
                 self._channel.basic_ack(message.delivery_tag)
-        body = message.body.encode() if isinstance(message.body, str) else bytes(message.body)
-        return Sighting(message.delivery_info["routing_key"], body)
+        return Sighting(message.delivery_info["routing_key"], connections.body_of(message))
 
     def _subscribe(self) -> None:
         channel = self._channel = self._connection.channel()
@@ -75,11 +73,3 @@ class Tap:
             channel.auto_decode = False
             channel.basic_qos(0, _PREFETCH, False)
         channel.basic_consume(self.queue, no_ack=not self._amqp, callback=self._arrived.append, consumer_tag=self.queue)
-
-    @contextlib.contextmanager
-    def _as_outage(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            why = connections.describe(error, self._settings)
-            raise OutageError(f"Cannot read from {connections.display_url(self._url)} ({why}).") from None

@@ -15,7 +15,7 @@ from flu_django.capture.draft import Draft
 from flu_django.capture.entities import Entity
 from flu_django.capture.links import Links
 from flu_django.capture.registry import watchers_of
-from flu_django.capture.rows import Row, Rows, chunks, pk_fields, pk_tuple
+from flu_django.capture.rows import Reader, Row, Rows, chunks, pk_fields, pk_tuple
 from flu_django.capture.watching import Watch
 from flu_django.delivery.dispatch import dispatch
 from flu_django.events.message import Message
@@ -64,9 +64,16 @@ def delete_batch(original: Callable[..., int], query: DeleteQuery, pks: Sequence
     if (deletion := _running.get()) is None or deletion.connection.alias != using:
         return original(query, pks, using)
     keys = [pk_tuple(model, pk) for pk in reversed(pks)]  # Django deletes from the highest key down.
-    doomed = deletion.lock(model, keys)
+    doomed, locked = deletion.lock(model, keys)
     links = Watch(model, [each for each in watchers_of(model) if isinstance(each, Links)], deletion.connection)
     links.lock(keys)
+    if links.watchers:
+        locked = links.watchers[0].reader(deletion.connection), links.before[0]
+    if locked and len(locked[1]) < len(pks):
+        # A row that was gone has no lock. If it is inserted again just now, it must not be deleted unseen.
+        reader, rows = locked
+        present = [reader.key(row, deletion.connection) for row in rows.values()]
+        pks = present if model._meta.is_composite_pk else [key[0] for key in present]
     count = original(query, pks, using)
     links.report([{} for _ in links.watchers])
     deletion.report(doomed)
@@ -95,22 +102,30 @@ class _Deletion:
                         asked.add(key)
                         self._drafts[entity, key] = entity.draft("destroy", partial(_same, instance))
 
-    def lock(self, model: type[Model], keys: list[tuple[Any, ...]]) -> list[tuple[Entity, Row]]:
-        """The rows that go with these, and that were not reported under another of their tables."""
+    def lock(
+        self, model: type[Model], keys: list[tuple[Any, ...]]
+    ) -> tuple[list[tuple[Entity, Row]], tuple[Reader, Rows] | None]:
+        """The rows that go with these, and that were not reported under another of their tables.
+
+        Also all that the table itself holds for these keys, where that was read without a join.
+        """
         table = model._meta.concrete_model or model
         entities = [child for child in self._children if issubclass(child.model, table)]
         if (own := _own_entity(model)) and own not in entities:
             entities.append(own)
-        doomed = []
+        doomed, locked = [], None
         for entity in entities:
-            uncleared = self.uncleared.get(entity, {})
-            for identity, row in entity.reader(self.connection).read(self.connection, keys, pk_fields(model)).items():
+            uncleared, reader = self.uncleared.get(entity, {}), entity.reader(self.connection)
+            rows = reader.read(self.connection, keys, pk_fields(model))
+            if entity is own and not table._meta.parents:
+                locked = reader, rows
+            for identity, row in rows.items():
                 if self._children:
                     if (key := entity.key_of_row(self.connection, row)) in self._reported:
                         continue
                     self._reported.add(key)
                 doomed.append((entity, uncleared.get(identity, row)))
-        return doomed
+        return doomed, locked
 
     def report(self, doomed: list[tuple[Entity, Row]]) -> None:
         for chunk in chunks(doomed):

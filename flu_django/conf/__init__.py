@@ -73,6 +73,11 @@ def get_settings() -> Settings:
     return Settings(**{key.lower(): value for key, value in raw.items()})
 
 
+def require_enabled() -> None:
+    if not get_settings().enabled:
+        raise ConfigurationError("FLU['ENABLED'] is False, so no event is sent or received. Set it to True.")
+
+
 def resolve(function: Callable[..., Any] | str) -> Callable[..., Any]:
     """The callable behind a setting that may hold its dotted path."""
     return import_string(function) if isinstance(function, str) else function

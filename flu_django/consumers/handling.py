@@ -7,7 +7,7 @@ from asgiref.sync import async_to_sync
 from django.db import DatabaseError, Error, connections, transaction
 
 from flu_django import signals
-from flu_django.consumers import inbox, subscriptions
+from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
 from flu_django.delivery.flushing import end_scope
 from flu_django.delivery.transactions import after_commit
@@ -28,15 +28,6 @@ class ConnectionLostError(FluError, DatabaseError):
 
 class RolledBackError(FluError):
     """A handler returned, but its transaction did not commit."""
-
-
-def handle(event: Event, body: bytes = b"") -> list[Subscription]:
-    """Run the matching handlers of every queue, on this thread. Returns those that had not handled the event yet.
-
-    The first error propagates: nothing is retried or parked.
-    """
-    matching = [each for queue in subscriptions.registry for each in subscriptions.matching(queue, event)]
-    return [each for each in matching if run(each, event, body)]
 
 
 def run(subscription: Subscription, event: Event, body: bytes = b"") -> bool:

@@ -96,6 +96,11 @@ def list_queues(workers: Iterable[WorkerStatus] | None = None) -> list[QueueStat
     ]
 
 
+def find_queue(typed: str) -> str:
+    """The queue that someone means. It may have no handler here, as after a deploy that removed it."""
+    return subscriptions.find_queue(typed, also=[queue.name for queue in list_queues()])
+
+
 def _merge(queue: str, workers: Sequence[WorkerStatus]) -> tuple[int | None, float | None]:
     readings = [
         (reading["staleness"] + worker.heartbeat_age, reading)

@@ -53,12 +53,11 @@ def park(
     )
     _store(row)
     logger.error(
-        "Parked message %r (%r) of queue %r as %s; `flu parked retry %d` hands it back.",
-        row.event_id,
+        "Parked message %r (%r) of queue %r as %s; `flu parked retry` hands it back.",
+        row.reference,
         row.routing_key,
         queue,
         reason.value,
-        row.pk,
         exc_info=error,
         extra={"event_id": row.event_id, "routing_key": row.routing_key, "queue": queue, "reason": reason.value},
     )

@@ -106,11 +106,15 @@ def patterns(queue: str) -> list[str]:
     return sorted({pattern for each in registry.get(queue, ()) for pattern in each.patterns()})
 
 
-def find_queue(typed: str, also: Iterable[str] = ()) -> str:
-    """The queue that someone means by this name, among those with handlers and `also`."""
+def known_queues(also: Iterable[str] = ()) -> list[str]:
     if not (known := sorted({*registry, *also})):
         raise ConfigurationError("No queue has a handler. Write @flu.subscribe(...) in an app's subscribers.py.")
-    if typed.strip() not in known:
+    return known
+
+
+def find_queue(typed: str, also: Iterable[str] = ()) -> str:
+    """The queue that someone means by this name, among those with handlers and `also`."""
+    if typed.strip() not in (known := known_queues(also)):
         raise ConfigurationError(f"No handler subscribes to a queue {typed!r}. {rules.suggest(typed, known)}")
     return typed.strip()
 

@@ -26,8 +26,10 @@ def outbox_databases() -> list[str]:
     """The aliases that may have an outbox: a router admits it, and they are not declared a replica. No query."""
     return [
         alias
-        for alias in connections
-        if router.allow_migrate_model(alias, OutboxEvent) and not connections.settings[alias]["TEST"]["MIRROR"]
+        for alias, database in connections.settings.items()
+        if database["ENGINE"] != "django.db.backends.dummy"
+        and not database["TEST"]["MIRROR"]
+        and router.allow_migrate_model(alias, OutboxEvent)
     ]
 
 

@@ -8,16 +8,22 @@ from django.db import DatabaseError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.broker.publisher import windows
+from flu_django.conf import get_settings
+from flu_django.delivery import packets
 from flu_django.delivery.abandonment import describe_error
+from flu_django.delivery.transactions import after_commit
 from flu_django.events import wire
 from flu_django.events.message import Fault, Message
-from flu_django.exceptions import FluError
+from flu_django.exceptions import FluError, InvalidEventError, RefusedError
 
 if TYPE_CHECKING:
+    from flu_django.delivery.outbox_table import Row
     from flu_django.models import OutboxEvent
 
-_COLUMNS = ("event_id", "routing_key", "key", "body", "notes")
-_ROWS_PER_INSERT = 190  # Within SQLite's 999 parameters.
+_COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes")
+_ROWS_PER_INSERT = 160  # Within SQLite's 999 parameters.
+_SHORT_KEY = 200  # Spares the usual write an import.
+_ERRORS = {"refused": RefusedError, "oversized": InvalidEventError}
 
 
 class OutboxError(FluError, DatabaseError):
@@ -26,18 +32,50 @@ class OutboxError(FluError, DatabaseError):
 
 def store(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
     try:
-        with connection.cursor() as cursor:
+        if len(messages) == 1:
+            _insert(connection, messages)
+        else:
             for window in windows(messages):
                 for start in range(0, len(window), _ROWS_PER_INSERT):
-                    chunk = window[start : start + _ROWS_PER_INSERT]
-                    values = [value for message in chunk for value in _to_values(message)]
-                    cursor.execute(_insert_sql(connection.alias, len(chunk)), values)
+                    _insert(connection, window[start : start + _ROWS_PER_INSERT])
     except DatabaseError as error:
         if connection.in_atomic_block:  # Or a caller that catches this would commit the write without its event.
             transaction.set_rollback(True, connection.alias)
         if "outboxevent" not in str(error):
             raise  # A deadlock or a lost connection keeps the type that callers retry on.
         raise OutboxError(_explain(connection.alias, error)) from error
+    if get_settings().inline:
+        from flu_django.delivery import inline
+
+        after_commit(connection, inline.relay_for(connection.alias), messages)
+
+
+def _insert(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
+    values: list[Any] = []
+    size = 0
+    for message in messages:
+        values += _to_values(message, message.body)
+        size += len(message.body)
+    if packets.fits(connection, size):
+        with connection.cursor() as cursor:
+            cursor.execute(_insert_sql(connection.alias, len(messages)), values)
+    elif half := len(messages) // 2:
+        _insert(connection, messages[:half])
+        _insert(connection, messages[half:])
+    else:
+        _insert_in_pieces(connection, messages[0])
+
+
+def _insert_in_pieces(connection: BaseDatabaseWrapper, message: Message) -> None:
+    from flu_django.models import OutboxEvent
+
+    message = packets.storable(connection, message)
+    if packets.fits(connection, len(message.body)):
+        return _insert(connection, [message])
+    with transaction.atomic(connection.alias), connection.cursor() as cursor:
+        cursor.execute(_insert_sql(connection.alias, 1), _to_values(message, b""))
+        row = OutboxEvent.objects.using(connection.alias).filter(id=cursor.lastrowid)
+        return packets.write_in_pieces(row, message.body)
 
 
 def _explain(alias: str, error: DatabaseError) -> str:
@@ -60,20 +98,28 @@ def _insert_sql(alias: str, rows: int) -> str:
     return f"INSERT INTO {quote(OutboxEvent._meta.db_table)} ({columns}) VALUES {', '.join([row] * rows)}"
 
 
-def _to_values(message: Message) -> tuple[Any, ...]:
+def _to_values(message: Message, body: bytes) -> tuple[Any, ...]:
     notes: dict[str, Any] = {}
     if message.queue:
         notes["queue"] = message.queue
     if message.fault:
-        notes |= {"reason": message.fault.reason, "error": describe_error(message.fault.error)}
+        notes |= fault_notes(message.fault)
     if message.failure_depth:
         notes["failure_depth"] = message.failure_depth
     if message.repeat:
         notes["repeat"] = True
-    return message.id, message.routing_key, message.key, message.body, json.dumps(notes) if notes else None
+    if (key := message.key) and len(key) > _SHORT_KEY:
+        from flu_django.models.failures import stored_key
+
+        key = stored_key(key)
+    return message.id, message.routing_key, key, body, len(message.body), json.dumps(notes) if notes else None
 
 
-def to_message(row: "OutboxEvent") -> Message:
+def fault_notes(fault: Fault) -> dict[str, str]:
+    return {"reason": fault.reason, "error": describe_error(fault.error)}
+
+
+def to_message(row: "OutboxEvent | Row") -> Message:
     """The message that a row stands for: the same bytes however often it is read."""
     notes, body = row.notes or {}, bytes(row.body)
     return Message(
@@ -82,6 +128,8 @@ def to_message(row: "OutboxEvent") -> Message:
         body if notes.get("repeat") else wire.with_sequence(body, row.id),
         row.key,
         queue=notes.get("queue", ""),
-        fault=Fault(notes["reason"], FluError(notes["error"])) if "reason" in notes else None,
+        fault=Fault(notes["reason"], _ERRORS.get(notes["reason"], FluError)(notes["error"]))
+        if "reason" in notes
+        else None,
         failure_depth=notes.get("failure_depth", 0),
     )

@@ -29,7 +29,7 @@ class WorkerCommand(Subcommand):
         )
         parser.add_argument(
             "--probe",
-            type=metrics._parse_address,
+            type=metrics.parse_address,
             metavar="[HOST:]PORT",
             help="Answer liveness probes over HTTP. HOST is 127.0.0.1 unless given.",
         )

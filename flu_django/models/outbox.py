@@ -3,6 +3,7 @@
 from django.db import models
 
 from flu_django.models.clock import UtcNow
+from flu_django.models.failures import KEY_LENGTH
 
 
 class OutboxEvent(models.Model):
@@ -12,12 +13,16 @@ class OutboxEvent(models.Model):
     id = models.BigAutoField(primary_key=True)
     event_id = models.CharField(max_length=36)
     routing_key = models.TextField()
-    key = models.TextField(null=True)
+    key = models.CharField(max_length=KEY_LENGTH, null=True)
     body = models.BinaryField()
+    # Of the body, which MySQL would read whole to measure.
+    size = models.IntegerField(db_default=0)
     # What few events have: see `delivery.outbox`.
     notes = models.JSONField(null=True)
     created_at = models.DateTimeField(db_default=UtcNow())
     attempts = models.PositiveIntegerField(db_default=0)
+    # Set once the row has been put off, as after a refusal.
+    retry_at = models.DateTimeField(null=True)
 
     class Meta:
         default_permissions = ()

@@ -10,11 +10,11 @@ from django.db import connections, transaction
 from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_BYTES, Outcomes, Publisher
-from flu_django.conf import Settings, get_settings
+from flu_django.conf import Settings, get_settings, require_enabled
 from flu_django.delivery import outbox
 from flu_django.events import wire
 from flu_django.events.message import Fault, Message
-from flu_django.exceptions import ConfigurationError, OutageError
+from flu_django.exceptions import OutageError
 from flu_django.models.failures import AbandonedEvent, FailedEvent
 from flu_django.operations.background import in_background
 from flu_django.operations.failures import Rows, all_rows, in_batches
@@ -31,10 +31,8 @@ class Retried(NamedTuple):
 
 def retry(rows: Rows) -> Generator[list[Retried], None, None]:
     """In batches, oldest first. Raises OutageError where the broker stops answering, and leaves the rest alone."""
-    settings = get_settings()
-    if not settings.enabled:
-        raise ConfigurationError("Nothing can be sent while FLU['ENABLED'] is False.")
-    courier = _Courier(settings)
+    require_enabled()
+    courier = _Courier(get_settings())
     try:
         for batch in _read(rows):
             messages = {_to_message(row): row for row in batch}

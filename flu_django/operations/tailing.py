@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from flu_django.broker.connections import display_url
 from flu_django.broker.taps import Sighting, Tap
-from flu_django.conf import get_settings
+from flu_django.conf import get_settings, require_enabled
 from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
 from flu_django.exceptions import ConfigurationError, OutageError
 
@@ -17,9 +17,8 @@ _POLL_SECONDS = 1.0
 
 def follow(pattern: str, note: Callable[[str], None]) -> Generator[Sighting, None, None]:
     """Every message that matches, from now on. Raises OutageError only if no broker answers at the start."""
+    require_enabled()
     settings = get_settings()
-    if not settings.enabled:
-        raise ConfigurationError("No events flow while FLU['ENABLED'] is False.")
     if settings.inline:
         raise ConfigurationError("memory:// carries nothing between processes. Use filesystem://FOLDER, or a server.")
     binding, matches = _parse(pattern.strip())

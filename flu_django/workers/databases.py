@@ -27,7 +27,7 @@ class Trouble:
             if self.error is None:
                 logger.warning("%s failed, and will be tried again: %s", self._step, first_line(error))
             self.error = error
-            _close_connections()
+            close_connections()
         else:
             if self.error is not None:
                 logger.info("%s works again.", self._step)
@@ -39,7 +39,7 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
 
-def _close_connections() -> None:
+def close_connections() -> None:
     """Django connects again only once it is told that a connection is over."""
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:

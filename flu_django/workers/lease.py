@@ -1,12 +1,13 @@
 """One worker at a time. A row and a conditional UPDATE need no session, so they work behind any pooler."""
 
+import contextlib
 import hashlib
 import logging
 import threading
 import time
 from datetime import timedelta
 
-from django.db import router
+from django.db import IntegrityError, router
 from django.db.models import Q, QuerySet
 
 from flu_django.models.clock import UtcNow
@@ -48,6 +49,10 @@ class Lease:
         """Whether no other worker can have it just now. It costs no query, and any thread may ask."""
         return time.monotonic() < self._trusted_until
 
+    @property
+    def unreachable(self) -> bool:
+        return self._trouble.error is not None
+
     def claim(self) -> bool:
         """Take or renew the lease, and say whether to take new work. Call it on every turn: it paces its own queries.
 
@@ -60,7 +65,7 @@ class Lease:
                     self._next_query_at = time.monotonic() + self._standby_interval
                     if self.held or self._is_ours_to_take():
                         self._take()
-        return self.held and not self._precedence.outranked() and self.held
+        return self.held and not self._precedence.outranked() and self.held  # The look-up may have taken long.
 
     def release(self) -> None:
         """Let another worker have it at once. It costs no query unless this worker may hold it."""
@@ -82,7 +87,10 @@ class Lease:
         self._precedence.reset()  # Nobody works, so the worker that outranked this one may be gone.
         if self._precedence.outranked():
             return False
-        self._row().bulk_create([LeaseRecord(self._digest, "", UtcNow())], ignore_conflicts=True)
+        if not self._row().exists():
+            # Not get_or_create(): a worker that froze in its transaction would lock the others out.
+            with contextlib.suppress(IntegrityError):
+                self._row().create(digest=self._digest, holder="", expires_at=UtcNow())
         return True
 
     def _take(self) -> None:

@@ -62,6 +62,8 @@ class Worker:
         It never raises over the database. Call it outside any transaction.
         """
         now = self.alive_at = time.monotonic()
+        if any(lease.unreachable for lease in self.leases):
+            return  # It cannot work, so it must not outrank a worker that can.
         standing_by = [lease.name for lease in self.leases if not lease.held]
         if now < self._beat_at + HEARTBEAT_SECONDS and standing_by == self._standing_by:
             return
@@ -78,7 +80,7 @@ class Worker:
         for lease in self.leases:
             lease.release()
         with self._writing, self._trouble.survived():
-            records().filter(id=self.id).delete()
+            _delete(records().filter(id=self.id))
 
     def _write(self, news: dict[str, Any]) -> None:
         if not records().filter(id=self.id).update(**news):
@@ -96,7 +98,12 @@ class Worker:
     def _sweep(self, now: float) -> None:
         if now >= self._swept_at + _SWEEP_SECONDS:
             self._swept_at = now
-            records().filter(heartbeat_at__lt=UtcNow() - timedelta(seconds=FORGOTTEN_AFTER_SECONDS)).delete()
+            _delete(records().filter(heartbeat_at__lt=UtcNow() - timedelta(seconds=FORGOTTEN_AFTER_SECONDS)))
+
+
+def _delete(rows: QuerySet[WorkerRecord]) -> None:
+    """Without the transaction of `delete()`, in which a worker that froze would hold the others up."""
+    rows._raw_delete(rows.db)
 
 
 @dataclass(frozen=True)

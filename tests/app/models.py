@@ -18,6 +18,15 @@ class Label(models.Model):
     name = models.CharField(max_length=50, default="")
 
 
+class Effect(models.Model):
+    """What a test's handler did, in the order that it did it."""
+
+    handler = models.CharField(max_length=50)
+    key = models.CharField(max_length=50)
+    number = models.IntegerField()
+    pid = models.IntegerField()
+
+
 @flu.track
 class Author(models.Model):
     name = models.CharField(max_length=50, default="")

@@ -61,7 +61,9 @@ def test_every_field_holds_what_a_fresh_read_gives(each_path, events):
     assert events.take() == []
 
     Sample(pk=sample.pk, preset=42).save()
-    assert events.one().changes == {name: [value, None] for name, value in {**column(2), "doubled": 6}.items()}
+    cleared = {"file": "", "image": ""}  # As Django stores a missing file.
+    expected = {name: [value, cleared.get(name)] for name, value in {**column(2), "doubled": 6}.items()}
+    assert events.one().changes == expected
 
 
 def test_rounding_is_the_databases(each_path, events):

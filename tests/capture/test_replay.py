@@ -141,7 +141,7 @@ class Program:
             getattr(book.labels, self._random.choice(["add", "remove"]))(*self._keys())
 
     def change_books_of_a_label(self):
-        Label(pk=self._key()).books.set(self._some(Book), clear=self._random.random() < 0.5)
+        Label.objects.get(pk=self._key()).books.set(self._some(Book), clear=self._random.random() < 0.5)
 
     def change_friends(self):
         if author := self._author():

@@ -130,7 +130,7 @@ def test_failing_metadata_abandons_the_event_and_spares_the_request(events, conf
 def test_password_reset_url_leaks_no_token(every_view, events, client):
     client.get("/accounts/reset/MQ/s3cret-1/?access_token=s3cret-2&api%5Fkey=s3cret-3&page=2")
     client.get("/write/", {"next": "/accounts/reset/MQ/s3cret-4/?token=s3cret-5"})
-    client.post("/accounts/login/", {"username": "ann", "password": "s3cret-6"})
+    client.post("/admin/login/", {"username": "ann", "password": "s3cret-6"})
     reset, *_, login = events.take()
     assert reset.data["path"] == "/accounts/reset/MQ/[FILTERED]/?access_token=[FILTERED]&api%5Fkey=[FILTERED]&page=2"
     assert login.data["params"] == {"username": "ann", "password": "[FILTERED]"}

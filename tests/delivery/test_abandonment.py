@@ -65,7 +65,7 @@ def test_storing_can_be_turned_off(configure):
 
 
 def test_step_that_fails_stops_no_other(configure, on_signal, monkeypatch, broker, caplog):
-    monkeypatch.setattr(AbandonedEvent._meta, "db_table", "missing")
+    monkeypatch.setattr(AbandonedEvent._meta.get_field("reason"), "column", "missing")
     configure(ON_PUBLICATION_FAILURE=fail)
     on_signal(fail)
     on_signal(remember)

@@ -1,8 +1,5 @@
 """Real servers, workers, forks and exits."""
 
-import urllib.error
-import urllib.request
-
 import django
 import pytest
 from celery import Celery
@@ -12,19 +9,9 @@ from flu_django.models import AbandonedEvent
 from tests.app.tasks import work
 from tests.support import servers
 from tests.support.waiting import run_in_threads, wait_until
+from tests.support.web import fetch
 
 pytestmark = pytest.mark.usefixtures("database")
-
-
-def fetch(port, path, **headers):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(
-            urllib.request.Request(f"http://127.0.0.1:{port}{path}", headers=headers), timeout=30
-        ) as reply:
-            return reply.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code
 
 
 @pytest.fixture

@@ -44,23 +44,23 @@ def written(value):
             {"password": None, "a": [{"client_secret": "[FILTERED]"}]},
         ),
     ],
-    ids=ascii,
 )
 def test_json_form(value, expected):
     assert written(value) == expected
 
 
-def doubling(levels):
+def test_structure_that_shares_its_parts_is_refused_before_it_is_spelled_out():
     value = [0]
-    for _ in range(levels):
+    for _ in range(22):
         value = [value, value]
-    return value
+    with pytest.raises(FluError, match="over 1,000,000 values"):
+        to_json(value)
 
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [({1: "a", "1": "b"}, "Two keys"), ({(1, 2): 3}, "cannot be a key"), (doubling(60), "over 1,000,000 values")],
-    ids=["clash", "tuple", "doubling"],
+    [({1: "a", "1": "b"}, "Two keys"), ({(1, 2): 3}, "cannot be a key")],
+    ids=["clash", "tuple"],
 )
 def test_value_that_would_not_survive_is_refused(value, message):
     with pytest.raises(FluError, match=message):

@@ -18,6 +18,8 @@ class Proxy:
         self._flowing.set()
         self._refusing = False
         self.accepted = 0
+        # Whether something has been sent since it began to hang.
+        self.holding = False
         self.port = self._listener.getsockname()[1]
         self.url = target_url.replace(f"{target.hostname}:{target.port}", f"127.0.0.1:{self.port}")
         threading.Thread(target=self._accept, daemon=True).start()
@@ -71,6 +73,7 @@ class Proxy:
                 selector.register(link, selectors.EVENT_READ)
             while not self._refusing:
                 for ready, _ in selector.select():
+                    self.holding = not self._flowing.is_set()
                     self._flowing.wait()
                     if self._refusing or not (data := ready.fileobj.recv(1 << 16)):
                         return

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from flu_django.capture.entities import Entity
 from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.capture.registry import entity_of
-from flu_django.conf import get_settings
+from flu_django.conf import require_enabled
 from flu_django.conf.rules import NAME, suggest
 from flu_django.exceptions import FluError
 from flu_django.management.subcommands import Subcommand
@@ -48,8 +48,7 @@ class Command(Subcommand):
         parser.add_argument("--dry-run", action="store_true", help="count the rows, and send nothing")
 
     def handle(self, **options: Any) -> None:
-        if not get_settings().enabled:
-            raise CommandError("FLU['ENABLED'] is False, so nothing can be exported.")
+        require_enabled()
         exports = _plan(options)
         self._position = options["resume_after"]
         try:

@@ -1,0 +1,141 @@
+"""A delivered message on its way to an ack: attempts, retries and parking."""
+
+import logging
+from dataclasses import dataclass
+
+from django.db import connections, router
+
+from flu_django.broker.queues import Delivery
+from flu_django.conf import QueueOptions
+from flu_django.consumers import crashes, handling, subscriptions
+from flu_django.consumers.parking import CrashedError, UnmatchedError, park
+from flu_django.consumers.subscriptions import Subscription
+from flu_django.events import wire
+from flu_django.events.event import Event
+from flu_django.exceptions import InvalidEventError
+from flu_django.models.failures import ParkedEvent
+from flu_django.workers.databases import close_connections
+
+logger = logging.getLogger("flu_django")
+
+Reason = ParkedEvent.Reason
+
+_MAX_RETRY_DELAY_SECONDS = 300.0
+# A database that restarts can be back before anyone looks. But a handler may also lose its connection every time.
+_FORGIVEN_LOST_CONNECTIONS = 3
+
+
+@dataclass(slots=True, eq=False)
+class _Task:
+    """One handler's share of a job."""
+
+    subscription: Subscription
+    attempts: int = 0
+    lost_connections: int = 0
+    error: BaseException | None = None
+    # How many workers died while they ran it, once that has been looked up.
+    deaths: int | None = None
+    succeeded: bool = False
+
+
+class Job:
+    __slots__ = ("_error", "_tasks", "delivery", "event", "key")
+
+    def __init__(self, delivery: Delivery) -> None:
+        self.delivery = delivery
+        self.event: Event | None = None
+        # What must be handled in order. Events that have no key count as one key's.
+        self.key: str | None = None
+        self._tasks: list[_Task] | None = None
+        try:
+            self.event = event = wire.decode(delivery.body)
+        except InvalidEventError as error:
+            self._error = error
+            return
+        self.key = event.key or (event.entity_name and f"{event.entity_name}:{event.entity_id}")  # As from flu-rails.
+
+    def advance(self, queue: str, options: QueueOptions) -> float | None:
+        """Try each unfinished handler once. Returns the seconds until the next round, or None for an ack.
+
+        Raises a database's error while that is down, and then no attempt is spent.
+        """
+        body, event = self.delivery.body, self.event
+        if event is None:
+            park(queue, body, None, Reason.UNDECODABLE, self._error, routing_key=self.delivery.routing_key)
+            return None
+        if self._tasks is None:
+            if not (matching := subscriptions.matching(queue, event)):
+                park(queue, body, event, Reason.UNMATCHED, UnmatchedError(f"No handler of {queue!r} wants this event."))
+                return None
+            self._tasks = [_Task(subscription) for subscription in matching]
+        for task in list(self._tasks):
+            if self._settle(task, event, options):
+                self._tasks.remove(task)
+        return _delay(max(task.attempts for task in self._tasks), options) if self._tasks else None
+
+    def _settle(self, task: _Task, event: Event, options: QueueOptions) -> bool:
+        """Says whether this handler is done with the event."""
+        subscription = task.subscription
+        if task.deaths is None:
+            task.deaths = crashes.count_deaths(subscription, event) if self.delivery.redelivered else 0
+        if crashes.is_proven(task.deaths, options):
+            error = CrashedError(f"{task.deaths + 1} workers ended while {subscription.id} was handling this event.")
+            self._park(task, Reason.CRASHED, error, task.deaths + 1)
+        else:
+            if not task.succeeded and task.attempts < options.max_attempts:
+                self._attempt(task, event, options)
+            if task.error and task.attempts >= options.max_attempts:
+                self._park(task, Reason.FAILED, task.error, task.attempts)
+        if self.delivery.redelivered:
+            crashes.acquit(subscription, event)
+        return task.error is None or task.attempts >= options.max_attempts
+
+    def _attempt(self, task: _Task, event: Event, options: QueueOptions) -> None:
+        subscription = task.subscription
+        if self.delivery.redelivered:
+            crashes.suspect(subscription, event, task.deaths or 0)
+        try:
+            with crashes.alone if task.deaths else crashes.together:
+                handling.run(subscription, event, self.delivery.body)
+        except handling.InboxError:
+            raise
+        except BaseException as error:  # A handler's sys.exit() is a failure like any other.
+            task.lost_connections += (lost := isinstance(error, handling.ConnectionLostError))
+            if lost and task.lost_connections <= _FORGIVEN_LOST_CONNECTIONS:
+                raise
+            _require_databases(subscription)
+            task.attempts, task.error = task.attempts + 1, error
+            if task.attempts < options.max_attempts:
+                _log_failure(task, event, options)
+        else:
+            task.succeeded, task.error = True, None
+
+    def _park(self, task: _Task, reason: Reason, error: BaseException, attempts: int) -> None:
+        queue, handler = task.subscription.queue, task.subscription.id
+        park(queue, self.delivery.body, self.event, reason, error, handler=handler, attempts=attempts)
+
+
+def _require_databases(subscription: Subscription) -> None:
+    """Raise if one is down, since that may be why the handler failed."""
+    used = [connection.alias for connection in connections.all(initialized_only=True) if connection.errors_occurred]
+    close_connections()
+    for alias in {subscription.using, router.db_for_write(ParkedEvent), *used}:
+        with connections[alias].cursor() as cursor:
+            cursor.execute("SELECT 1")  # A pooler accepts connections for a database that is down.
+
+
+def _delay(attempts: int, options: QueueOptions) -> float:
+    return min(options.retry_delay * 2.0 ** min(attempts - 1, 30), max(options.retry_delay, _MAX_RETRY_DELAY_SECONDS))
+
+
+def _log_failure(task: _Task, event: Event, options: QueueOptions) -> None:
+    logger.warning(
+        "%s failed on event %r (attempt %d of %d); it will be tried again in %g s.",
+        task.subscription.id,
+        event.id,
+        task.attempts,
+        options.max_attempts,
+        _delay(task.attempts, options),
+        exc_info=task.error,
+        extra={"event_id": event.id, "routing_key": event.routing_key, "queue": task.subscription.queue},
+    )

@@ -1,0 +1,95 @@
+"""Lets one trace span a request, the publication of its events, and their handlers.
+
+The trace context travels in the event's `meta`, so it passes through the outbox, a retry and any broker.
+"""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import orjson
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from flu_django import signals
+from flu_django.broker.publisher import Outcomes
+from flu_django.conf import get_settings
+from flu_django.events import wire
+from flu_django.events.event import Event
+
+_tracer = trace.get_tracer("flu_django")
+# Not the application's own propagator: its baggage would reach every consumer, unmasked.
+_propagator = TraceContextTextMapPropagator()
+
+
+def connect() -> None:
+    if _propagator.inject not in wire.meta_contributors:
+        wire.meta_contributors.append(_propagator.inject)
+    signals.batch_published.connect(_trace_publication)
+    signals.handler_running.connect(_trace_handler)
+
+
+def _context_in(body: bytes) -> Context | None:
+    if b'"traceparent"' not in body:
+        return None
+    try:
+        meta = orjson.loads(body)["meta"]
+        carrier = {name: meta[name] for name in _propagator.fields if isinstance(meta.get(name), str)}
+    except (ValueError, LookupError, TypeError, AttributeError):  # A parked message that is sent again can be anything.
+        return None
+    return _propagator.extract(carrier) or None
+
+
+def _attributes(operation: str, destination: str, event_id: str, routing_key: str) -> dict[str, str]:
+    scheme = get_settings().broker_urls[0].partition(":")[0]
+    return {
+        "messaging.system": "rabbitmq" if "amqp" in scheme else scheme,
+        "messaging.operation.name": operation,
+        "messaging.operation.type": operation,
+        "messaging.destination.name": destination,
+        "messaging.message.id": event_id,
+        "messaging.rabbitmq.destination.routing_key": routing_key,
+    }
+
+
+def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> None:
+    """A span for each event that the broker has answered for. An outage makes none, however long it lasts."""
+    ended = time.time_ns()
+    for message in (*outcomes.confirmed, *outcomes.refused):
+        if parent := _context_in(message.body):
+            destination = message.queue or get_settings().exchange
+            span = _tracer.start_span(
+                f"send {destination}",
+                parent,
+                trace.SpanKind.PRODUCER,
+                _attributes("send", destination, message.id, message.routing_key),
+                start_time=ended - int(seconds * 1e9),
+            )
+            if refusal := outcomes.refused.get(message):
+                _mark_failed(span, refusal)
+            span.end(ended)
+
+
+@contextmanager
+def _trace_handler(queue: str, handler: str, event: Event, body: bytes, **kwargs: Any) -> Iterator[None]:
+    with _tracer.start_as_current_span(
+        f"process {queue}",
+        _context_in(body),
+        trace.SpanKind.CONSUMER,
+        {**_attributes("process", queue, event.id, event.routing_key), "flu.handler": handler},
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        try:
+            yield
+        except BaseException as error:
+            _mark_failed(span, error)
+            raise
+
+
+def _mark_failed(span: trace.Span, error: BaseException) -> None:
+    # The type alone: an error's text may quote anything.
+    span.set_attribute("error.type", type(error).__qualname__)
+    span.set_status(trace.StatusCode.ERROR)

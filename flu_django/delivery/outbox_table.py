@@ -1,0 +1,108 @@
+"""The relay's queries. They are SQL, because the ORM takes longer over a thousand ids than the database does."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from django.db import connections
+from django.db.models import Max, Q, QuerySet
+
+from flu_django.models.clock import UtcNow
+from flu_django.models.outbox import OutboxEvent
+
+
+class Head(NamedTuple):
+    """What decides whether a row goes into a batch, without the cost of its body."""
+
+    id: int
+    key: str | None
+    size: int
+    put_off: bool
+
+
+class Row(NamedTuple):
+    id: int
+    event_id: str
+    routing_key: str
+    key: str | None
+    body: bytes
+    attempts: int
+    notes: dict[str, Any] | None
+
+
+class Delay(NamedTuple):
+    seconds: float
+    attempts: int
+    # As JSON, so that rows with one fate can be grouped.
+    notes: str
+
+
+class OutboxTable:
+    """No statement here opens a transaction, so a relay that freezes holds no lock."""
+
+    def __init__(self, database: str) -> None:
+        self.database = database
+        # What the last look past waiting rows took.
+        self.poll_seconds = 0.0
+        self._last_put_off: int | None = None
+
+    def rows(self) -> QuerySet[OutboxEvent]:
+        return OutboxEvent.objects.using(self.database)
+
+    def forget(self) -> None:
+        """Another relay may have been at work."""
+        self._last_put_off = None
+
+    def heads(self, limit: int) -> list[Head]:
+        """The oldest rows that need not wait.
+
+        Always from the start, and in one statement. A cursor, or a second page, could miss a row that commits late
+        and then meet a newer row of the same key.
+        """
+        heads = self._run(f'SELECT id, "key", size, retry_at IS NOT NULL FROM "table" ORDER BY id LIMIT {limit:d}')
+        started = time.monotonic()
+        if any(head[-1] for head in heads):
+            heads = self._heads_past_waiting_keys(limit)
+        self.poll_seconds = time.monotonic() - started
+        return list(map(Head._make, heads))
+
+    def read(self, ids: Sequence[int]) -> list[Row]:
+        columns = 'id, event_id, routing_key, "key", body, attempts, notes'
+        rows = self._run(f'SELECT {columns} FROM "table" WHERE id IN ({_listed(ids)}) ORDER BY id')
+        return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]))) for row in rows]
+
+    def delete(self, ids: Sequence[int]) -> None:
+        self._run(f'DELETE FROM "table" WHERE id IN ({_listed(ids)})')
+
+    def put_off(self, delays: Mapping[int, Delay]) -> None:
+        """Have rows wait, and with them the other rows of their keys."""
+        groups = defaultdict(list)
+        for row_id, delay in delays.items():
+            groups[delay].append(row_id)
+            if self._last_put_off is not None:
+                self._last_put_off = max(self._last_put_off, row_id)
+        for (seconds, attempts, notes), ids in groups.items():
+            retry_at = UtcNow() + timedelta(seconds=seconds)
+            self.rows().filter(id__in=ids).update(retry_at=retry_at, attempts=attempts, notes=json.loads(notes))
+
+    def _heads_past_waiting_keys(self, limit: int) -> list[Any]:
+        rows = self.rows()
+        if self._last_put_off is None:  # It bounds the subquery, which would read the whole table for each batch.
+            self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id", default=0))["last"]
+        waiting_keys = rows.filter(id__lte=self._last_put_off, retry_at__gt=UtcNow(), key__isnull=False).values("key")
+        due = rows.filter(Q(retry_at=None) | Q(retry_at__lte=UtcNow()), Q(key=None) | ~Q(key__in=waiting_keys))
+        return list(due.order_by("id").values_list("id", "key", "size", Q(retry_at__isnull=False))[:limit])
+
+    def _run(self, sql: str) -> Any:
+        connection = connections[self.database]
+        quote = connection.ops.quote_name
+        with connection.cursor() as cursor:
+            cursor.execute(sql.replace('"key"', quote("key")).replace('"table"', quote(OutboxEvent._meta.db_table)))
+            return cursor.fetchall() if cursor.description else None
+
+
+def _listed(ids: Iterable[int]) -> str:
+    return ",".join(map(str, ids))

@@ -1,0 +1,162 @@
+"""The work loop that carries one database's outbox to the broker."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models import Max, Min
+
+from flu_django.conf import get_settings
+from flu_django.delivery.backlog import outbox_databases
+from flu_django.delivery.forwarding import Forwarder
+from flu_django.exceptions import ConfigurationError, FluError, OutageError
+from flu_django.models.outbox import OutboxEvent
+from flu_django.models.workers import LeaseRecord
+from flu_django.workers.databases import Trouble, first_line, has_table, require_tables
+from flu_django.workers.lease import LEASE_SECONDS, Lease
+from flu_django.workers.priority import STANDBY_SLOWDOWN
+from flu_django.workers.registry import Worker
+
+logger = logging.getLogger("flu_django")
+
+POLL_SECONDS = 0.025
+TABLE_CHECK_SECONDS = 30.0
+# How long a single drain waits on a lease that it cannot get: longer than a dead relay keeps one.
+PATIENCE_SECONDS = LEASE_SECONDS + 5
+_MAX_REST_SECONDS = 1.0
+_TICK_SECONDS = 1.0
+
+
+class Relay:
+    """A `workers.drain.WorkLoop`. Unless `required`, its database may turn out to have no outbox."""
+
+    def __init__(self, database: str, priority: int = 0, *, required: bool = True) -> None:
+        self.database = database
+        self.worker = Worker("relay", [database], priority)
+        self._required = required
+        self._lease = Lease(self.worker, database, database=database, interval=POLL_SECONDS)
+        self._forwarder = Forwarder(database, get_settings())
+        self._trouble = Trouble(f"Relaying the outbox of {database!r}")
+        self._stopping = threading.Event()
+        self._running = threading.Lock()
+        self._has_outbox = False
+        self._backoff = 0.0
+        self._ticked_at = 0.0
+
+    def run(self) -> None:
+        with self._running:
+            try:
+                self._work()
+            finally:
+                self.worker.leave()  # Now: a standby need not wait while a hung broker is told goodbye.
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def stranded(self) -> Mapping[str, int]:
+        return {self.database: self._forwarder.in_flight}
+
+    def release(self) -> None:
+        with self._running:  # A connection belongs to one thread at a time.
+            self._forwarder.publisher.close()
+
+    def _work(self) -> None:
+        while not self._stopping.is_set():
+            self._stopping.wait(self._take_turn())
+
+    def _take_turn(self) -> float:
+        """Returns how long to rest."""
+        self.worker.alive_at = (
+            time.monotonic()
+        )  # The probe holds neither a database's outage nor its lack of an outbox.
+        with self._trouble.survived():
+            return self._relay_or_stand_by() if self._find_outbox() else TABLE_CHECK_SECONDS
+        return _MAX_REST_SECONDS
+
+    def _find_outbox(self) -> bool:
+        if not self._has_outbox and (self._required or has_table(OutboxEvent, self.database)):
+            require_tables(OutboxEvent, LeaseRecord, using=self.database)
+            self._has_outbox = True
+            logger.info("Relaying the outbox of %r with priority %d.", self.database, self.worker.priority)
+        return self._has_outbox
+
+    def _relay_or_stand_by(self) -> float:
+        forwarder = self._forwarder
+        if not (active := self._lease.claim()):
+            self._lease.release()
+            forwarder.stand_down()
+        self.worker.beat(self._report)
+        if not active or self._stopping.is_set():
+            return STANDBY_SLOWDOWN * POLL_SECONDS
+        started, earlier_outage = time.monotonic(), forwarder.outage
+        if started >= self._ticked_at + _TICK_SECONDS:
+            self._ticked_at = started
+            forwarder.publisher.tick()
+        more = forwarder.forward_next()
+        if forwarder.outage:
+            if not earlier_outage:
+                logger.warning("%s Events wait in the outbox of %r.", forwarder.outage, self.database)
+            self._backoff = min(2 * (self._backoff or POLL_SECONDS), _MAX_REST_SECONDS)
+            return self._backoff
+        if earlier_outage:
+            self._backoff = 0.0
+            logger.info("The broker answers again; relaying the outbox of %r.", self.database)
+        # Looking past many rows that wait for a retry takes time, and is done more rarely.
+        return 0.0 if more else min(max(POLL_SECONDS, 2 * forwarder.table.poll_seconds), _MAX_REST_SECONDS)
+
+    def _report(self) -> dict[str, Any]:
+        outage, error = self._forwarder.outage, self._trouble.error
+        return {"outage": outage and str(outage), "error": error and first_line(error)}
+
+
+class SingleDrain(Relay):
+    """Returns once the events that waited at its start are confirmed or abandoned, and raises if they cannot be."""
+
+    def _work(self) -> None:
+        if not self._find_outbox():
+            return
+        rows = self._forwarder.table.rows()
+        waiting = rows.filter(id__lte=rows.aggregate(last=Max("id", default=0))["last"])
+        stuck_at, stuck_since = None, 0.0
+        rest = 0.0
+        while (oldest := waiting.aggregate(oldest=Min("id"))["oldest"]) is not None:
+            if self._stopping.wait(rest):
+                raise FluError(f"Stopped before the outbox of {self.database!r} was drained.")
+            if oldest != stuck_at or self._lease.held:
+                stuck_at, stuck_since = oldest, time.monotonic()
+            elif time.monotonic() > stuck_since + PATIENCE_SECONDS:
+                raise FluError(
+                    f"The outbox of {self.database!r} has not moved in {PATIENCE_SECONDS:g} s, and its lease cannot be "
+                    "had. See what the active relay reports: manage.py flu status"
+                )
+            rest = self._relay_or_stand_by()
+            if outage := self._forwarder.outage:
+                raise OutageError(f"{outage} Events stay in the outbox of {self.database!r}.")
+            if self._forwarder.cannot_store:
+                raise FluError(f"Abandoned events cannot be stored, so they stay in the outbox of {self.database!r}.")
+
+
+def make_relays(databases: Sequence[str] = (), priority: int = 0, *, once: bool = False) -> list[Relay]:
+    """One for each of these databases, or else for each that may have an outbox."""
+    for alias in databases:
+        if alias not in connections:
+            raise ConfigurationError(f"There is no database {alias!r}. Choose from: {', '.join(connections)}.")
+    if not (aliases := list(dict.fromkeys(databases)) or outbox_databases()):
+        raise ConfigurationError(
+            "A database router keeps the outbox out of every database. Let allow_migrate() admit the app 'flu_django'."
+        )
+    all_required = bool(databases) or len(aliases) == 1
+    kind = SingleDrain if once else Relay
+    return [kind(alias, priority, required=all_required or alias == DEFAULT_DB_ALIAS) for alias in aliases]
+
+
+def drain_outbox(*databases: str) -> None:
+    """What `flu relay --once` does, on the calling thread. Call it outside any transaction."""
+    for relay in make_relays(databases, once=True):
+        try:
+            relay.run()
+        finally:
+            relay.release()

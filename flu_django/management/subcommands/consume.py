@@ -1,0 +1,22 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from flu_django.conf import get_settings, require_enabled
+from flu_django.consumers import subscriptions
+from flu_django.consumers.consumer import Consumer
+from flu_django.management.serving import WorkerCommand
+
+
+class Command(WorkerCommand):
+    """Hand the events of queues to their handlers."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("queues", nargs="*", metavar="QUEUE", help="Default: every queue that has a handler.")
+        super().add_arguments(parser)
+
+    def handle(self, **options: Any) -> None:
+        require_enabled()
+        queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
+        if get_settings().inline:
+            self.stderr.write("memory:// brings no events from other processes. Use filesystem://FOLDER, or a server.")
+        self.serve(Consumer(queues, options["priority"]).loops, options)

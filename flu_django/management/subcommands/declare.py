@@ -1,0 +1,43 @@
+import contextlib
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from typing import Any
+
+from flu_django.broker.queues import QueueLink, open_queue
+from flu_django.conf import get_settings, require_enabled
+from flu_django.consumers import subscriptions, topology
+from flu_django.management.subcommands import Subcommand
+from flu_django.models.consumers import QueueBinding
+from flu_django.operations.readable import counted, printable
+from flu_django.workers.databases import require_tables
+
+
+class Command(Subcommand):
+    """Create the queues and bindings that the handlers need, so that events are kept before a consumer runs."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument(
+            "--prune", action="store_true", help="Also remove the bindings of ours that no handler wants any more."
+        )
+
+    def handle(self, **options: Any) -> None:
+        require_enabled()
+        require_tables(QueueBinding)
+        if not subscriptions.registry:
+            self.stdout.write("No queue has a handler, so there is nothing to declare.")
+        for queue in sorted(subscriptions.registry):
+            with _opened(queue) as link:
+                topology.declare(link)
+            self.stdout.write(f"Declared {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
+        for binding in topology.unwanted_bindings():
+            subject = printable(f"{binding.queue!r} from {binding.pattern!r}")
+            if options["prune"]:
+                with _opened(binding.queue) as link:
+                    topology.unbind(link, binding)
+            self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
+
+
+@contextlib.contextmanager
+def _opened(queue: str) -> Iterator[QueueLink]:
+    with contextlib.closing(open_queue(get_settings().broker_urls, get_settings(), queue)) as link:
+        yield link

@@ -1,0 +1,34 @@
+from argparse import ArgumentParser
+from typing import Any
+
+from flu_django.conf import get_settings, require_enabled
+from flu_django.delivery.relay import make_relays
+from flu_django.exceptions import ConfigurationError
+from flu_django.management.serving import WorkerCommand
+
+
+class Command(WorkerCommand):
+    """Publish the events that wait in the outbox.
+
+    Run two or more: for each database one is active, and the others stand by.
+    """
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--once", action="store_true", help="Publish what waits now, and exit.")
+        parser.add_argument(
+            "--database",
+            action="append",
+            type=str.strip,
+            metavar="ALIAS",
+            help="May be repeated. Default: every database that has an outbox.",
+        )
+        super().add_arguments(parser)
+
+    def handle(self, **options: Any) -> None:
+        require_enabled()
+        if get_settings().inline and not options["once"]:
+            raise ConfigurationError(
+                "Under memory:// each process relays its own events, and a relay would take them where nobody reads. "
+                "Run none, or set FLU['BROKER_URL'] to a real broker."
+            )
+        self.serve(make_relays(options["database"] or (), options["priority"], once=options["once"]), options)

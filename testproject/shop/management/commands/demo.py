@@ -1,0 +1,127 @@
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from django.conf import settings
+from django.core.management import BaseCommand, CommandError, call_command
+from django.db.models import F
+from django.test import override_settings
+
+import flu_django as flu
+from flu_django.broker.connections import display_url
+from flu_django.broker.taps import Tap
+from flu_django.conf import get_settings
+from flu_django.consumers.consumer import Consumer
+from flu_django.events import wire
+from flu_django.models import OutboxEvent
+from flu_django.operations.readable import format_event
+from flu_django.workers import drain
+from testproject.reports.models import ProductSales
+from testproject.reports.subscribers import QUEUE
+from testproject.shop.models import Customer, Product, Tag
+from testproject.shop.orders import SoldOutError, place_order
+
+_QUIET_SECONDS = 0.2
+_PATIENCE_SECONDS = 30
+
+
+class Command(BaseCommand):
+    help = "Make changes in the shop, and print the events that reach the broker."
+
+    def handle(self, **options: Any) -> None:
+        call_command("migrate", verbosity=0)
+        logging.getLogger("flu_django").addHandler(logging.StreamHandler(self.stdout))
+        url = get_settings().broker_urls[0]
+        self.stdout.write(f"Broker: {display_url(url)}")
+        try:
+            with _flu_settings(DELIVERY="direct"), Tap(url, get_settings(), "#") as self._tap:
+                self._flu("declare")
+                beans = self._show_changes()
+                self._show_rollback(beans)
+                self._show_abandonment()
+                self._show_outbox(beans)
+                self._show_consumer(beans)
+        except flu.FluError as error:
+            raise CommandError(f"{error} Check FLU_BROKER_URL, or unset it to run with no server.") from None
+        self.stdout.write("\nNext: `make serve` opens this shop and its admin.")
+
+    def _show_changes(self) -> Product:
+        self._heading("A create, a many-to-many change and an update with F()")
+        beans = Product.objects.create(name="Espresso beans", price="9.50", stock=10)
+        beans.tags.add(Tag.objects.get_or_create(label="organic")[0])
+        Product.objects.filter(pk=beans.pk).update(price=F("price") + Decimal("2.50"))
+        beans.refresh_from_db()
+        self._print_arrivals()
+
+        self._heading("An order in one transaction, then its Celery task. The IBAN is masked")
+        self._email = f"customer{beans.pk}@example.com"
+        Customer.objects.create(email=self._email, iban="GB33BUKB20201555555555")
+        place_order(self._email, beans, quantity=2)
+        self._print_arrivals()
+        return beans
+
+    def _show_rollback(self, beans: Product) -> None:
+        self._heading("A rollback: an order and its line are written, and then the stock runs out")
+        with contextlib.suppress(SoldOutError):
+            place_order(self._email, beans, quantity=500)
+        self._print_arrivals()
+
+    def _show_abandonment(self) -> None:
+        self._heading("An event over MAX_EVENT_BYTES is abandoned, and kept for the admin")
+        with _flu_settings(MAX_EVENT_BYTES=1000):
+            event = flu.publish("newsletter sent", {"text": "Fresh beans are in. " * 60})
+            flu.flush()
+        self._flu("abandoned", "list", event.id)
+        self._print_arrivals()
+        self._heading("With the limit raised, it is retried")
+        self._flu("abandoned", "retry", event.id)
+        self._print_arrivals()
+
+    def _show_outbox(self, beans: Product) -> None:
+        self._heading('With DELIVERY = "outbox", events commit as rows, and a relay sends them')
+        with _flu_settings(DELIVERY="outbox"):
+            place_order(self._email, beans)
+            self.stdout.write(f"{OutboxEvent.objects.count()} events wait in the outbox.")
+            self._flu("relay", "--once")
+        self._print_arrivals()
+
+    def _show_consumer(self, beans: Product) -> None:
+        self._heading("A second app consumes these events, and keeps a sales report")
+        loops = Consumer([QUEUE]).loops
+        consumer = threading.Thread(target=drain.serve, args=[loops, _PATIENCE_SECONDS])
+        consumer.start()
+        try:
+            _wait_for(ProductSales.objects.filter(pk=beans.pk, units=3).exists)
+        finally:
+            for loop in loops:
+                loop.stop()
+            consumer.join()
+        self.stdout.write(str(ProductSales.objects.get(pk=beans.pk)))
+
+    def _heading(self, text: str) -> None:
+        self.stdout.write(self.style.MIGRATE_HEADING(f"\n== {text}"))
+
+    def _flu(self, *arguments: str) -> None:
+        self.stdout.write(f"$ manage.py flu {' '.join(arguments)}")
+        call_command("flu", *arguments, stdout=self.stdout)
+
+    def _print_arrivals(self) -> None:
+        flu.flush(_PATIENCE_SECONDS)
+        events = [wire.decode(sighting.body) for sighting in iter(lambda: self._tap.receive(_QUIET_SECONDS), None)]
+        self.stdout.write("\n".join(map(format_event, events)) or "Nothing was published.")
+
+
+def _flu_settings(**keys: object) -> override_settings:
+    return override_settings(FLU={**settings.FLU, **keys})
+
+
+def _wait_for(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            raise CommandError("The sales report did not catch up. `manage.py flu status` may say why.")
+        time.sleep(0.05)

@@ -1,0 +1,21 @@
+from typing import Any
+
+from django.contrib.auth.models import User
+from django.core.management import BaseCommand, call_command
+
+from testproject.shop.models import Product
+
+_PRODUCTS = {"Coffee beans": "9.50", "Milk jug": "14.00", "Paper filters": "3.20"}
+
+
+class Command(BaseCommand):
+    help = "Set the example shop up, with products and an administrator. It can be run again."
+
+    def handle(self, **options: Any) -> None:
+        call_command("migrate", verbosity=0)
+        call_command("flu", "declare")
+        for name, price in _PRODUCTS.items():
+            Product.objects.get_or_create(name=name, defaults={"price": price, "stock": 20})
+        if not User.objects.filter(username="admin").exists():
+            User.objects.create_superuser("admin", password="admin")
+        self.stdout.write("The shop is at / and its admin at /admin/. Log in as admin, with the password admin.")

@@ -1,0 +1,182 @@
+"""Handled once, or parked."""
+
+import json
+import signal
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.utils import timezone
+
+import flu_django as flu
+from flu_django.models import ParkedEvent
+from flu_django.models.consumers import HandledEvent, UnfinishedAttempt
+from tests.app.models import Effect
+from tests.support import servers
+from tests.support.waiting import wait_until
+
+
+def send_raw(consumers, queue, body):
+    consumers.broker.channel.basic_publish(consumers.broker.channel.prepare_message(body), "", queue)
+
+
+def stop(process):
+    process.terminate()
+    return process.finish()
+
+
+def test_repeat_has_no_second_effect(each_database, rabbit, make_consumers):
+    consumers = make_consumers(rabbit)
+    queue = consumers.queue()
+    consumers.send(3)
+    rabbit.take(3)
+    for message in rabbit.messages:
+        send_raw(consumers, queue, message.body)
+    wait_until(lambda: consumers.ready(queue) == 6)
+    consumers.send()
+    process = consumers.start()
+    assert consumers.handled(4) == consumers.attempts() == [0, 1, 2, 3]
+    stop(process)
+    assert (consumers.ready(queue), HandledEvent.objects.count()) == (0, 4)
+
+
+@pytest.mark.parametrize("transport", ["filesystem", "redis"])
+def test_other_transports_handle_retry_and_park(database, use_broker, make_consumers, configure, tmp_path, transport):
+    broker = use_broker(servers.require("redis") if transport == "redis" else "memory://")
+    consumers = make_consumers(broker)
+    if transport == "filesystem":
+        broker.url = f"filesystem://{tmp_path}"
+        configure(BROKER_URL=broker.url)
+    consumers.queue(max_attempts=2)
+    broker.url = "memory://" if transport == "filesystem" else broker.url
+    consumers.send(5)
+    consumers.send(fail_until="never")
+    consumers.send(5)
+    process = consumers.start()
+    assert consumers.handled(10) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
+    assert ParkedEvent.objects.get().attempts == 2
+    stop(process)
+
+
+def test_handler_runs_in_the_events_scope(consumers, rabbit):
+    consumers.queue(handlers=["cause"])
+    with flu.scope({"user": "ann"}, request_id="r-1"):
+        (cause,) = consumers.send()
+    consumers.start()
+    effect = rabbit.take(2)[1]
+    assert (effect.request_id, effect.causation_id, effect.request_metadata) == ("r-1", cause.id, {"user": "ann"})
+
+
+@pytest.mark.parametrize("handler", ["record", "record_async"])
+def test_failing_handler_is_rolled_back_parked_and_retried_to_its_queue_alone(consumers, rabbit, flu_command, handler):
+    queue = consumers.queue(handlers=["succeed", handler], max_attempts=3)
+    (event,) = consumers.send(fail_until="fixed", key="order:1")
+    consumers.start()
+    row = wait_until(ParkedEvent.objects.first)
+    assert (row.event_id, row.queue, row.key, row.reason, row.attempts) == (event.id, queue, "order:1", "failed", 3)
+    assert row.handler.endswith(handler)
+    assert "Traceback" in row.error and "the handler failed" in row.error
+    assert (consumers.attempts(), consumers.handled(handler="record")) == ([0, 0, 0], [])
+
+    consumers.open("fixed")
+    flu_command("parked", "retry", event.id)
+    assert consumers.handled(1, handler="record") == consumers.handled(handler="succeed") == [0]
+    assert (len(rabbit.take()), len(rabbit.messages), ParkedEvent.objects.count()) == (1, 1, 0)
+
+
+def test_handler_that_exits_or_always_loses_its_connection_is_parked(postgresql, consumers):
+    consumers.queue(max_attempts=1)
+    consumers.send(exit=True)
+    consumers.send(hang_up=True)
+    consumers.send()
+    consumers.start()
+    assert (consumers.handled(1), ParkedEvent.objects.filter(reason="failed").count()) == ([2], 2)
+
+
+def test_undecodable_and_unmatched_messages_are_parked_at_once(consumers, rabbit):
+    queue = consumers.queue()
+    rabbit.channel.queue_bind(queue, rabbit.exchange, "*.*.*.stray")
+    for body in (b"\xff\x00", b"", b"[]"):
+        send_raw(consumers, queue, body)
+    wait_until(lambda: consumers.ready(queue) == 3)
+    consumers.send(name="stray")
+    consumers.send()
+    consumers.start()
+    assert consumers.handled(1) == [1]
+    rows = list(ParkedEvent.objects.order_by("pk"))
+    assert [row.reason for row in rows] == ["undecodable"] * 3 + ["unmatched"]
+    assert bytes(rows[0].body) == b"\xff\x00"
+
+
+def test_message_from_flu_rails_is_handled(consumers, rabbit):
+    consumers.queue("update order.line", ["record_change"], {"emitter": "legacy"})
+    meta = {"id": "6c1e", "name": "update order.line", "emitter": "legacy", "kind": "entity_change", "status": "new"}
+    data = {"entityId": 7, "entityName": "order.line", "actionName": "update", "changes": {"unitPrice": ["1", "2"]}}
+    body = json.dumps({"meta": {**meta, "timestamp": "2026-03-01 09:30:00 UTC"}, "data": data})
+    key = "new.legacy.entity_change.update order.line"
+    rabbit.channel.basic_publish(rabbit.channel.prepare_message(body), rabbit.exchange, key)
+    consumers.start()
+    assert consumers.handled(1, key="2") == [7]
+
+
+def test_event_that_kills_its_worker_is_parked_and_its_neighbours_are_not(consumers):
+    consumers.queue(ordered=False, concurrency=4, max_attempts=3)
+    consumers.send(3, work=0.3)  # Long enough to be running when the next one strikes.
+    (poison,) = consumers.send(crash=True)
+    consumers.send(6)
+    for _ in range(3):
+        consumers.start().finish(-signal.SIGKILL)
+    process = consumers.start()
+    assert sorted(consumers.handled(9)) == [0, 1, 2, 4, 5, 6, 7, 8, 9]
+    row = wait_until(ParkedEvent.objects.first)
+    stop(process)
+    assert (ParkedEvent.objects.count(), row.event_id, row.reason, row.attempts) == (1, poison.id, "crashed", 3)
+    assert not UnfinishedAttempt.objects.exists()
+
+
+def test_message_outlives_more_deliveries_than_rabbitmq_4_allows_by_default(consumers, rabbit):
+    queue = consumers.queue()
+    consumers.send()
+    for _ in range(25):
+        message = wait_until(lambda: rabbit.channel.basic_get(queue))
+        rabbit.channel.basic_reject(message.delivery_tag, requeue=True)
+    consumers.start()
+    assert consumers.handled(1) == [0]
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_database_outage_spends_no_attempt_and_parks_nothing(postgresql, consumers, database_proxy, atomic):
+    queue = consumers.queue(subscribe={"atomic": atomic}, max_attempts=1, ordered=False)
+    process = consumers.start(DATABASES=database_proxy.databases)
+    consumers.send()
+    consumers.handled(1)
+    database_proxy.refuse()
+    consumers.send(3)
+    process.wait_for_output("Handling an event of queue")
+    refused = database_proxy.accepted
+    wait_until(lambda: database_proxy.accepted > refused + 8)
+    database_proxy.heal()
+    assert sorted(consumers.handled(4)) == [0, 1, 2, 3]
+    stop(process)
+    assert (ParkedEvent.objects.count(), consumers.ready(queue)) == (0, 0)
+
+
+def test_connections_are_recycled_as_in_a_request(postgresql, consumers, database_proxy):
+    consumers.queue()
+    consumers.send(20)
+    consumers.start(DATABASES=database_proxy.databases)
+    consumers.handled(20)
+    assert connection.settings_dict["CONN_MAX_AGE"] == 0
+    assert database_proxy.accepted >= 20
+
+
+def test_old_inbox_rows_are_pruned(consumers):
+    consumers.queue()
+    ages = [8] * 2000 + [6]
+    HandledEvent.objects.bulk_create(
+        HandledEvent(digest=str(number), handled_at=timezone.now() - timedelta(days=days))
+        for number, days in enumerate(ages)
+    )
+    consumers.start()
+    wait_until(lambda: HandledEvent.objects.count() == 1)
+    assert (HandledEvent.objects.get().pk, Effect.objects.count()) == ("2000", 0)

@@ -1,0 +1,101 @@
+"""Drain, pause and lag."""
+
+import json
+import re
+from datetime import datetime
+
+import pytest
+
+from flu_django.consumers.lag import LagRegistry, Live, list_queues
+from flu_django.workers.registry import list_workers
+from tests.support.waiting import wait_until
+
+
+def status(queue):
+    return next(each for each in list_queues() if each.name == queue)
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_unstarted_events_go_back_at_once_and_the_running_one_finishes(consumers, ordered):
+    queue = consumers.queue(ordered=ordered)
+    consumers.send(key="first", wait_for="go")
+    consumers.send(9, key="other")
+    process = consumers.start()
+    wait_until(lambda: consumers.attempts() and consumers.ready(queue) == 0)
+    process.terminate()
+    wait_until(lambda: consumers.ready(queue) == 9)
+    consumers.open("go")
+    process.finish()
+    assert (consumers.handled(), consumers.ready(queue), list_workers()) == ([0], 9, [])
+
+
+def test_three_stuck_queues_share_one_deadline_and_their_events_come_round_again(consumers):
+    queues = [consumers.queue(name) for name in "abc"]
+    for name in "abc":
+        consumers.send(name=name, key=name, wait_for="go")
+        consumers.send(name=name, key="other " + name)
+        consumers.send(name=name, key=name)
+    process = consumers.start(flu={"SHUTDOWN_TIMEOUT": 3})
+    wait_until(lambda: len(consumers.attempts()) == 3)
+    process.terminate()
+    output = process.finish(1)
+    assert all(f"Stranded in {queue!r}: 1." in output for queue in queues)
+    # By the process's own log: had the queues been drained in turn, their leases would go 3 s apart.
+    moments = [
+        datetime.fromisoformat(text) for text in re.findall(r"^(\S+ \S+) INFO The consumer gives up", output, re.M)
+    ]
+    assert len(moments) == 3 and (max(moments) - min(moments)).total_seconds() < 3
+    consumers.open("go")
+    consumers.start()
+    consumers.assert_once_and_in_order(9)
+
+
+def test_hung_broker_does_not_keep_a_consumer_from_stopping(consumers, proxy):
+    queue = consumers.queue()
+    process = consumers.start(flu={"SHUTDOWN_TIMEOUT": 1, "TIMEOUT": 600})
+    wait_until(lambda: consumers.subscribers(queue))
+    proxy.hang()
+    process.terminate()
+    process.finish()
+    assert list_workers() == []
+
+
+def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_command):
+    queue = consumers.queue()
+    process = consumers.start()
+    consumers.send()
+    consumers.handled(1)
+    assert "Paused" in flu_command("pause", queue)
+    wait_until(lambda: consumers.subscribers(queue) == 0)
+    process.terminate()
+    process.finish()
+
+    consumers.start()
+    consumers.send(5, wait_for="go")
+    first = wait_until(lambda: (seen := status(queue)).waiting == 5 and seen)
+    consumers.send(5)
+    later = wait_until(lambda: (seen := status(queue)).waiting == 10 and seen.age > first.age + 1 and seen)
+    assert (later.paused, consumers.attempts()) == (True, [0])
+
+    assert "Resumed" in flu_command("resume", queue)
+    resumed = wait_until(lambda: consumers.ready(queue) == 0 and list_workers()[0].report["lag"][queue]["held"])
+    stuck = wait_until(lambda: (seen := status(queue)).age > later.age and seen)  # In the long handler now.
+    assert (resumed, stuck.waiting) == (10, 10)
+    (shown,) = json.loads(flu_command("status", "--json"))["queues"]
+    assert (shown["name"], shown["waiting"], shown["paused"]) == (queue, 10, False)
+
+    consumers.open("go")
+    wait_until(lambda: (status(queue).waiting, status(queue).age) == (0, 0))
+    assert consumers.handled() == list(range(11))
+
+
+def test_lag_registry_keeps_other_queues_and_evicts():
+    lag = LagRegistry()
+    lag.refresh("a", 5, Live(0, None, 100.0))
+    lag.refresh("b", 1, Live(2, 50.0, 40.0))
+    age = lag.report()["lag"]["a"]["age"]
+    lag.refresh("a", 9, Live(0, None, None))  # Live figures are gone, as after a pause; the stored ones stand.
+    assert {queue: entry["ready"] for queue, entry in lag.report()["lag"].items()} == {"a": 9, "b": 1}
+    assert lag.report()["lag"]["a"]["age"] >= age
+    lag.evict("a")
+    assert list(lag.report()["lag"]) == ["b"]

@@ -1,0 +1,86 @@
+import functools
+
+import pytest
+from django.core.management import CommandError
+
+import flu_django as flu
+from flu_django.consumers import subscriptions
+from flu_django.models.consumers import QueueBinding
+from flu_django.testing import make_event
+
+
+def handle(event):
+    pass
+
+
+def generate(event):
+    yield
+
+
+def test_filters_match_whole_values_lists_and_anything():
+    flu.subscribe("billing", name=["a", "b "], emitter="shop")(handle)
+    assert subscriptions.patterns("billing") == ["new.shop.*.a", "new.shop.*.b"]
+    events = [make_event("b"), make_event("ab"), make_event("a", emitter="crm"), make_event("a", status="replayed")]
+    assert [bool(subscriptions.matching("billing", event)) for event in events] == [True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("subscribe", "message"),
+    [
+        (lambda: flu.subscribe(handle), "takes a queue's name first"),
+        (lambda: flu.subscribe("amq.mine"), "keeps names"),
+        (lambda: flu.subscribe("q", name="create *"), "matched whole"),
+        (lambda: flu.subscribe("q", name=[]), "never empty"),
+        (lambda: flu.subscribe("q", using="defualt"), "Did you mean 'default'"),
+        (lambda: flu.subscribe("q")(lambda: None), "one argument"),
+        (lambda: flu.subscribe("q")(generate), "Remove the yield"),
+        (lambda: flu.subscribe("q")(functools.partial(handle)), "Pass id="),
+        (lambda: [flu.subscribe("q")(lambda event: None) for _ in range(2)], "its own id="),
+    ],
+)
+def test_mistake_is_refused_where_it_is_written(subscribe, message):
+    with pytest.raises(flu.FluError, match=message):
+        subscribe()
+
+
+def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, flu_command):
+    queue = rabbit.name("billing")
+    flu.subscribe(queue, name=["kept", "dropped"])(handle)
+    assert "with 2 bindings" in flu_command("declare")
+    rabbit.channel.queue_bind(queue, rabbit.exchange, "*.*.*.by hand")
+    subscriptions.registry.clear()
+    flu.subscribe(queue, name="kept")(handle)
+
+    def routed():
+        for name in ("kept", "dropped", "by hand"):
+            flu.publish(name, {})
+        return [message.delivery_info["routing_key"].split(".")[-1] for message in rabbit.drain(queue)]
+
+    assert "--prune would unbind" in flu_command("declare")
+    assert routed() == ["kept", "dropped", "by hand"]
+    assert "Unbound" in flu_command("declare", "--prune")
+    assert routed() == ["kept", "by hand"]
+    assert QueueBinding.objects.get().pattern == "new.*.*.kept"
+
+
+@pytest.mark.parametrize("command", ["declare", "consume"])
+def test_queue_with_other_arguments_says_what_to_do(database, rabbit, flu_command, command):
+    flu.subscribe(rabbit.bind("classic"))(handle)
+    with pytest.raises(CommandError, match=r"exists with other arguments .* subscribe under a new name"):
+        flu_command(command)
+
+
+def test_declare_fails_over_and_says_when_no_broker_answers(database, proxy, rabbit, configure, flu_command):
+    flu.subscribe(rabbit.name("billing"))(handle)
+    proxy.refuse()
+    with pytest.raises(CommandError, match=r"Cannot read from amqp://guest:\*\*@"):
+        flu_command("declare")
+    configure(BROKER_URL=[proxy.url, rabbit.url])
+    assert "Declared" in flu_command("declare")
+
+
+@pytest.mark.parametrize("command", ["consume", "pause", "resume"])
+def test_misspelled_queue_gets_a_hint(database, flu_command, command):
+    flu.subscribe("billing")(handle)
+    with pytest.raises(CommandError, match="Did you mean 'billing'"):
+        flu_command(command, "Billing")

@@ -1,0 +1,213 @@
+"""`flu schema --check`, as the models change from one release to the next."""
+
+import io
+import json
+
+import pytest
+from django.contrib.postgres import fields as postgres
+from django.core.management import CommandError, call_command
+from django.db import models
+from django.test.utils import isolate_apps
+
+import flu_django as flu
+from flu_django.contract import document
+from tests.app.models import PointField
+from tests.support import servers
+
+
+@pytest.fixture
+def release(monkeypatch):
+    """Makes one model the whole project."""
+
+    def define(name="Invoice", track=None, **fields):
+        with isolate_apps("tests.app") as apps:
+            type("Tag", (models.Model,), {"__module__": "tests.app.models"})
+            flu.track(type(name, (models.Model,), {"__module__": "tests.app.models", **fields}), **track or {})
+        monkeypatch.setattr(document, "apps", apps)
+
+    return define
+
+
+@pytest.fixture
+def contract(tmp_path):
+    return tmp_path / "events.json"
+
+
+@pytest.fixture
+def commit(contract, flu_schema):
+    return lambda: contract.write_text(json.dumps(flu_schema()))
+
+
+def breaks(path):
+    output = io.StringIO()
+    try:
+        call_command("flu", "schema", "--check", str(path), stdout=output)
+    except CommandError as error:
+        assert error.returncode == 1, error
+        return output.getvalue().splitlines() or [str(error)]
+    return []
+
+
+def integer(**options):
+    return models.IntegerField(**options)
+
+
+def decimal():
+    return models.DecimalField(max_digits=5, decimal_places=2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "sentence"),
+    [
+        (integer(), models.TextField(), ": the type changed from integer to string"),
+        (integer(), models.FloatField(), ": the type changed from integer to number"),
+        (models.FloatField(), decimal(), ": the type changed from number to decimal"),
+        (models.DateField(), models.DateTimeField(), ": the type changed from date to date-time"),
+        (models.TextField(), models.JSONField(), ": the type changed from string to JSON"),
+        (models.TextField(), PointField(max_length=9), ": the type changed from string to custom CharField"),
+        (integer(), postgres.ArrayField(integer()), ": the type changed from integer to list"),
+        (integer(), integer(null=True), ": the value may now be null"),
+        (models.FloatField(), models.FloatField(null=True), ": the value may now be null"),
+        (models.JSONField(), models.JSONField(null=True), ": the value may now be null"),
+        (postgres.ArrayField(integer()), postgres.ArrayField(integer(null=True)), "[]: the value may now be null"),
+        (postgres.IntegerRangeField(), postgres.DateRangeField(), "[]: the type changed from integer to date"),
+    ],
+)
+def test_changed_field_breaks(release, commit, contract, before, after, sentence):
+    release(total=before)
+    commit()
+    release(total=after)
+    assert breaks(contract) == [f"invoice.total{sentence} (in changes)"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (integer(null=True), integer()),
+        (integer(), models.BigIntegerField()),
+        (models.CharField(max_length=5), models.TextField(help_text="Longer.")),
+        (integer(choices=[(1, "one")]), integer(choices=[(1, "one"), (2, "two")])),
+    ],
+)
+def test_harmless_change_passes(release, commit, contract, before, after):
+    release(total=before)
+    commit()
+    release(total=after)
+    assert breaks(contract) == []
+
+
+def test_additions_pass_and_are_pointed_out(release, commit, contract, capsys):
+    release(track={"mask": ["total"]}, total=integer())
+    commit()
+    release(track={"snapshot": True}, total=integer(), note=integer(null=True), tags=models.ManyToManyField("Tag"))
+    call_command("flu", "schema", "--check", str(contract))
+    assert "harmless changes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "sentences"),
+    [
+        ({"name": "Bill"}, ["invoice: the entity was removed, or renamed to bill"]),
+        ({"name": "Bill", "total": None}, ["invoice: the entity was removed"]),
+        ({"name": "Bill", "track": {"entity": "invoice"}}, []),
+        ({"total": None}, ["invoice.total: the field was removed (in changes)"]),
+        ({"total": None, "sum": integer()}, ["invoice.total: the field was removed, or renamed to sum (in changes)"]),
+        ({"track": {"exclude": ["tag"]}}, ["invoice.tag_id: the field was removed (in associations, changes)"]),
+        ({"track": {"exclude": ["tags"]}}, ["invoice.tags: the field was removed (in relations)"]),
+        (
+            {"track": {"mask": ["total", "tags"]}},
+            [
+                "invoice.total: the value is now masked (in changes)",
+                "invoice.tags: the value is now masked (in relations)",
+            ],
+        ),
+        ({"track": {"emitter": "billing"}}, ["invoice: the emitter changed from shop to billing"]),
+        ({"track": {"emitter": str}}, ["invoice: the emitter changed from shop to a function's choice"]),
+        (
+            {"id": models.UUIDField(primary_key=True)},
+            [
+                "invoice.entityId: the type changed from integer to uuid",
+                "invoice.id: the type changed from integer to uuid (in a destroy's changes, changes)",
+            ],
+        ),
+    ],
+)
+def test_each_break_is_named_once(release, commit, contract, change, sentences):
+    def fields():
+        tags = models.ManyToManyField("Tag", related_name="+")
+        return {"total": integer(), "tag": models.ForeignKey("Tag", models.CASCADE), "tags": tags}
+
+    release(**fields())
+    commit()
+    release(**fields() | change)
+    assert breaks(contract) == sentences
+
+
+@pytest.mark.parametrize(
+    ("keys", "sentence"),
+    [
+        ({"CAMELIZE_KEYS": True}, "order_line.unit_price: the field was removed, or renamed to unitPrice (in changes)"),
+        ({"MASKED_NAMES": ["^email$"]}, "customer.email: the value is now masked (in changes)"),
+        ({"EXCLUDED_FIELDS": ["stock"]}, "product.stock: the field was removed (in changes)"),
+        ({"EXCHANGE": "other"}, "book: the exchange changed from events to other"),
+        ({"APPLICATION_NAME": "store"}, "book: the emitter changed from shop to store"),
+        ({"MODELS": {"app.Novel": {"mask": ["pages"]}}}, "book.pages: the value is now masked (in changes)"),
+        ({"MODELS": {"app.Seat": {"mask": ["row"]}}}, "seat.entityId[0]: the value is now masked"),
+    ],
+)
+def test_settings_break_too(commit, contract, configure, keys, sentence):
+    commit()
+    configure(**keys)
+    assert sentence in breaks(contract)
+
+
+def test_dropped_snapshot_breaks(release, commit, contract):
+    release(track={"snapshot": True})
+    commit()
+    release()
+    assert breaks(contract) == ["invoice.id: the field was removed (in state)"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_file_from_windows_is_read(flu_schema, contract, encoding):
+    contract.write_text(json.dumps(flu_schema(), indent=2, sort_keys=True), encoding, newline="\r\n")
+    assert breaks(contract) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "not JSON"),
+        (b"asyncapi: 3.0.0", "not JSON"),
+        (b"\xff\x00\xfe", "not JSON"),
+        (b"[]", "not as `flu schema` writes it"),
+        (b"[" * 1_000_000, "not as `flu schema` writes it"),
+        (b'{"asyncapi": "3.0.0", "channels": {}}', "not as `flu schema` writes it"),
+        (b'{"x-generator": "flu schema", "channels": {"a": {}}}', "not as `flu schema` writes it"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_unusable_file_is_no_pass_and_no_break(contract, content, cause):
+    if content is not None:
+        contract.write_bytes(content)
+    with pytest.raises(CommandError, match=cause) as raised:
+        call_command("flu", "schema", "--check", str(contract))
+    assert raised.value.returncode == 2
+
+
+def test_names_in_the_file_cannot_steer_the_terminal(flu_schema, contract):
+    contract.write_text(json.dumps(flu_schema()).replace('"stock"', '"\\u001b[2J"'))
+    assert breaks(contract)[0].startswith("product.\\u001b[2J: the field was removed")
+
+
+def test_command_needs_no_server_and_writes_the_same_bytes_each_time(processes, contract):
+    nowhere = {"DATABASES": {}, "flu": {"BROKER_URL": f"amqp://127.0.0.1:{servers.free_port()}//"}}
+    runs = [processes.manage("flu", "schema", env={"PYTHONHASHSEED": seed}, **nowhere) for seed in "12"]
+    first, second = (run.finish() for run in runs)
+    assert first == second
+    contract.write_text(first)
+    unchanged = processes.manage("flu", "schema", "--check", contract, **nowhere)
+    changed = processes.manage("flu", "schema", "--check", contract, DATABASES={}, flu={"EXCLUDED_FIELDS": ["stock"]})
+    assert unchanged.finish() == f"No change would break a consumer of {contract}.\n"
+    assert "1 change would break a consumer" in changed.finish(1)

@@ -1,0 +1,73 @@
+"""The application's side of the outbox."""
+
+import pytest
+from django.db import transaction
+from django.test.utils import CaptureQueriesContext
+
+import flu_django as flu
+from flu_django.models import AbandonedEvent, OutboxEvent
+from tests.app.models import Book, Label
+
+
+@pytest.fixture
+def without_outbox_table(each_database):
+    with each_database.schema_editor() as editor:
+        editor.alter_db_table(OutboxEvent, OutboxEvent._meta.db_table, "elsewhere")
+    yield
+    with each_database.schema_editor() as editor:
+        editor.alter_db_table(OutboxEvent, "elsewhere", OutboxEvent._meta.db_table)
+
+
+def test_application_opens_no_broker_connection_and_a_rollback_leaves_no_row(each_database, broker, proxy):
+    Book.objects.create()
+    with transaction.atomic(each_database.alias):
+        Book.objects.create()
+        flu.publish("rolled back", {}, using=each_database.alias)
+        transaction.set_rollback(True, each_database.alias)
+    assert (OutboxEvent.objects.count(), flu.flush(), proxy.accepted) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda book: Book.objects.create(),
+        lambda book: Book(pk=book.pk, pages=1).save(),
+        lambda book: Book.objects.update(pages=1),
+        lambda book: Book.objects.bulk_create([Book()]),
+        lambda book: book.labels.add(Label.objects.create()),
+        lambda book: book.delete(),
+    ],
+    ids=["create", "save", "update", "bulk_create", "link", "delete"],
+)
+def test_write_in_autocommit_fails_with_its_outbox_row(without_outbox_table, broker, write):
+    with flu.muted():
+        book = Book.objects.create()
+    before = list(Book.objects.values("pk", "pages", "labels"))
+    with pytest.raises(flu.FluError, match=r"run: manage\.py migrate flu_django"):
+        write(book)
+    assert list(Book.objects.values("pk", "pages", "labels")) == before
+
+
+def test_bulk_write_inserts_its_rows_in_chunks(each_database, broker):
+    with CaptureQueriesContext(each_database) as queries:
+        Book.objects.bulk_create(Book() for _ in range(1000))
+    assert OutboxEvent.objects.count() == 1000
+    assert sum("outboxevent" in query["sql"] for query in queries) <= 10
+
+
+def test_event_of_the_largest_size_passes_through_every_database(each_database, broker, flu_command):
+    event = flu.publish("large", {"text": '"' * (4 * 1024 * 1024 - 500)}, using=each_database.alias)
+    flu_command("relay", "--once", "--database", each_database.alias)
+    assert broker.one().data == event.data
+
+
+def test_memory_broker_needs_no_relay(each_database, events, configure):
+    configure(DELIVERY="outbox", MAX_EVENT_BYTES=1000)
+    with transaction.atomic(each_database.alias):
+        book = Book.objects.create()
+        flu.publish("too much", {"text": "x" * 2000}, using=each_database.alias)
+        book.delete()
+        assert events.take() == []
+    created, destroyed = events.take()
+    assert created.sequence < destroyed.sequence
+    assert (OutboxEvent.objects.count(), AbandonedEvent.objects.get().reason) == (0, "oversized")
