@@ -1,1 +1,1 @@
-"""Measurements on PostgreSQL and RabbitMQ. Each module runs alone: python -m benchmarks.NAME"""
+"""Measurements on PostgreSQL and RabbitMQ: python -m benchmarks --help"""

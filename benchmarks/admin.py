@@ -1,10 +1,10 @@
 """How long the admin's pages take over a table of abandoned events, against the same pages over a thousand."""
 
-import argparse
 import statistics
 
+from django.contrib.auth.models import User
 from django.db import connection
-from django.test import Client, override_settings
+from django.test import Client
 
 from benchmarks import harness
 
@@ -41,7 +41,7 @@ def pages(rows: int) -> dict[str, str]:
     }
 
 
-def measure(client: Client, rows: int, rounds: int) -> dict[str, list[float]]:
+def load_pages(client: Client, rows: int, rounds: int) -> dict[str, list[float]]:
     with connection.cursor() as cursor:
         cursor.execute("TRUNCATE flu_django_abandonedevent")
         cursor.execute(FILL, {"first": 1, "last": rows})
@@ -56,27 +56,11 @@ def measure(client: Client, rows: int, rounds: int) -> dict[str, list[float]]:
     return harness.paired(timers, rounds)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="50,000 rows instead of a million.")
-    rows, rounds = (50_000, 3) if parser.parse_args().quick else (1_000_000, 5)
-    with harness.project(), override_settings(ALLOWED_HOSTS=["testserver"]):
-        from django.contrib.auth.models import User
-
-        client = Client()
-        client.force_login(User.objects.create_superuser("operator"))
-        few, many = measure(client, FEW, rounds), measure(client, rows, rounds)
-    lines = [
-        [
-            name,
-            harness.summary(few[name], 0),
-            harness.summary(many[name], 0),
-            f"{statistics.median(many[name]) / statistics.median(few[name]):.1f}",
-        ]
-        for name in many
-    ]
-    print(harness.table(["Page", f"{FEW:,} rows, ms", f"{rows:,} rows, ms", "Ratio"], lines))
-
-
-if __name__ == "__main__":
-    main()
+def measure(quick: bool) -> dict[str, str]:
+    rows, rounds = (50_000, 3) if quick else (1_000_000, 5)
+    client = Client()
+    client.force_login(User.objects.create_superuser("operator"))
+    few, many = load_pages(client, FEW, rounds), load_pages(client, rows, rounds)
+    medians = {name: (statistics.median(few[name]), statistics.median(many[name])) for name in many}
+    lines = [[name, f"{small:.0f}", f"{large:.0f}", f"{large / small:.1f}"] for name, (small, large) in medians.items()]
+    return {"admin": harness.table(["Page", f"{FEW:,} rows, ms", f"{rows:,} rows, ms", "Ratio"], lines)}

@@ -1,37 +1,86 @@
-"""What every benchmark shares: a database and an exchange of its own, paired rounds, and a table."""
+"""What every benchmark shares: a database and an exchange of its own, processes, paired rounds, and a table."""
 
 import contextlib
+import json
 import os
 import statistics
+import subprocess
+import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import django
 import kombu
-from django.db import connection
+import psycopg
+from django.core.management import call_command
 from django.test.utils import override_settings
 
-BROKER_URL = os.environ.get("FLU_TEST_RABBITMQ", "amqp://guest:guest@127.0.0.1:5672//")
+from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@contextlib.contextmanager
+def database() -> Iterator[str]:
+    name = f"flu_bench_{uuid.uuid4().hex[:12]}"
+    with psycopg.connect(f"{POSTGRESQL_URL}/postgres", autocommit=True) as server:
+        server.execute(f"CREATE DATABASE {name}")
+        try:
+            yield name
+        finally:
+            server.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @contextlib.contextmanager
 def project() -> Iterator[None]:
     """Django with the benchmarks' settings, on a new database. Child processes find both in the environment."""
-    name = f"flu_bench_{uuid.uuid4().hex[:12]}"
-    os.environ.update(DJANGO_SETTINGS_MODULE="benchmarks.settings", FLU_BENCH_NAME=name)
-    django.setup()
-    connection.creation.create_test_db(verbosity=0)
-    try:
+    with database() as name:
+        os.environ.update(DJANGO_SETTINGS_MODULE="benchmarks.settings", FLU_BENCH_NAME=name)
+        django.setup()
+        call_command("migrate", verbosity=0)
         yield
-    finally:
-        with flu_settings(ENABLED=False):  # Stops the sender, which would declare the exchange again.
-            connection.close()
-            with connection._nodb_cursor() as cursor:
-                cursor.execute(f"DROP DATABASE {name} WITH (FORCE)")
-            with kombu.Connection(BROKER_URL) as broker:
-                broker.channel().exchange_delete(name)
+
+
+@contextlib.contextmanager
+def process(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(command, cwd=ROOT, text=True, **options) as started:
+        try:
+            yield started
+        finally:
+            started.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                started.wait(5)
+            started.kill()
+
+
+def child(
+    function: Callable[..., object], *arguments: object, **keys: object
+) -> contextlib.AbstractContextManager[Any]:
+    """Call a function in a process of its own, with these keys of FLU. What it returns is printed as JSON."""
+    code = (
+        f"import django, json; django.setup(); from {function.__module__} import {function.__name__} as run; "
+        f"print(json.dumps(run(*{arguments!r})), flush=True)"
+    )
+    environment = {**os.environ, "FLU_BENCH_KEYS": json.dumps(keys)}
+    return process([sys.executable, "-c", code], env=environment, stdout=subprocess.PIPE)
+
+
+def in_child(function: Callable[..., object], *arguments: object, **keys: object) -> Any:
+    with child(function, *arguments, **keys) as started:
+        return json.loads(started.communicate()[0].splitlines()[-1])
+
+
+def wait_for(condition: Callable[[], object], timeout: float = 600, tolerated: Any = (), step: float = 0.01) -> None:
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        with contextlib.suppress(tolerated):
+            if condition():
+                return
+        time.sleep(step)
+    raise TimeoutError(f"still waiting after {timeout} s")
 
 
 def flu_settings(**keys: object) -> override_settings:
@@ -52,16 +101,26 @@ class Sink:
 
     def __exit__(self, *exc_info: object) -> None:
         self.queue.delete()
+        self.queue.exchange.delete()
         self._connection.release()
 
     def count(self) -> int:
         return self.queue.queue_declare(passive=True).message_count
 
+    def take(self) -> list[bytes]:
+        return [message.body for message in iter(lambda: self.queue.get(no_ack=True), None)]
+
+    def rate(self, count: int) -> float:
+        """Events a second, from the first tenth of `count` to the last, which leaves out a process's start."""
+        wait_for(lambda: self.count() >= count // 10)
+        started, early = time.perf_counter(), self.count()
+        wait_for(lambda: self.count() >= count)
+        return (count - early) / (time.perf_counter() - started)
+
     def expect(self, count: int, timeout: float = 60) -> None:
         """Fail unless exactly this many events have arrived, and empty the queue."""
-        deadline = time.monotonic() + timeout
-        while self.count() < count and time.monotonic() < deadline:
-            time.sleep(0.01)
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: self.count() >= count, timeout)
         if (arrived := self.queue.purge()) != count:
             raise AssertionError(f"{arrived} events arrived, not {count}")
 

@@ -6,12 +6,19 @@ from django.core.management import call_command
 from django.db import connections
 
 from flu_django.capture import saves
+from flu_django.consumers import subscriptions
 from flu_django.models.workers import LeaseRecord
 from tests.support import servers
 from tests.support.brokers import Broker
 from tests.support.databases import ALIASES, KINDS, Databases, Router
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
+
+
+@pytest.fixture(autouse=True)
+def no_subscriptions():
+    yield
+    subscriptions.registry.clear()
 
 
 @pytest.fixture(scope="session")
@@ -37,14 +44,15 @@ def use_database(databases, django_db_blocker):
         if kind in servers.URLS:
             servers.require(kind)
         alias = ALIASES.get(kind, kind)
+        Router.opened = None
         databases.make(alias)
         used.add(alias)
-        Router.alias = alias
+        Router.alias, Router.opened = alias, used
         return connections[alias]
 
     with django_db_blocker.unblock():
         yield use
-        Router.alias = "default"
+        Router.alias, Router.opened = "default", None
         for alias in used:
             databases.empty(alias)
 

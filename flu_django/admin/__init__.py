@@ -1,12 +1,19 @@
-"""The operator's pages. For another AdminSite, register these classes on it."""
+"""The operator's pages. For another AdminSite, call `register` with it."""
 
 from django.contrib import admin
 
 from flu_django.admin.failures import AbandonedEventAdmin, ParkedEventAdmin
+from flu_django.admin.overview import OverviewAdmin
 from flu_django.models import AbandonedEvent, ParkedEvent
-from flu_django.models.overview import Overview  # noqa
+from flu_django.models.overview import Overview
 
-__all__ = ["AbandonedEventAdmin", "ParkedEventAdmin"]
+__all__ = ["register"]
 
-admin.site.register(AbandonedEvent, AbandonedEventAdmin)
-admin.site.register(ParkedEvent, ParkedEventAdmin)
+
+def register(site: admin.AdminSite) -> None:
+    site.register(Overview, OverviewAdmin)
+    site.register(AbandonedEvent, AbandonedEventAdmin)
+    site.register(ParkedEvent, ParkedEventAdmin)
+
+
+register(admin.site)

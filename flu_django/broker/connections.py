@@ -103,7 +103,7 @@ def as_outage(url: str, settings: Settings) -> Iterator[None]:
     except FluError:
         raise
     except Exception as error:
-        raise OutageError(f"Cannot read from {display_url(url)} ({describe(error, settings)}).") from None
+        raise OutageError(f"Cannot use {display_url(url)} ({describe(error, settings)}).") from None
 
 
 def read_arrived(amqp: Any) -> None:

@@ -148,8 +148,7 @@ class _AmqpQueue(QueueLink):
         if self.consuming:
             self.consuming = False
             self._channel.basic_cancel(self._tag)
-            # py-amqp would give a straggler back by itself, ahead of the earlier messages.
-            self._channel.callbacks[self._tag] = self._on_message
+            self._channel.callbacks[self._tag] = self._on_message  # For those in transit.
 
     def receive(self, timeout: float) -> list[Delivery]:
         connections.read_arrived(self._amqp)

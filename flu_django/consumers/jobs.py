@@ -81,22 +81,24 @@ class Job:
         if crashes.is_proven(task.deaths, options):
             error = CrashedError(f"{task.deaths + 1} workers ended while {subscription.id} was handling this event.")
             self._park(task, Reason.CRASHED, error, task.deaths + 1)
-        else:
+            crashes.acquit(subscription, event)
+            return True
+        with crashes.alone if task.deaths else crashes.together:  # Around its row too, or waiting would count as guilt.
+            if self.delivery.redelivered:
+                crashes.suspect(subscription, event, task.deaths)
             if not task.succeeded and task.attempts < options.max_attempts:
                 self._attempt(task, event, options)
-            if task.error and task.attempts >= options.max_attempts:
-                self._park(task, Reason.FAILED, task.error, task.attempts)
-        if self.delivery.redelivered:
-            crashes.acquit(subscription, event)
+            if self.delivery.redelivered:
+                crashes.acquit(subscription, event)
+                task.deaths = 0
+        if task.error and task.attempts >= options.max_attempts:
+            self._park(task, Reason.FAILED, task.error, task.attempts)
         return task.error is None or task.attempts >= options.max_attempts
 
     def _attempt(self, task: _Task, event: Event, options: QueueOptions) -> None:
         subscription = task.subscription
-        if self.delivery.redelivered:
-            crashes.suspect(subscription, event, task.deaths or 0)
         try:
-            with crashes.alone if task.deaths else crashes.together:
-                handling.run(subscription, event, self.delivery.body)
+            handling.run(subscription, event, self.delivery.body)
         except handling.InboxError:
             raise
         except BaseException as error:  # A handler's sys.exit() is a failure like any other.

@@ -80,6 +80,10 @@ class QueueStatus:
     def paused(self) -> bool:
         return self.paused_at is not None
 
+    @property
+    def state(self) -> str:
+        return "paused" if self.paused else "running" if self.workers else "unserved"
+
 
 def list_queues(workers: Iterable[WorkerStatus] | None = None) -> list[QueueStatus]:
     """Every queue that has a handler, a worker or a pause, by name. It asks the database alone, never the broker.

@@ -12,7 +12,7 @@ from django.db import close_old_connections, connections
 
 from flu_django.broker.queues import QueueLink, open_queue
 from flu_django.conf import get_settings
-from flu_django.consumers import pausing, topology
+from flu_django.consumers import pausing, subscriptions, topology
 from flu_django.consumers.jobs import Job
 from flu_django.consumers.lag import LagRegistry
 from flu_django.consumers.schedule import Schedule
@@ -27,7 +27,7 @@ TURN_SECONDS = 0.1
 REFRESH_SECONDS = 1.0
 # Past this many events that wait for a retry, an unordered queue takes no more: the fault is hardly theirs.
 MAX_WAITING_FOR_RETRY = 1000
-_RECONNECT_SECONDS = 0.5
+_HOLD_SECONDS = _RECONNECT_SECONDS = 0.5
 _DATABASE_RETRY_SECONDS = 1.0
 
 
@@ -55,6 +55,7 @@ class QueueLoop:
         self._paused_at: datetime | None = None
         self._pause_is_known = False
         self._refresh_at = self._connect_at = self._measure_at = float("-inf")
+        self._hold_until = float("inf")
         self._stopping = threading.Event()
         self._released = False
         self._failure: BaseException | None = None
@@ -79,6 +80,9 @@ class QueueLoop:
 
     def stop(self) -> None:
         self._schedule.close(for_good=True)
+        if all(subscription.atomic for subscription in subscriptions.registry[self.name]):
+            # A slow handler's event then goes back with the others. If it does finish, the inbox skips the repeat.
+            self._hold_until = time.monotonic() + _HOLD_SECONDS
         self._stopping.set()
         self._ring()
 
@@ -119,7 +123,7 @@ class QueueLoop:
 
     def _exchange_with(self, link: QueueLink, *, wanted: bool, stopping: bool) -> None:
         schedule, ordered = self._schedule, self._options.ordered
-        # On an ordered queue, what is left of an earlier subscription must end before the next begins.
+        # On an ordered queue, a handler that is left from an earlier subscription must end before the next begins.
         if wanted and (link.consuming or not ordered or schedule.is_empty):
             self._ack(link)
             idle = 0 if ordered else min(schedule.waiting_for_retry, MAX_WAITING_FOR_RETRY)
@@ -139,10 +143,12 @@ class QueueLoop:
         """Take no more events, and give back those that have not started."""
         running = self._schedule.close()
         self._ack(link)
-        if running and self._has_the_right():
+        if running and not self._options.ordered:
             link.cancel()
             link.give_back([job.delivery for job in self._schedule.take_unstarted()])
-        else:  # Without the lease a successor may be waiting, and a cancel would let it pass what is held here.
+        elif not running or not self._has_the_right() or time.monotonic() > self._hold_until:
+            # Order survives only if all go back together: a quorum queue lines events up as they return, and on a
+            # cancel it returns those in transit first.
             link.start_over()
             self._schedule.forget()
 

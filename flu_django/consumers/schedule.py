@@ -56,10 +56,9 @@ class Schedule:
             return finished
 
     def take_unstarted(self) -> list[Job]:
-        """After `close`. An event stays while an earlier one of its key runs, which may have to go back ahead of it."""
+        """After `close`, and on an unordered queue."""
         with self._changed:
-            busy_keys = {job.key for job in self._running} if self._options.ordered else ()
-            unstarted = [job for job in self._held if job not in self._running and job.key not in busy_keys]
+            unstarted = [job for job in self._held if job not in self._running]
             for job in unstarted:
                 del self._held[job]
             self._lanes, self._ready, self._retries = {}, deque(), []

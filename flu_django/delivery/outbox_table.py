@@ -91,7 +91,7 @@ class OutboxTable:
     def _heads_past_waiting_keys(self, limit: int) -> list[Any]:
         rows = self.rows()
         if self._last_put_off is None:  # It bounds the subquery, which would read the whole table for each batch.
-            self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id", default=0))["last"]
+            self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id"))["last"] or -1
         waiting_keys = rows.filter(id__lte=self._last_put_off, retry_at__gt=UtcNow(), key__isnull=False).values("key")
         due = rows.filter(Q(retry_at=None) | Q(retry_at__lte=UtcNow()), Q(key=None) | ~Q(key__in=waiting_keys))
         return list(due.order_by("id").values_list("id", "key", "size", Q(retry_at__isnull=False))[:limit])

@@ -119,7 +119,7 @@ class SingleDrain(Relay):
         if not self._find_outbox():
             return
         rows = self._forwarder.table.rows()
-        waiting = rows.filter(id__lte=rows.aggregate(last=Max("id", default=0))["last"])
+        waiting = rows.filter(id__lte=rows.aggregate(last=Max("id"))["last"] or -1)
         stuck_at, stuck_since = None, 0.0
         rest = 0.0
         while (oldest := waiting.aggregate(oldest=Min("id"))["oldest"]) is not None:

@@ -1,5 +1,6 @@
 from django.urls import include, path
 
+from flu_django.contrib import prometheus
 from testproject.urls import urlpatterns as shop_urls
 from tests.app import views
 
@@ -18,5 +19,6 @@ urlpatterns = [
     path("tracked-class/", views.TrackedView.as_view()),
     path("tracked-async-class/", views.TrackedAsyncView.as_view()),
     path("api/books/", views.BookApi.as_view(), name="books"),
+    path("metrics/", prometheus.metrics),
     path("accounts/", include("django.contrib.auth.urls")),
 ]

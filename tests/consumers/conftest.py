@@ -12,11 +12,6 @@ from tests.consumers import handlers
 from tests.support.waiting import wait_until
 
 
-@pytest.fixture(autouse=True)
-def no_subscriptions(monkeypatch):
-    monkeypatch.setattr(subscriptions, "registry", {})
-
-
 class Consumers:
     """Queues of a test's own, and `flu consume` processes that serve them with the handlers of `handlers`."""
 

@@ -16,10 +16,6 @@ from tests.support import servers
 from tests.support.waiting import wait_until
 
 
-def send_raw(consumers, queue, body):
-    consumers.broker.channel.basic_publish(consumers.broker.channel.prepare_message(body), "", queue)
-
-
 def stop(process):
     process.terminate()
     return process.finish()
@@ -31,7 +27,7 @@ def test_repeat_has_no_second_effect(each_database, rabbit, make_consumers):
     consumers.send(3)
     rabbit.take(3)
     for message in rabbit.messages:
-        send_raw(consumers, queue, message.body)
+        rabbit.send(message.body, queue)
     wait_until(lambda: consumers.ready(queue) == 6)
     consumers.send()
     process = consumers.start()
@@ -97,7 +93,7 @@ def test_undecodable_and_unmatched_messages_are_parked_at_once(consumers, rabbit
     queue = consumers.queue()
     rabbit.channel.queue_bind(queue, rabbit.exchange, "*.*.*.stray")
     for body in (b"\xff\x00", b"", b"[]"):
-        send_raw(consumers, queue, body)
+        rabbit.send(body, queue)
     wait_until(lambda: consumers.ready(queue) == 3)
     consumers.send(name="stray")
     consumers.send()
@@ -114,7 +110,7 @@ def test_message_from_flu_rails_is_handled(consumers, rabbit):
     data = {"entityId": 7, "entityName": "order.line", "actionName": "update", "changes": {"unitPrice": ["1", "2"]}}
     body = json.dumps({"meta": {**meta, "timestamp": "2026-03-01 09:30:00 UTC"}, "data": data})
     key = "new.legacy.entity_change.update order.line"
-    rabbit.channel.basic_publish(rabbit.channel.prepare_message(body), rabbit.exchange, key)
+    rabbit.send(body, key, rabbit.exchange)
     consumers.start()
     assert consumers.handled(1, key="2") == [7]
 
@@ -135,7 +131,7 @@ def test_event_that_kills_its_worker_is_parked_and_its_neighbours_are_not(consum
 
 
 def test_message_outlives_more_deliveries_than_rabbitmq_4_allows_by_default(consumers, rabbit):
-    queue = consumers.queue()
+    queue = consumers.queue(ordered=False)
     consumers.send()
     for _ in range(25):
         message = wait_until(lambda: rabbit.channel.basic_get(queue))

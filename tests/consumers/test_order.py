@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from flu_django.models import ParkedEvent
+from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import list_workers
 from tests.support.private_rabbitmq import PrivateRabbitMQ
 from tests.support.waiting import wait_until
@@ -81,13 +82,16 @@ def test_lower_priority_on_an_unordered_queue_gets_only_the_overflow(consumers):
 
 
 def test_successor_does_not_pass_the_events_of_a_frozen_worker(consumers):
-    queue = consumers.queue(prefetch=10)
+    consumers.queue(prefetch=10)
     frozen = consumers.start()
     consumers.send(300, key="one", work=0.01)
     consumers.handled(5)
     frozen.send_signal(signal.SIGSTOP)
-    consumers.start().wait_for_output("is now active")
-    wait_until(lambda: consumers.subscribers(queue) == 2)
+    successor = consumers.start()
+    wait_until(lambda: states().get(successor.pid) == "active")
+    heartbeat = WorkerRecord.objects.filter(pid=successor.pid).values_list("heartbeat_at")
+    first = heartbeat.get()
+    wait_until(lambda: heartbeat.get() != first)  # It has had its chance to take events.
     frozen.send_signal(signal.SIGCONT)
     consumers.assert_once_and_in_order(300)
 

@@ -18,15 +18,17 @@ def status(queue):
 @pytest.mark.parametrize("ordered", [True, False])
 def test_unstarted_events_go_back_at_once_and_the_running_one_finishes(consumers, ordered):
     queue = consumers.queue(ordered=ordered)
-    consumers.send(key="first", wait_for="go")
-    consumers.send(9, key="other")
+    consumers.send(wait_for="go")
+    consumers.send(9)
     process = consumers.start()
     wait_until(lambda: consumers.attempts() and consumers.ready(queue) == 0)
     process.terminate()
-    wait_until(lambda: consumers.ready(queue) == 9)
+    wait_until(lambda: consumers.ready(queue) == 9 + ordered)  # To keep its place, the running one goes too.
     consumers.open("go")
     process.finish()
-    assert (consumers.handled(), consumers.ready(queue), list_workers()) == ([0], 9, [])
+    assert (consumers.handled(), list_workers()) == ([0], [])
+    consumers.start()
+    assert sorted(consumers.handled(10)) == sorted(consumers.attempts()) == list(range(10))
 
 
 def test_three_stuck_queues_share_one_deadline_and_their_events_come_round_again(consumers):

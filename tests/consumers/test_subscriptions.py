@@ -43,8 +43,9 @@ def test_mistake_is_refused_where_it_is_written(subscribe, message):
         subscribe()
 
 
-def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, flu_command):
+def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, configure, flu_command):
     queue = rabbit.name("billing")
+    configure(QUEUES={queue: {"type": "classic", "ordered": False}})
     flu.subscribe(queue, name=["kept", "dropped"])(handle)
     assert "with 2 bindings" in flu_command("declare")
     rabbit.channel.queue_bind(queue, rabbit.exchange, "*.*.*.by hand")
@@ -73,7 +74,7 @@ def test_queue_with_other_arguments_says_what_to_do(database, rabbit, flu_comman
 def test_declare_fails_over_and_says_when_no_broker_answers(database, proxy, rabbit, configure, flu_command):
     flu.subscribe(rabbit.name("billing"))(handle)
     proxy.refuse()
-    with pytest.raises(CommandError, match=r"Cannot read from amqp://guest:\*\*@"):
+    with pytest.raises(CommandError, match=r"Cannot use amqp://guest:\*\*@"):
         flu_command("declare")
     configure(BROKER_URL=[proxy.url, rabbit.url])
     assert "Declared" in flu_command("declare")

@@ -15,6 +15,7 @@ class Broker:
         self.exchange = f"flu-test-{uuid.uuid4().hex[:12]}"
         self.connection = kombu.Connection(url)
         self.channel = self.connection.channel()
+        self.channel.auto_decode = False
         # Every message that has arrived, repeats included.
         self.messages = []
         self._queues = []
@@ -35,6 +36,10 @@ class Broker:
     def refuse(self, pattern="#"):
         """Have the broker nack what matches, until the returned queue is deleted."""
         return self.bind("full", pattern, **{"x-max-length": 0, "x-overflow": "reject-publish"})
+
+    def send(self, body, routing_key, exchange=""):
+        """As a stranger would."""
+        kombu.Producer(self.channel).publish(body, routing_key, exchange=exchange, content_type="application/json")
 
     def drain(self, queue):
         return list(iter(lambda: self.channel.basic_get(queue, no_ack=True), None))

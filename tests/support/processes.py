@@ -19,11 +19,11 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 class Process(subprocess.Popen):
-    def __init__(self, arguments, environment, log):
+    def __init__(self, arguments, environment, log, cwd=ROOT):
         self._log = log
         with log.open("wb") as output:
             super().__init__(
-                arguments, cwd=ROOT, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+                arguments, cwd=cwd, env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
             )
 
     @property
@@ -54,6 +54,9 @@ class Processes:
             "DJANGO_SETTINGS_MODULE": "tests.settings",
             "FLU_TEST_SETTINGS": json.dumps(overrides),
             "PYTHONUNBUFFERED": "1",
+            # Where no bytecode is kept, compiling would take most of these processes' lives.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(ROOT / ".cache/bytecode"),
             **(env or {}),
         }
         log = self._folder / f"process-{len(self._started)}.log"

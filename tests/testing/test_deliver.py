@@ -1,7 +1,6 @@
 import pytest
 
 import flu_django as flu
-from flu_django.consumers import subscriptions
 from flu_django.models import ParkedEvent
 from flu_django.testing import capture, deliver, make_event
 from tests.app.models import Author, Book
@@ -10,9 +9,7 @@ pytestmark = pytest.mark.django_db
 
 
 @pytest.fixture(autouse=True)
-def handlers(monkeypatch):
-    monkeypatch.setattr(subscriptions, "registry", {})
-
+def handlers():
     @flu.subscribe("library", name="written", id="shelve")
     def shelve(event):
         Book.objects.create(title=event.data["title"])

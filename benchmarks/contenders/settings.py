@@ -1,0 +1,32 @@
+"""Each peer is set up as its README advises. It imports nothing of ours unless it is one of ours."""
+
+import os
+
+from benchmarks.servers import database_settings
+
+CONTENDER = os.environ["FLU_BENCH_CONTENDER"]
+EXCHANGE = os.environ["FLU_BENCH_NAME"]
+BROKER_URL = os.environ["FLU_BENCH_BROKER"]
+
+SECRET_KEY = "only-for-benchmarks"
+ALLOWED_HOSTS = ["127.0.0.1"]
+ROOT_URLCONF = "benchmarks.contenders.app.urls"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+DATABASES = {"default": database_settings(EXCHANGE)}
+INSTALLED_APPS = ["benchmarks.contenders.app"]
+
+if CONTENDER.startswith("flu"):
+    INSTALLED_APPS += ["flu_django"]
+    MIDDLEWARE = ["flu_django.middleware.FluMiddleware"]
+    FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": BROKER_URL, "EXCHANGE": EXCHANGE}
+    FLU["DELIVERY"] = "outbox" if CONTENDER == "flu outbox" else "direct"
+    FLU["MODELS"] = {} if CONTENDER == "flu idle" else {"app.Item": {}}
+elif CONTENDER == "django-cqrs":
+    INSTALLED_APPS += ["dj_cqrs"]
+    CQRS = {"transport": "dj_cqrs.transport.rabbit_mq.RabbitMQTransport", "url": BROKER_URL, "exchange": EXCHANGE}
+elif CONTENDER == "django-jaiminho":
+    INSTALLED_APPS += ["jaiminho"]
+    JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order", "DELETE_AFTER_SEND": True}
+elif CONTENDER == "django-celery-outbox":
+    INSTALLED_APPS += ["django_celery_outbox"]
+    CELERY_OUTBOX_APP = "benchmarks.contenders.app.publishing.celery_app"

@@ -1,0 +1,108 @@
+"""Runs in a contender's own process: reads a workload's name and size, and answers with what it measured."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable
+
+import django
+from django.apps import apps
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection, transaction
+
+
+def items() -> django.db.models.Manager:
+    return apps.get_model("app.Item").objects
+
+
+def timed_job(work: Callable[[], object]) -> float:
+    """Under flu, a job is a scope as a task is, and its end waits for every confirm."""
+    started = time.perf_counter()
+    if settings.CONTENDER.startswith("flu"):
+        import flu_django
+
+        with flu_django.scope():
+            work()
+    else:
+        work()
+    return time.perf_counter() - started
+
+
+def commits(count: int) -> float:
+    create = items().create
+    return timed_job(lambda: [create() for _ in range(count)])
+
+
+def transactions(count: int) -> float:
+    create = items().create
+
+    def work() -> None:
+        for _ in range(count // 200):
+            with transaction.atomic():
+                for _ in range(200):
+                    create()
+
+    return timed_job(work)
+
+
+def updates(count: int) -> float:
+    rows = list(items().order_by("pk")[:count])
+
+    def work() -> None:
+        for row in rows:
+            row.stock += 1
+            row.save()
+
+    return timed_job(work)
+
+
+def loads(count: int) -> float:
+    return timed_job(lambda: [list(items().all()[:1000]) for _ in range(count // 50)])
+
+
+def backlog(count: int) -> None:
+    """Changes to ten rows, each numbered, to show the order in which they arrive."""
+    rows = list(items().order_by("pk")[:10])
+    with transaction.atomic():
+        for number in range(count):
+            row = rows[number % len(rows)]
+            row.stock += 1
+            row.save()
+
+
+def requests(count: int) -> dict[str, float]:
+    """One save at a time, a tenth of a second apart, whatever becomes of each."""
+    errors, longest = 0, 0.0
+    for _ in range(count):
+        started = time.perf_counter()
+        try:
+            timed_job(items().create)
+        except Exception:
+            errors += 1
+        longest = max(longest, time.perf_counter() - started)
+        time.sleep(0.1)
+    return {"errors": errors, "longest": longest}
+
+
+def clear_outbox(count: int) -> None:
+    with connection.cursor() as cursor:
+        for table in {"flu_django_outboxevent", "jaiminho_event", "celery_outbox"}.intersection(
+            connection.introspection.table_names()
+        ):
+            cursor.execute(f"SELECT count(*) FROM {table}")
+            if (stored := cursor.fetchone()[0]) != count:
+                raise AssertionError(f"{stored} events are in {table}, not {count}")
+            cursor.execute(f"TRUNCATE {table}")
+
+
+if __name__ == "__main__":
+    answers = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):
+        django.setup()
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        print("null", file=answers, flush=True)
+        for line in sys.stdin:
+            workload, size = line.split()
+            print(json.dumps(globals()[workload](int(size))), file=answers, flush=True)

@@ -1,0 +1,147 @@
+"""The relay beside bare py-amqp, its latency and idle load, and its cost under a large backlog."""
+
+import contextlib
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import amqp
+import kombu
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connection
+from django.db.backends.signals import connection_created
+
+import flu_django as flu
+from benchmarks import harness
+from benchmarks.servers import BROKER_URL
+from flu_django.broker.publisher import WINDOW_EVENTS
+from flu_django.conf import get_settings
+from flu_django.delivery.forwarding import Forwarder
+from flu_django.models import OutboxEvent
+from flu_django.workers.registry import list_workers
+from testproject.shop.models import Product
+
+COPY = """
+INSERT INTO flu_django_outboxevent (event_id, routing_key, key, body, size)
+SELECT event_id, routing_key, 'product:' || n, body, size FROM flu_django_outboxevent, generate_series(2, %s) AS n
+"""
+
+
+def run_relay(count_queries: bool = False) -> int:
+    queries = []
+    if count_queries:
+        count = lambda execute, *arguments: (queries.append(time.monotonic()), execute(*arguments))[1]  # noqa: E731
+        connection_created.connect(lambda connection, **_: connection.execute_wrappers.append(count), weak=False)
+    call_command("flu", "relay", verbosity=0)
+    return sum(queries[-1] - 5 < moment <= queries[-1] - 1 for moment in queries) // 4
+
+
+@contextlib.contextmanager
+def relay(count_queries: bool = False) -> Iterator[Any]:
+    with harness.child(run_relay, count_queries, DELIVERY="outbox") as started:
+        yield started
+
+
+def fill(count: int, text: str = "") -> bytes:
+    """Copies of one real event. Returns its body."""
+    with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE flu_django_outboxevent")
+        if text:
+            flu.publish("large", {"text": text})
+        else:
+            Product.objects.create(name="Espresso beans", price="9.50")
+        cursor.execute(COPY, [count])
+        cursor.execute("ANALYZE flu_django_outboxevent")
+    return bytes(OutboxEvent.objects.values_list("body", flat=True).first())
+
+
+def publish_bare(count: int, size: int) -> None:
+    """py-amqp with pipelined confirms, in windows as large as ours, with no database."""
+    with kombu.Connection(BROKER_URL) as broker:
+        channel, confirmed = broker.channel(), [0]
+        channel.confirm_select()
+        channel.events["basic_ack"].add(lambda tag, multiple: confirmed.append(max(tag, confirmed.pop())))
+        for number in range(1, count + 1):
+            message = amqp.Message(b"x" * size, content_type="application/json", delivery_mode=2, message_id="0" * 36)
+            channel.basic_publish(message, settings.FLU["EXCHANGE"], "new.shop.entity_change.create product")
+            while number % WINDOW_EVENTS == 0 and confirmed[0] < number:
+                broker.drain_events()
+
+
+def rates(sink: harness.Sink, count: int, rounds: int) -> dict[str, list[float]]:
+    size = len(fill(1))
+
+    def rate_of(sending: contextlib.AbstractContextManager[object]) -> float:
+        with sending:
+            rate = sink.rate(count)
+        sink.expect(count)
+        return rate
+
+    def ours() -> float:
+        fill(count)
+        return rate_of(relay())
+
+    return harness.paired({"relay": ours, "bare": lambda: rate_of(harness.child(publish_bare, count, size))}, rounds)
+
+
+def latency_and_idle_load(sink: harness.Sink) -> tuple[list[float], int]:
+    fill(1)
+    chance, latencies = random.Random(1), []
+    with relay(count_queries=True) as started:
+        sink.expect(1)
+        with kombu.Consumer(sink.queue.channel, [sink.queue], no_ack=True, on_message=lambda message: None) as consumer:
+            for _ in range(200):
+                time.sleep(chance.uniform(0.03, 0.06))
+                Product.objects.create(name="Espresso beans", price="9.50")
+                latencies.append(1000 * harness.timed(consumer.connection.drain_events))
+        time.sleep(6)
+        started.terminate()
+        return latencies, int(started.communicate()[0])
+
+
+def batch_milliseconds(sink: harness.Sink, backlog: int) -> float:
+    fill(backlog)
+    forwarder = Forwarder("default", get_settings())
+    with contextlib.closing(forwarder.publisher):
+        batches = [harness.timed(forwarder.forward_next) for _ in range(20)]
+    sink.expect(20 * WINDOW_EVENTS)
+    return 1000 * statistics.median(batches)
+
+
+def memory(sink: harness.Sink, count: int, text: str = "") -> str:
+    """After the first tenth of the events, and after all."""
+    fill(count, text)
+    arrived, readings = [0], []
+
+    def reached(goal: int) -> bool:
+        arrived[0] += sink.queue.purge()
+        return arrived[0] >= goal
+
+    with relay() as started:
+        for goal in (count // 10, count):
+            harness.wait_for(lambda goal=goal: reached(goal), step=0.2)
+            readings.append(harness.memory_mb(started.pid, peak=True))
+    return "{:.0f} MB, then {:.0f} MB".format(*readings)
+
+
+def measure(quick: bool) -> dict[str, str]:
+    large = 100_000 if quick else 1_000_000
+    with harness.flu_settings(DELIVERY="outbox"), harness.Sink() as sink:
+        rate = rates(sink, 30_000, 3 if quick else 7)
+        latencies, queries = latency_and_idle_load(sink)
+        few, many = (batch_milliseconds(sink, backlog) for backlog in (20_000, large))
+        text = random.Random(1).randbytes(4 * 1024 * 1024 - 500).hex()
+        rows = [
+            ["Events a second", harness.summary(rate["relay"], 0)],
+            ["Over bare py-amqp with pipelined confirms", harness.summary(harness.ratios(rate["relay"], rate["bare"]))],
+            ["Commit to consumer when idle, ms", harness.summary(latencies, 1)],
+            ["Queries a second when idle", queries],
+            [f"A batch's time with {large:,} rows waiting, over that with 20,000", f"{many / few:.2f}"],
+            [f"Peak memory after a tenth of {large:,} events, and after all", memory(sink, large)],
+            ["The same for 100 events of 8 MiB", memory(sink, 100, text)],
+        ]
+    assert not list_workers()
+    return {"relay": harness.table(["Relay", ""], rows)}

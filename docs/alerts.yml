@@ -1,0 +1,38 @@
+# Example Prometheus rules. Every process reports the system's gauges alike, hence max().
+groups:
+  - name: flu
+    rules:
+      - alert: FluBrokerUnreachable
+        expr: sum(rate(flu_outages_total[2m])) > 0
+        for: 3m
+        annotations:
+          summary: Events cannot be published. Run manage.py flu doctor.
+      - alert: FluEventsPendingInMemory
+        expr: sum(flu_pending_events) > 100
+        for: 2m
+        annotations:
+          summary: Events wait in memory. Do not kill the application's processes.
+      - alert: FluOutboxBacklog
+        expr: max by (database) (flu_outbox_age_seconds) > 60
+        for: 2m
+        annotations:
+          summary: The outbox of {{ $labels.database }} does not drain. Is a relay running?
+      - alert: FluQueueUnserved
+        expr: max by (queue) (flu_queue_workers) == 0 unless max by (queue) (flu_queue_paused) == 1
+        for: 2m
+        annotations:
+          summary: No consumer serves {{ $labels.queue }}.
+      - alert: FluQueueBehind
+        expr: max by (queue) (flu_queue_lag_seconds) > 300
+        for: 5m
+        annotations:
+          summary: Queue {{ $labels.queue }} is over five minutes behind.
+      - alert: FluFailedEvents
+        expr: max by (kind) (flu_failed_events) > 0
+        annotations:
+          summary: Some {{ $labels.kind }} events wait for an operator.
+      - alert: FluStatusUnknown
+        expr: min(flu_status_up) == 0
+        for: 2m
+        annotations:
+          summary: The status cannot be read from the database.

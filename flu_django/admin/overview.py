@@ -1,0 +1,124 @@
+"""The page that says what is wrong, and what to do."""
+
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from django.contrib import admin
+from django.contrib.admin.models import CHANGE
+from django.core.exceptions import PermissionDenied
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import NoReverseMatch, URLPattern, path, reverse
+from django.utils import timezone
+from django.views.decorators.http import require_POST
+
+from flu_django.admin import actions
+from flu_django.consumers import lag, pausing
+from flu_django.exceptions import FluError
+from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
+from flu_django.operations import failures
+from flu_django.operations.concerns import Thresholds, find_concerns
+from flu_django.operations.status import PENDING_IS_UNKNOWN, read_status
+
+BROKER_PATIENCE_SECONDS = 1.0
+
+_CHART_HOURS, _CHART_HEIGHT, _BAR_PITCH = 24, 48, 10
+
+
+class _Bar(NamedTuple):
+    start: datetime
+    events: int
+    x: int
+    y: int
+    height: int
+
+
+class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    class Media:
+        css = {"all": ["flu_django/admin.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_pause_permission(self, request: HttpRequest) -> bool:
+        return request.user.has_perm("flu_django.pause_queue")
+
+    def get_urls(self) -> list[URLPattern]:
+        change = self.admin_site.admin_view(require_POST(self.pause_view))
+        return [
+            path("", self.admin_site.admin_view(self.changelist_view), name="flu_django_overview_changelist"),
+            path("pause/", change, {"paused": True}, name="flu_django_overview_pause"),
+            path("resume/", change, {"paused": False}, name="flu_django_overview_resume"),
+        ]
+
+    def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        status = read_status(BROKER_PATIENCE_SECONDS)
+        request.current_app = self.admin_site.name
+        context = {
+            **self.admin_site.each_context(request),
+            "title": "Overview",
+            "opts": self.opts,
+            "status": status,
+            "concerns": find_concerns(status, Thresholds()),
+            "pending_is_unknown": PENDING_IS_UNKNOWN,
+            "failed": [
+                self._failed(request, AbandonedEvent, status.abandoned),
+                self._failed(request, ParkedEvent, status.parked),
+            ],
+            "can_pause": self.has_pause_permission(request),
+            **(extra_context or {}),
+        }
+        template = "overview_status.html" if "refresh" in request.GET else "overview.html"
+        return TemplateResponse(request, f"admin/flu_django/{template}", context)
+
+    def pause_view(self, request: HttpRequest, paused: bool) -> HttpResponse:
+        if not self.has_pause_permission(request):
+            raise PermissionDenied
+        try:
+            queue = lag.find_queue(request.POST.get("queue", ""))
+        except FluError as error:
+            self.message_user(request, str(error), "error")
+        else:
+            verb = "Paused" if paused else "Resumed"
+            if (pausing.pause if paused else pausing.resume)(queue):
+                actions.log(request, self.model, CHANGE, f"Queue {queue}", f"{verb}.")
+            self.message_user(request, f"{verb} {queue!r}. Every worker follows within 5 s.", "success")
+        return HttpResponseRedirect(reverse("admin:flu_django_overview_changelist", current_app=self.admin_site.name))
+
+    def _failed(self, request: HttpRequest, model: type[FailedEvent], counts: dict[str, int]) -> dict[str, Any]:
+        name, url = model._meta.model_name, None
+        if request.user.has_perm(f"flu_django.view_{name}"):
+            try:
+                url = reverse(f"admin:flu_django_{name}_changelist", current_app=self.admin_site.name)
+            except NoReverseMatch:  # This site has the overview alone.
+                url = None
+        bars = _chart(model) if counts else []
+        return {
+            "title": model._meta.verbose_name_plural,
+            "url": url,
+            "reasons": [(reason, count, failures.ADVICE.get(reason)) for reason, count in counts.items()],
+            "bars": bars,
+            "peak": max((bar.events for bar in bars), default=0),
+        }
+
+
+def _chart(model: type[FailedEvent]) -> list[_Bar]:
+    """A range of the index for each hour. Grouping by hour would read every row, and needs MySQL's zone tables."""
+    hour = timedelta(hours=1)
+    last = timezone.now().replace(minute=0, second=0, microsecond=0)
+    starts = [last - ago * hour for ago in reversed(range(_CHART_HOURS))]
+    rows, field = failures.all_rows(model), model.TIME_FIELD
+    counts = [rows.filter(**{f"{field}__gte": start, f"{field}__lt": start + hour}).count() for start in starts]
+    heights = [count and max(2, _CHART_HEIGHT * count // max(counts)) for count in counts]
+    return [
+        _Bar(start, count, index * _BAR_PITCH, _CHART_HEIGHT - height, height)
+        for index, (start, count, height) in enumerate(zip(starts, counts, heights, strict=True))
+    ]

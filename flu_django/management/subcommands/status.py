@@ -1,0 +1,120 @@
+import dataclasses
+import json
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from typing import Any
+
+from django.core.management.base import CommandError
+from django.db import Error
+
+from flu_django.conf import get_settings
+from flu_django.management.subcommands import Subcommand
+from flu_django.management.terminal import table
+from flu_django.operations.concerns import Concern, Thresholds, find_concerns
+from flu_django.operations.readable import counted, duration, printable
+from flu_django.operations.status import PENDING_IS_UNKNOWN, Status, read_status
+from flu_django.workers.databases import first_line
+
+_LIMITS = {
+    "backlog_age": ("SECONDS", "The age of an outbox's oldest event"),
+    "lag": ("EVENTS", "The events that wait in a queue"),
+    "lag_age": ("SECONDS", "How far a queue is behind"),
+    "abandoned": ("EVENTS", "Abandoned events"),
+    "parked": ("EVENTS", "Parked events"),
+}
+
+
+class Command(Subcommand):
+    """Show brokers, outboxes, workers, queues and failed events. Exit 1 if something needs an operator."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+        for name, (unit, subject) in _LIMITS.items():
+            parser.add_argument(
+                f"--max-{name.replace('_', '-')}",
+                type=_limit,
+                default=getattr(Thresholds, name),
+                metavar=unit,
+                help=f"{subject}, at most. Default: %(default)s; inf for no limit.",
+            )
+
+    def handle(self, **options: Any) -> None:
+        try:
+            status = read_status(get_settings().timeout + 1)
+        except Error as error:
+            raise CommandError(f"Cannot read the status ({first_line(error)}). Run `flu doctor`.") from None
+        concerns = find_concerns(status, Thresholds(**{name: options[f"max_{name}"] for name in _LIMITS}))
+        if options["json"]:
+            self.stdout.write(json.dumps(_to_json(status, concerns), indent=2))
+        else:
+            self._show(status, concerns)
+        if concerns:
+            raise CommandError(f"Found {counted(len(concerns), 'problem')}.")
+
+    def _show(self, status: Status, concerns: list[Concern]) -> None:
+        self.stdout.write(f"Delivery: {status.delivery if status.enabled else 'none, since ENABLED is False'}")
+        if status.delivery == "direct":
+            self.stdout.write(PENDING_IS_UNKNOWN)
+        self._table(
+            ["broker", "state", "detail"],
+            [[each.url, "up" if each.up else "down", each.detail] for each in status.brokers],
+        )
+        self._table(
+            ["outbox", "events", "oldest"],
+            [
+                [each.database, f"{'' if each.exact else 'up to '}{each.events:,}", duration(each.oldest_age)]
+                for each in status.outboxes
+            ],
+        )
+        self._table(
+            ["worker", "state", "priority", "host", "pid", "serves", "last seen"],
+            [
+                [w.role, w.state, w.priority, w.host, w.pid, ", ".join(w.serves), f"{duration(w.heartbeat_age)} ago"]
+                for w in status.workers
+            ],
+        )
+        self._table(
+            ["queue", "state", "workers", "waiting", "behind"],
+            [
+                [q.name, q.state, q.workers, "unknown" if q.waiting is None else f"{q.waiting:,}", duration(q.age)]
+                for q in status.queues
+            ],
+        )
+        failed = {"abandoned": status.abandoned, "parked": status.parked}
+        self._table(
+            ["failed", "reason", "events"],
+            [[kind, reason, f"{count:,}"] for kind, counts in failed.items() for reason, count in counts.items()],
+        )
+        self.stdout.write("")
+        for concern in concerns:
+            self.stdout.write(f"{self.style.ERROR(printable(concern.text))}\n  {concern.advice}")
+        if not concerns:
+            self.stdout.write(self.style.SUCCESS("Nothing needs an operator."))
+
+    def _table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+        if rows:
+            self.stdout.write(f"\n{table(header, rows)}")
+
+
+def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
+    def fields(subjects: Sequence[object], names: str) -> list[dict[str, Any]]:
+        return [{name: getattr(subject, name) for name in names.split()} for subject in subjects]
+
+    return {
+        "ok": not concerns,
+        "problems": list(map(dataclasses.asdict, concerns)),
+        "enabled": status.enabled,
+        "delivery": status.delivery,
+        "brokers": fields(status.brokers, "url up detail"),
+        "outboxes": fields(status.outboxes, "database events exact oldest_age"),
+        "workers": fields(status.workers, "id role state priority host pid serves standing_by uptime heartbeat_age"),
+        "queues": fields(status.queues, "name paused workers waiting age"),
+        "abandoned": status.abandoned,
+        "parked": status.parked,
+    }
+
+
+def _limit(text: str) -> float:
+    if not (limit := float(text)) >= 0:
+        raise ArgumentTypeError("give a number from 0 up, or inf")
+    return limit

@@ -1,0 +1,41 @@
+"""Whether each broker answers, found out within a time that the caller sets."""
+
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+from flu_django import conf
+from flu_django.broker.connections import display_url
+from flu_django.broker.inspection import greet
+from flu_django.operations.background import in_background
+
+# One question at a time for each URL, so that pages that refresh leave no pile of threads on a broker that hangs.
+_asked: dict[str, Future[str]] = {}
+
+
+@dataclass(frozen=True)
+class BrokerStatus:
+    url: str
+    up: bool
+    # What it calls itself, or why it is not up.
+    detail: str
+
+
+def ask_brokers(patience: float) -> list[BrokerStatus]:
+    settings = conf.get_settings()
+    answers = {}
+    for url in settings.broker_urls:
+        if (earlier := _asked.get(url)) is None or earlier.done():
+            earlier = _asked[url] = in_background(partial(greet, url, settings))
+        answers[url] = earlier
+    wait(answers.values(), patience)
+    return [_read(display_url(url), answer, patience) for url, answer in answers.items()]
+
+
+def _read(url: str, answer: Future[str], patience: float) -> BrokerStatus:
+    if not answer.done():
+        return BrokerStatus(url, False, f"No answer from {url} in {patience:g} s.")
+    return BrokerStatus(url, not answer.exception(), str(answer.exception() or answer.result()))
+
+
+conf.on_change(_asked.clear)

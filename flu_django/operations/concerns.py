@@ -1,0 +1,93 @@
+"""What in a status needs an operator, and what to do about it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from flu_django.conf import get_settings
+from flu_django.operations.readable import counted, duration
+from flu_django.operations.status import Status
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The most that is still fine."""
+
+    backlog_age: float = 60
+    lag_age: float = 300
+    lag: float = 10_000
+    abandoned: float = 0
+    parked: float = 0
+
+
+@dataclass(frozen=True)
+class Concern:
+    code: str
+    text: str
+    advice: str
+
+
+def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
+    running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
+    return [*(running if status.enabled else ()), *_of_failures(status, limits)]
+
+
+def _of_brokers(status: Status) -> Iterator[Concern]:
+    if any(broker.up for broker in status.brokers):
+        meanwhile = "Events go to another URL of the list."
+    elif status.delivery == "outbox":
+        meanwhile = "Events wait in the outbox, and none is lost."
+    else:
+        meanwhile = "Events wait in each process's memory, so do not kill the application's processes."
+    for broker in status.brokers:
+        if not broker.up:
+            yield Concern("broker_down", broker.detail, f"{meanwhile} `flu doctor` says how to fix it.")
+    if all(broker.up for broker in status.brokers):  # Or the workers would only say the same again.
+        for worker in status.workers:
+            if worker.state != "dead" and (trouble := worker.report.get("outage") or worker.report.get("error")):
+                who = f"The {worker.role} at {worker.host} (pid {worker.pid})"
+                yield Concern("worker_trouble", f"{who} reports: {trouble}", "Run `flu doctor` on that host.")
+
+
+def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
+    for alias, why in status.unreadable.items():
+        yield Concern("outbox_unreadable", f"The outbox of {alias!r} cannot be read: {why}", "Check that database.")
+    for backlog in status.outboxes:
+        name, events = repr(backlog.database), counted(backlog.events, "event")
+        if not (status.living("relay", backlog.database) or get_settings().inline):
+            command = "flu relay" if status.delivery == "outbox" else "flu relay --once"
+            yield Concern(
+                "no_relay", f"No relay serves the outbox of {name}, which holds {events}.", f"Run `{command}`."
+            )
+        elif (age := backlog.oldest_age or 0) > limits.backlog_age:
+            yield Concern(
+                "backlog",
+                f"The outbox of {name} holds {events}, the oldest for {duration(age)}.",
+                "If it does not shrink, read the active relay's log.",
+            )
+
+
+def _of_queues(status: Status, limits: Thresholds) -> Iterator[Concern]:
+    for queue in status.queues:
+        waiting, age = queue.waiting or 0, queue.age or 0
+        if not (queue.workers or queue.paused):
+            yield Concern("no_consumer", f"No consumer serves queue {queue.name!r}.", "Run `flu consume`.")
+        elif waiting > limits.lag or age > limits.lag_age:
+            advice = "Look for a stuck or failing handler in the consumer's log, or raise the queue's concurrency."
+            yield Concern(
+                "lag",
+                f"Queue {queue.name!r} is {counted(waiting, 'event')} and {duration(age)} behind.",
+                "It is paused: resume it once you can." if queue.paused else advice,
+            )
+
+
+def _of_failures(status: Status, limits: Thresholds) -> Iterator[Concern]:
+    for kind, counts, limit, what in (
+        ("abandoned", status.abandoned, limits.abandoned, "published"),
+        ("parked", status.parked, limits.parked, "handled"),
+    ):
+        if (total := sum(counts.values())) > limit:
+            yield Concern(
+                kind,
+                f"{counted(total, 'event')} could not be {what}.",
+                f"Mend the cause, and retry or delete them: in the list of {kind} events, or with `flu {kind}`.",
+            )

@@ -1,0 +1,186 @@
+"""Tries the real thing, step by step, and says how to fix what fails."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from concurrent.futures import wait
+from typing import Literal, NamedTuple
+
+from django.apps import apps
+from django.core import checks
+from django.db import DEFAULT_DB_ALIAS, Error, connections, router
+from django.db.migrations.executor import MigrationExecutor
+
+from flu_django.broker import inspection
+from flu_django.broker.connections import display_url, is_amqp
+from flu_django.broker.publisher import Publisher
+from flu_django.broker.taps import Tap
+from flu_django.capture.options import ACTIONS
+from flu_django.capture.registry import entity_of
+from flu_django.checks.project import MIDDLEWARE, has_middleware
+from flu_django.conf import Settings, get_settings
+from flu_django.consumers import subscriptions
+from flu_django.events import wire
+from flu_django.events.event import ENTITY_CHANGE
+from flu_django.events.names import segment
+from flu_django.exceptions import FluError, OutageError
+from flu_django.models import AbandonedEvent
+from flu_django.operations.background import in_background
+from flu_django.operations.concerns import Thresholds, find_concerns
+from flu_django.operations.status import read_status
+from flu_django.operations.tailing import topic_matches
+from flu_django.workers.databases import first_line
+
+# Logging in, declaring, publishing and receiving may each take TIMEOUT.
+_WAITS_PER_URL = 6
+
+# By a part of the library's error. The first that matches is given.
+_FIXES = {
+    "CERTIFICATE_VERIFY_FAILED": "Use the host name on the broker's certificate, and name its authority in "
+    "FLU['BROKER_OPTIONS'] = {'ssl': {'ca_certs': PATH}}.",
+    "SSL": "That port does not speak TLS as expected. Use the broker's TLS port (5671), or amqp:// for a plain one.",
+    "inequivalent arg": "The exchange exists with other arguments. Match them with FLU['EXCHANGE_DURABLE'], or choose "
+    "another FLU['EXCHANGE'].",
+    "Login was refused": "Check the user and password in FLU['BROKER_URL']. The user guest may only log in locally.",
+    "ACCESS_REFUSED": "Let the user configure, write and read the exchange, amq.default, the queues and flu.tap.*.",
+    "NOT_ALLOWED": "Check the virtual host, which is the URL's path, and that the user may enter it. // stands for /.",
+    "blocks publishers": "Free memory or disk space on the broker: `rabbitmq-diagnostics alarms` says which.",
+    "gaierror": "Check the host's name in FLU['BROKER_URL'].",
+    "refused": "Start the broker, or check the host and port in FLU['BROKER_URL'].",
+    "No such transport": "Start FLU['BROKER_URL'] with amqp://, amqps://, redis://, filesystem:// or memory://.",
+    "redis": "Check the URL, and that Redis's client is installed: pip install 'kombu[redis]'.",
+}
+_USUAL_FIX = "Check the host and port in FLU['BROKER_URL'] (amqps:// for TLS), any firewall, and the broker's log."
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "warning", "failure"]
+    subject: str
+    text: str
+    fix: str = ""
+
+
+def examine() -> Iterator[Finding]:
+    problems = checks.run_checks(tags=["flu_django"])
+    for problem in problems:
+        yield Finding("failure" if problem.is_serious() else "warning", "settings", problem.msg, problem.hint or "")
+    if any(problem.is_serious() for problem in problems):
+        return
+    if not (settings := get_settings()).enabled:
+        yield Finding("warning", "settings", "FLU['ENABLED'] is False, so there are no events.", "Set it to True.")
+        return
+    yield Finding("ok", "settings", f"Application {settings.application_name!r}, {settings.delivery} delivery.")
+    yield _middleware()
+    yield from (databases := list(map(_migrations, _databases(settings))))
+    reachable = None
+    for url in settings.broker_urls:
+        yield from (findings := _broker(url, settings))
+        reachable = reachable or (url if findings[-1].level == "ok" else None)
+    if reachable:
+        yield _routing(reachable, settings)
+    if all(finding.level == "ok" for finding in databases):
+        yield from _workers()
+
+
+def _middleware() -> Finding:
+    if has_middleware():
+        return Finding("ok", "middleware", "Installed.")
+    text = "Not installed, so a request's events share no id, and direct delivery makes its commits wait."
+    return Finding("warning", "middleware", text, f"Add {MIDDLEWARE!r} to MIDDLEWARE.")
+
+
+def _databases(settings: Settings) -> list[str]:
+    aliases = {router.db_for_write(AbandonedEvent)}
+    aliases |= {each.using for queue in subscriptions.registry.values() for each in queue if each.atomic}
+    if settings.delivery == "outbox":
+        aliases |= {DEFAULT_DB_ALIAS, *map(router.db_for_write, filter(entity_of, apps.get_models()))}
+    return sorted(aliases)
+
+
+def _migrations(alias: str) -> Finding:
+    try:
+        executor = MigrationExecutor(connections[alias])
+        missing = executor.migration_plan(executor.loader.graph.leaf_nodes("flu_django"))
+    except Error as error:
+        text = f"Database {alias!r} cannot be read: {first_line(error)}"
+        return Finding("failure", "migrations", text, f"Start it, or check DATABASES[{alias!r}].")
+    if missing:
+        text = f"Database {alias!r} lacks {', '.join(migration.name for migration, _ in missing)}."
+        return Finding("failure", "migrations", text, f"Run: manage.py migrate flu_django --database {alias}")
+    return Finding("ok", "migrations", f"Applied on database {alias!r}.")
+
+
+def _broker(url: str, settings: Settings) -> list[Finding]:
+    findings: list[Finding] = []
+    patience = _WAITS_PER_URL * settings.timeout
+    trial = in_background(lambda: findings.extend(_try_broker(url, dataclasses.replace(settings, broker_url=url))))
+    if not wait([trial], patience).done:
+        return [*findings, Finding("failure", "broker", f"No answer from {display_url(url)}.", _USUAL_FIX)]
+    trial.result()
+    return findings
+
+
+def _try_broker(url: str, settings: Settings) -> Iterator[Finding]:
+    subject = "broker"
+    try:
+        yield Finding("ok", subject, f"Logged in at {display_url(url)} ({inspection.greet(url, settings)}).")
+        if url.lower().startswith(("amqps", "rediss")) or settings.broker_options.get("ssl"):
+            yield Finding("ok", "TLS", "The connection is encrypted.")
+        subject = "exchange"
+        with Tap(url, settings, "flu-doctor") as tap:
+            yield Finding("ok", subject, f"{settings.exchange!r} is a topic exchange, and a queue can be bound to it.")
+            subject = "round trip"
+            yield Finding("ok", subject, _round_trip(url, tap, settings))
+    except FluError as error:
+        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error)), _USUAL_FIX)
+        yield Finding("failure", subject, str(error), fix)
+
+
+def _round_trip(url: str, tap: Tap, settings: Settings) -> str:
+    message = wire.encode("doctor", "manual", segment(settings.application_name), {}, {})
+    message.queue = tap.queue  # Past the exchange, so that no other queue can take it.
+    publisher, started = Publisher(settings), time.monotonic()
+    outcomes = publisher.publish([message])
+    if outcomes.outage:
+        raise outcomes.outage
+    publisher.close()
+    for refusal in outcomes.refused.values():
+        raise refusal
+    while (sighting := tap.receive(settings.timeout)) is None or sighting.body != message.body:
+        if time.monotonic() > started + 2 * settings.timeout:
+            raise OutageError("The broker took an event, but did not deliver it.")
+    sent = "confirmed" if is_amqp(url) else "sent (this transport has no confirms)"
+    return f"An event was {sent} and received in {1000 * (time.monotonic() - started):.0f} ms."
+
+
+def _routing(url: str, settings: Settings) -> Finding:
+    try:
+        bound = inspection.bound_patterns(url, settings)
+    except OutageError:
+        bound = None
+    ours = [pattern for queue in subscriptions.registry for pattern in subscriptions.patterns(queue)]
+    if not (unheard := ", ".join(_unheard(ours if bound is None else bound, settings))):
+        return Finding("ok", "routing", "Each tracked model has a queue that wants its events.")
+    if bound is not None:
+        fix = "The broker drops them. Subscribe to them and run `flu declare`, or stop tracking these models."
+        return Finding("warning", "routing", f"No queue takes the events of: {unheard}.", fix)
+    fix = "AMQP cannot list other applications' queues. See `rabbitmqctl list_bindings`, or set FLU['MANDATORY']."
+    return Finding("note", "routing", f"No handler of this project wants the events of: {unheard}.", fix)
+
+
+def _unheard(patterns: list[str], settings: Settings) -> Iterator[str]:
+    for model in apps.get_models():
+        if (entity := entity_of(model)) and not callable(emitter := entity.options.emitter):
+            start = ["new", segment(emitter or settings.application_name), ENTITY_CHANGE]
+            keys = [[*start, f"{action} {entity.name}"] for action in ACTIONS]
+            if not any(topic_matches(pattern.split("."), key) for pattern in patterns for key in keys):
+                yield model._meta.label
+
+
+def _workers() -> Iterator[Finding]:
+    concerns = find_concerns(status := read_status(None), Thresholds())
+    for concern in concerns:
+        yield Finding("failure" if concern.code == "no_relay" else "warning", "status", concern.text, concern.advice)
+    for backlog in status.outboxes:
+        if status.living("relay", backlog.database):
+            yield Finding("ok", "outbox", f"A relay serves database {backlog.database!r}.")

@@ -1,0 +1,60 @@
+"""The state of the whole system, as the overview, `flu status` and Prometheus show it."""
+
+from dataclasses import dataclass, field
+
+from django.db import Error
+from django.db.models import Count
+
+from flu_django.conf import get_settings
+from flu_django.consumers.lag import QueueStatus, list_queues
+from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog
+from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
+from flu_django.operations.brokers import BrokerStatus, ask_brokers
+from flu_django.operations.failures import all_rows
+from flu_django.workers.databases import first_line
+from flu_django.workers.registry import WorkerStatus, list_workers
+
+PENDING_IS_UNKNOWN = (
+    "Under direct delivery, events that await the broker are in each process's memory, and cannot be counted from "
+    "here. Each process logs an outage, and exports flu_pending_events."
+)
+
+
+@dataclass
+class Status:
+    enabled: bool
+    delivery: str
+    workers: list[WorkerStatus]
+    queues: list[QueueStatus]
+    # By reason.
+    abandoned: dict[str, int]
+    parked: dict[str, int]
+    brokers: list[BrokerStatus] = field(default_factory=list)
+    # Under direct delivery, only those in which events were left.
+    outboxes: list[Backlog] = field(default_factory=list)
+    # Why a database's outbox could not be read.
+    unreadable: dict[str, str] = field(default_factory=dict)
+
+    def living(self, role: str, name: str) -> list[WorkerStatus]:
+        return [each for each in self.workers if each.role == role and name in each.serves and each.state != "dead"]
+
+
+def read_status(broker_patience: float | None) -> Status:
+    """Given no patience, it asks no broker. Raises if the package's own tables cannot be read."""
+    settings, workers = get_settings(), list_workers()
+    failures = _by_reason(AbandonedEvent), _by_reason(ParkedEvent)
+    status = Status(settings.enabled, settings.delivery, workers, list_queues(workers), *failures)
+    for alias in outbox_databases():
+        try:
+            if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):
+                status.outboxes.append(backlog)
+        except Error as error:
+            if settings.delivery == "outbox":
+                status.unreadable[alias] = first_line(error)
+    if settings.enabled and broker_patience:
+        status.brokers = ask_brokers(broker_patience)
+    return status
+
+
+def _by_reason(model: type[FailedEvent]) -> dict[str, int]:
+    return dict(all_rows(model).values_list("reason").annotate(count=Count("*")).order_by("-count", "reason"))

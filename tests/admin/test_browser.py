@@ -1,0 +1,141 @@
+"""The admin in headless Chromium. Set FLU_TEST_SCREENSHOTS to a folder to keep pictures of the pages."""
+
+import os
+import shutil
+from datetime import timedelta
+
+import pytest
+from django.contrib.auth.models import User
+from django.db import connections
+from django.db.models import F
+from django.utils import timezone
+from playwright.sync_api import expect, sync_playwright
+
+from flu_django.consumers import pausing
+from flu_django.models import AbandonedEvent, OutboxEvent
+from flu_django.workers.registry import list_workers
+from tests.app.models import Book
+from tests.operations import rows
+from tests.support import servers
+from tests.support.waiting import wait_until
+
+_OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
+
+
+@pytest.fixture
+def open_admin(database, processes, monkeypatch):
+    """Serves the site with the settings of the moment, and gives a page that is logged in."""
+    chromium = shutil.which("chromium") or servers.unavailable("chromium is not installed")
+    User.objects.create_superuser("operator", password="operator")
+    monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs an event loop on this thread.
+    site, requested = f"http://127.0.0.1:{servers.free_port()}", []
+
+    def open_admin(path):
+        server = processes.manage("runserver", "--noreload", "--insecure", site.removeprefix("http://"))
+        server.wait_for_output("Quit the server")
+        page = browser.new_page(base_url=site, viewport={"width": 1360, "height": 800})
+        page.on("request", lambda request: requested.append(request.url))
+        page.on("pageerror", lambda error: requested.append(str(error)))
+        page.goto(f"/admin/flu_django/{path}")
+        page.fill("[name=username]", "operator")
+        page.fill("[name=password]", "operator")
+        page.click("[type=submit]")
+        page.server = server
+        return page
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
+        expect.set_options(timeout=30_000)
+        yield open_admin
+        browser.close()
+        connections.close_all()
+    assert all(url.startswith(site) for url in requested), requested
+
+
+def photograph(page, name):
+    colours = set()
+    for scheme in ("dark", "light"):
+        page.emulate_media(color_scheme=scheme)
+        colours.add(page.evaluate("getComputedStyle(document.querySelector('#content h1')).color"))
+        if folder := os.environ.get("FLU_TEST_SCREENSHOTS"):
+            page.screenshot(path=f"{folder}/{name}-{scheme}.png", full_page=True)
+    assert len(colours) == 2
+
+
+def abandon_a_days_events():
+    outage = "More than MAX_PENDING_EVENTS (1000) events waited out an outage."
+    nack = "The broker nacked the event: a queue is full, or has failed."
+    for number, hours in enumerate([19, 7, 7, 6, 6, 6, 6, 5, 0]):
+        data = {"entityId": number, "actionName": "update", "changes": {"status": ["placed", "invoiced"]}}
+        reason, error = ("overflow", outage) if 0 < hours < 10 else ("refused", nack)
+        at = timezone.now() - timedelta(hours=hours)
+        rows.abandoned("update order", data, f"order:{number + 1040}", "entity_change", reason, error, abandoned_at=at)
+
+
+def test_abandoned_event_is_found_read_and_retried(rabbit, open_admin):
+    abandon_a_days_events()
+    page = open_admin("abandonedevent/")
+    expect(page.locator("#result_list tbody tr")).to_have_count(9)
+    photograph(page, "abandoned")
+    page.fill("#searchbar", "order:1048")
+    page.press("#searchbar", "Enter")
+    expect(page.locator("#result_list tbody tr")).to_have_count(1)
+    page.click("#result_list tbody a")
+    expect(page.locator(".flu-changes ins")).to_have_text('"invoiced"')
+    photograph(page, "event")
+    page.click("[value=Retry]")
+    expect(page.locator(".messagelist")).to_contain_text("Retried 1 abandoned event")
+    assert (rabbit.one().key, AbandonedEvent.objects.count()) == ("order:1048", 8)
+
+
+def test_markup_in_an_event_stays_text(rabbit, open_admin):
+    data = {"changes": {rows.MARKUP: [rows.MARKUP, None]}}
+    rows.abandoned(rows.MARKUP, data, rows.MARKUP, "entity_change", error=rows.MARKUP)
+    rows.parked(rows.MARKUP, error=rows.MARKUP, handler=rows.MARKUP, body=rows.MARKUP.encode())
+    pausing.pause(rows.MARKUP)
+    page = open_admin("overview/")
+    for path in ("overview", "abandonedevent", "parkedevent"):
+        page.goto(f"/admin/flu_django/{path}/")
+        for step in range(1 if path == "overview" else 2):
+            if step:
+                page.click("#result_list tbody a")
+            expect(page.locator("#content")).to_contain_text("<img src=x")
+            assert (page.locator("img[src=x]").count(), page.title() == "ran") == (0, False)
+
+
+def test_overview_follows_the_system_from_health_into_an_outage_and_pauses_a_queue(
+    rabbit, proxy, configure, processes, open_admin
+):
+    queue = rabbit.name("billing")
+    configure(DELIVERY="outbox")
+    processes.manage("flu", "relay", "--priority", "1")
+    processes.manage("flu", "relay")
+    processes.script(f"""
+        from django.core.management import call_command
+        flu.subscribe({queue!r}, id="bill")(lambda event: None)
+        call_command("flu", "consume")
+    """)
+    wait_until(lambda: sorted(worker.state for worker in list_workers()) == ["active", "active", "standby"])
+    page = open_admin("overview/")
+    expect(page.locator(".flu-fine")).to_be_visible()
+    photograph(page, "healthy")
+
+    page.click("button[name=queue]")
+    expect(page.locator(".flu-paused")).to_be_visible()
+    assert list(pausing.paused_queues()) == [queue]
+    wait_until(lambda: rabbit.channel.queue_declare(queue, passive=True).consumer_count == 0)
+    abandon_a_days_events()
+    rows.parked(queue)
+    Book.objects.bulk_create(Book() for _ in range(40))
+    expect(page.locator("tr", has=page.locator(".flu-paused"))).to_contain_text("40")  # With no reload.
+    photograph(page, "backlog")
+
+    proxy.refuse()
+    Book.objects.bulk_create(Book() for _ in range(1200))
+    OutboxEvent.objects.update(created_at=F("created_at") - timedelta(minutes=4))
+    expect(page.locator("#flu-status")).to_contain_text("holds 1,200 events, the oldest for 4 min")
+    expect(page.locator(".flu-down")).to_be_visible()
+    photograph(page, "outage")
+
+    page.server.kill()
+    expect(page.locator("#flu-stale")).to_be_visible()

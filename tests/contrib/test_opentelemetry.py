@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("database")
+
+TRACING = """
+        import json
+        from django.core.management import call_command
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider, export
+
+        def as_line(span):
+            parent = span.parent and span.parent.span_id
+            return f"span {json.dumps([span.name, span.context.trace_id, span.context.span_id, parent])}\\n"
+
+        provider = TracerProvider()
+        provider.add_span_processor(export.SimpleSpanProcessor(export.ConsoleSpanExporter(formatter=as_line)))
+        trace.set_tracer_provider(provider)
+"""
+
+
+def spans(output):
+    lines = [json.loads(line.removeprefix("span ")) for line in output.splitlines() if line.startswith("span ")]
+    return {name.split()[0]: rest for name, *rest in lines}
+
+
+@pytest.mark.parametrize("delivery", ["direct", "outbox"])
+def test_one_trace_spans_request_publication_and_handler(rabbit, configure, processes, delivery):
+    configure(DELIVERY=delivery)
+    consumer = processes.script(f"""{TRACING}
+        flu.subscribe({rabbit.name("work")!r}, id="work")(lambda event: None)
+        call_command("flu", "consume")
+    """)
+    consumer.wait_for_output("Serving queue")
+    output = processes.script(f"""{TRACING}
+        with trace.get_tracer("test").start_as_current_span("request"):
+            flu.publish("traced", {{}})
+        call_command("flu", "relay", "--once")
+    """).finish()
+    consumer.wait_for_output("span ")
+    seen = spans(output + consumer.output)
+    trace_id, request_id, _ = seen["request"]
+    assert [(seen[name][0], seen[name][2]) for name in ("send", "process")] == [(trace_id, request_id)] * 2
+
+
+def test_absent_extras_cost_nothing(processes):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(["opentelemetry", "prometheus_client"]))
+import django; django.setup()
+from flu_django import signals
+from flu_django.events import wire
+print(wire.meta_contributors, signals.batch_published.receivers, signals.handler_running.receivers)
+"""
+    assert processes.python("-c", code).finish() == "[] [] []\n"
