@@ -130,6 +130,4 @@ def measure(quick: bool) -> dict[str, str]:
             if (case, delivery) == (update, "direct"):
                 held = (large - small) * 2**20 / (9 * size)
     table = harness.table(["Work", "Sizes", "Seconds", "Ratio", "Memory added, MB"], rows)
-    return {
-        "growth": f"{table}\n\nUnder direct delivery, each event of that update holds {held:,.0f} bytes until the commit."
-    }
+    return {"growth": f"{table}\n\nUnder direct delivery, that update holds {held:,.0f} bytes for each event."}

@@ -8,6 +8,7 @@ from django.db import connections
 from flu_django.capture import saves
 from flu_django.consumers import subscriptions
 from flu_django.models.workers import LeaseRecord
+from flu_django.operations import status
 from tests.support import servers
 from tests.support.brokers import Broker
 from tests.support.databases import ALIASES, KINDS, Databases, Router
@@ -36,23 +37,23 @@ def django_db_setup(databases, django_db_blocker):
 
 
 @pytest.fixture
-def use_database(databases, django_db_blocker):
+def use_database(databases, django_db_blocker, monkeypatch):
     """Opens a database of a kind, in autocommit, and routes every model to it. Returns its connection."""
     used = set()
+    monkeypatch.setattr(status, "outbox_databases", lambda: [Router.alias])  # The others may not exist yet.
 
     def use(kind):
         if kind in servers.URLS:
             servers.require(kind)
         alias = ALIASES.get(kind, kind)
-        Router.opened = None
         databases.make(alias)
         used.add(alias)
-        Router.alias, Router.opened = alias, used
+        Router.alias = alias
         return connections[alias]
 
     with django_db_blocker.unblock():
         yield use
-        Router.alias, Router.opened = "default", None
+        Router.alias = "default"
         for alias in used:
             databases.empty(alias)
 

@@ -1,7 +1,7 @@
 import itertools
 
 import pytest
-from django.db import transaction
+from django.db import connections, transaction
 
 import flu_django as flu
 from flu_django.broker.queues import open_queue
@@ -9,6 +9,7 @@ from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
 from tests.app.models import Effect
 from tests.consumers import handlers
+from tests.support.databases import Router
 from tests.support.waiting import wait_until
 
 
@@ -42,6 +43,7 @@ class Consumers:
         lines = ["from tests.consumers import handlers", *self._subscriptions]
         lines += ["from django.core.management import execute_from_command_line as run"]
         lines += [f"run(['manage.py', 'flu', 'consume', *{arguments!r}])"]
+        options.setdefault("DATABASES", {"default": {**connections[Router.alias].settings_dict, "CONN_MAX_AGE": None}})
         return self._processes.script("\n".join(lines), env={"HANDLER_FOLDER": str(self._folder)}, **options)
 
     def send(self, count=1, key=None, name="work", **data):

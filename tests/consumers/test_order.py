@@ -55,7 +55,7 @@ def test_retries_on_an_unordered_queue_hold_up_nothing_even_past_the_prefetch(co
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
 def test_order_holds_through_hand_overs_by_priority(consumers, queue_type):
     consumers.queue(type=queue_type, concurrency=3)
-    consumers.send(1500, key=five_keys, work=0.005)
+    consumers.send(1500, key=five_keys, work=0.03)
     low = consumers.start()
     consumers.handled(10)
     high = consumers.start("--priority", "5")

@@ -81,7 +81,7 @@ def test_links_cut_again_and_again_lose_nothing_and_keep_order(proxy, rabbit):
         for start in range(0, 2000, 100):
             with transaction.atomic():
                 count(range(start, start + 100))
-            flu.flush(0.002)
+            wait_until(lambda start=start: len(rabbit.arrived()) > start - 100)
             proxy.cut()
         assert flu.flush(60) == 0
     assert numbers(rabbit.take()) == list(range(2000))

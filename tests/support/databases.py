@@ -13,16 +13,11 @@ class Router:
     """Sends every model to the database that the running test is for."""
 
     alias = "default"
-    opened = None
 
     def db_for_read(self, model, instance=None, **hints):
         return (instance is not None and instance._state.db) or Router.alias
 
     db_for_write = db_for_read
-
-    def allow_migrate(self, alias, app_label, model_name=None, **hints):
-        # The package looks into every database that may have an outbox, and those of other tests may not exist yet.
-        return None if model_name != "outboxevent" or Router.opened is None else alias in Router.opened
 
 
 class Databases:

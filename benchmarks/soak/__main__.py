@@ -1,0 +1,31 @@
+import argparse
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import harness
+from benchmarks.soak import faults, sabotage
+from benchmarks.soak.run import soak
+from benchmarks.soak.stage import Stage
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description="Exits 1 if a promise was broken.")
+parser.add_argument("--delivery", choices=["outbox", "direct"], action="append", help="Default: both, in turn.")
+parser.add_argument("--events", type=int, default=100_000, help="At least this many are committed.")
+parser.add_argument("--faults", type=int, default=50)
+parser.add_argument("--seed", type=int, default=1)
+parser.add_argument(
+    "--sabotage", choices=sabotage.KINDS, default="", help="Break the product, to see the checker fail."
+)
+parser.add_argument("--logs", type=Path, help="Keep the processes' logs in this new folder.")
+options = parser.parse_args()
+
+with contextlib.ExitStack() as stack:
+    folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
+    stage, sound = Stage(stack, folder.resolve(), nodes=3), True
+    for delivery in options.delivery or ["outbox", "direct"]:
+        verdict = soak(stage, delivery, options.events, faults.ALL, options.faults, options.seed, options.sabotage)
+        print(harness.table([f"RabbitMQ {stage.version}, {delivery}", ""], list(dataclasses.asdict(verdict).items())))
+        sound = sound and verdict.is_sound(delivery)
+sys.exit(not sound)

@@ -1,0 +1,101 @@
+"""What can go wrong. Each fault lasts a few seconds, and mends itself."""
+
+import signal
+import time
+from random import Random
+
+from benchmarks.soak.stage import Stage
+
+# Longer than a lease lasts.
+_PAST_A_LEASE = 12
+
+
+def _working(stage: Stage, chance: Random, role: str) -> str:
+    """The process of this role that holds the lease, else any."""
+    pid = stage.query(
+        "SELECT pid FROM flu_django_workerrecord JOIN flu_django_leaserecord ON holder = id "
+        f"WHERE role LIKE '{role}%' AND expires_at > now()"
+    )
+    anyone = chance.choice(stage.named(role))
+    return next((name for name in stage.named(role) if stage.running[name][0].pid == pid), anyone)
+
+
+def _worker(stage: Stage, chance: Random) -> str:
+    return _working(stage, chance, chance.choice([role for role in ("relay", "consume") if stage.named(role)]))
+
+
+def kill_writer(stage: Stage, chance: Random) -> None:
+    stage.start(*stage.end(chance.choice(stage.named("write")), signal.SIGKILL))
+
+
+def kill_relay(stage: Stage, chance: Random) -> None:
+    stage.start(*stage.end(_working(stage, chance, "relay"), signal.SIGKILL))
+
+
+def kill_consumer(stage: Stage, chance: Random) -> None:
+    stage.start(*stage.end(_working(stage, chance, "consume"), signal.SIGKILL))
+
+
+def redeploy_worker(stage: Stage, chance: Random) -> None:
+    stage.start(*stage.end(_worker(stage, chance), signal.SIGTERM))
+
+
+def freeze_worker(stage: Stage, chance: Random) -> None:
+    stage.send_signal(name := _worker(stage, chance), signal.SIGSTOP)
+    time.sleep(_PAST_A_LEASE)
+    stage.send_signal(name, signal.SIGCONT)
+
+
+def cut_links(stage: Stage, chance: Random) -> None:
+    for link in (*stage.links, stage.database_link):
+        link.cut()
+        time.sleep(chance.uniform(0, 0.5))
+
+
+def hang_broker_links(stage: Stage, chance: Random) -> None:
+    links = chance.sample(stage.links, chance.randint(1, len(stage.links)))
+    for link in links:
+        link.hang()
+    time.sleep(chance.uniform(3, 7))
+    for link in links:
+        link.heal()
+
+
+def hang_database_link(stage: Stage, chance: Random) -> None:
+    stage.database_link.hang()
+    time.sleep(chance.uniform(2, _PAST_A_LEASE))
+    stage.database_link.heal()
+
+
+def crash_postgresql(stage: Stage, chance: Random) -> None:
+    stage.postgresql.crash()
+    time.sleep(chance.uniform(0, 2))
+    stage.postgresql.start()
+
+
+def raise_memory_alarm(stage: Stage, chance: Random) -> None:
+    node = chance.choice(stage.nodes)
+    node.control("set_vm_memory_high_watermark", "0.0001")
+    time.sleep(chance.uniform(2, 5))
+    node.control("set_vm_memory_high_watermark", "0.4")
+
+
+def kill_node(stage: Stage, chance: Random) -> None:
+    (node := chance.choice(stage.nodes)).kill()
+    time.sleep(chance.uniform(2, 5))
+    node.start()
+
+
+ALL = [
+    kill_writer,
+    kill_relay,
+    kill_consumer,
+    crash_postgresql,
+    cut_links,
+    hang_broker_links,
+    raise_memory_alarm,
+    kill_node,
+    redeploy_worker,
+    freeze_worker,
+    hang_database_link,
+]

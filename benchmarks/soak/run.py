@@ -1,0 +1,54 @@
+"""One run on a stage: start the processes, strike, let things settle, and check."""
+
+import itertools
+import random
+import signal
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from benchmarks.harness import wait_for
+from benchmarks.soak.checker import Verdict, check
+from benchmarks.soak.faults import kill_relay
+from benchmarks.soak.stage import Stage
+
+Fault = Callable[[Stage, random.Random], None]
+
+_WRITERS, _EVENTS_A_SECOND = 3, 450
+
+
+def soak(
+    stage: Stage, delivery: str, events: int, kinds: Sequence[Fault], faults: int, seed: int = 1, sabotage: str = ""
+) -> Verdict:
+    chance = random.Random(seed)
+    stage.reset(delivery, sabotage)
+    for priority in ("0", "1"):
+        stage.start("consume", "--priority", priority)
+        if delivery == "outbox":
+            stage.start("relay", "--priority", priority)
+    for _ in range(_WRITERS):
+        stage.start("write", str(_EVENTS_A_SECOND / _WRITERS))
+
+    def count(kind: str) -> int:
+        stage.require_all_alive()
+        return stage.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
+
+    kinds = [kind for kind in kinds if delivery == "outbox" or kind is not kill_relay]
+    wait_for(lambda: count("handled"), step=0.2)
+    for number, fault in enumerate(itertools.islice(_shuffled(kinds, chance), faults), 1):
+        print(f"{number}/{faults} {fault.__name__}: {count('committed'):,} committed, {count('handled'):,} handled")
+        fault(stage, chance)
+        time.sleep(chance.uniform(0.5, 3))
+        if number % 3 == 0:  # Faults overlap with recoveries, but must not keep the handlers from ever working.
+            wait_for(lambda before=count("handled"): count("handled") > before, step=0.2)  # noqa: B008
+    wait_for(lambda: count("committed") >= events, timeout=3600, step=0.5)
+    for name in stage.named("write"):
+        stage.end(name, signal.SIGTERM)
+    wait_for(stage.work_is_done)
+    stage.kill_all()
+    return check(stage.postgresql.dsn, stage.delivered(), delivery, stage.killed)
+
+
+def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:
+    """Every kind comes once before any comes again."""
+    while kinds:
+        yield from chance.sample(kinds, len(kinds))

@@ -1,0 +1,7 @@
+import json
+import os
+
+SECRET_KEY = "only-for-the-soak"
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+INSTALLED_APPS = ["flu_django", "benchmarks.soak.app"]
+DATABASES, FLU = json.loads(os.environ["FLU_SOAK_SETTINGS"])

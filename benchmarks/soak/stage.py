@@ -1,0 +1,135 @@
+"""The soak's servers and processes. All of them are its own, and listen on loopback."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import kombu
+import psycopg
+
+from benchmarks.harness import ROOT, wait_for
+from tests.support.private_postgresql import private_postgresql
+from tests.support.private_rabbitmq import PrivateRabbitMQ
+from tests.support.proxy import Proxy
+
+_AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
+
+
+class Stage:
+    def __init__(self, stack: contextlib.ExitStack, folder: Path, nodes: int) -> None:
+        self._folder = folder
+        self.postgresql = stack.enter_context(private_postgresql())
+        cluster = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq"))
+        self.nodes = [cluster.node().start(wait=False) for _ in range(nodes)]
+        for node in self.nodes:
+            wait_for(node.is_up, step=0.5)
+        for node in self.nodes[1:]:
+            for command in (["stop_app"], ["reset"], ["join_cluster", self.nodes[0].name], ["start_app"]):
+                node.control(*command)
+        self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
+        self.database_link = Proxy(f"postgresql://127.0.0.1:{self.postgresql.port}")
+        stack.callback(self.database_link.close)
+        # By name: the process, and its role with its arguments.
+        self.running: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}
+        self.killed: set[str] = set()
+        self._started = 0
+        stack.callback(self.kill_all)
+
+    def reset(self, delivery: str, sabotage: str) -> None:
+        """Empty tables and queues, for a run."""
+        self.query("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        self.killed.clear()
+        self._delivery, self._sabotage = delivery, sabotage
+        with kombu.Connection(self.nodes[0].url) as broker:
+            self.version = broker.connection.server_properties["version"]
+            for queue in ("work", _AUDIT.name):
+                broker.default_channel.queue_delete(queue)
+            _AUDIT(broker.default_channel).declare()
+        self.finish(self.start("set-up"))
+
+    def start(self, *role: str) -> str:
+        self._started += 1
+        name, first = f"{role[0]}-{self._started}", self._started % len(self.links)
+        database = {**self.postgresql.settings, "PORT": self.database_link.port, "CONN_MAX_AGE": None}
+        flu = {
+            "APPLICATION_NAME": "soak",
+            "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
+            "DELIVERY": self._delivery,
+            "QUEUES": {"work": {"concurrency": 2}},
+        }
+        environment = {
+            **os.environ,
+            "DJANGO_SETTINGS_MODULE": "benchmarks.soak.settings",
+            "FLU_SOAK_SETTINGS": json.dumps([{"default": database}, flu]),
+            "FLU_SOAK_SABOTAGE": self._sabotage,
+        }
+        command = [sys.executable, "-m", "benchmarks.soak.roles", name, *role]
+        with self._log(name).open("wb") as log:
+            process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
+        self.running[name] = process, list(role)
+        return name
+
+    def named(self, role: str) -> list[str]:
+        return [name for name, (_, given) in self.running.items() if given[0] == role]
+
+    def send_signal(self, name: str, number: signal.Signals) -> None:
+        self.running[name][0].send_signal(number)
+
+    def end(self, name: str, number: signal.Signals) -> list[str]:
+        """Returns its role, for a successor."""
+        self.require_all_alive()
+        wait_for(lambda: self._log(name).stat().st_size or number == signal.SIGKILL)  # It handles signals by then.
+        process, role = self.running.pop(name)
+        process.send_signal(number)
+        process.wait(120)
+        if number == signal.SIGKILL:
+            self.killed.add(name)
+        return role
+
+    def finish(self, name: str) -> None:
+        assert self.running.pop(name)[0].wait(120) == 0, self._log(name).read_text()
+
+    def kill_all(self) -> None:
+        while self.running:
+            process, _ = self.running.popitem()[1]
+            process.kill()
+            process.wait()
+
+    def require_all_alive(self) -> None:
+        for name, (process, _) in self.running.items():
+            assert process.poll() is None, f"{name} ended by itself:\n{self._log(name).read_text()[-3000:]}"
+
+    def query(self, sql: str) -> Any:
+        with psycopg.connect(self.postgresql.dsn, autocommit=True) as database:
+            cursor = database.execute(sql)
+            return (cursor.fetchone() or [None])[0] if cursor.description else None
+
+    def work_is_done(self) -> bool:
+        """The outbox and the handlers' queue are empty, and the handlers have been idle for a while."""
+        self.require_all_alive()
+        before = self.query("SELECT max(id) FROM app_entry")
+        time.sleep(2)
+        if self.query("SELECT count(*) FROM flu_django_outboxevent"):
+            return False
+        depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
+        return depths[depths.index("work") + 1] == "0" and before == self.query("SELECT max(id) FROM app_entry")
+
+    def delivered(self) -> list[bytes]:
+        """All that the exchange has passed on, in its order, from a queue that nobody else reads."""
+        bodies: list[bytes] = []
+        with kombu.Connection(self.nodes[0].url) as broker:
+            queue = _AUDIT(channel := broker.channel())
+            count = queue.queue_declare(passive=True).message_count
+            with kombu.Consumer(channel, [queue], no_ack=True, on_message=lambda each: bodies.append(each.body)):
+                while len(bodies) < count:
+                    broker.drain_events(timeout=60)
+        return bodies
+
+    def _log(self, name: str) -> Path:
+        return self._folder / f"{name}.log"
