@@ -10,10 +10,10 @@ import django
 from django.apps import apps
 from django.conf import settings
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.db import connection, models, transaction
 
 
-def items() -> django.db.models.Manager:
+def items() -> models.Manager:
     return apps.get_model("app.Item").objects
 
 

@@ -44,13 +44,16 @@ class Column:
         self.automatic = bool(getattr(selected.field, "auto_now", False))
         self._to_python = selected.to_python
         self._simplify = simplifier(selected.field)
+        self._is_raw = not (selected.converters or self._simplify)
 
     def plain(self, row: Row, connection: BaseDatabaseWrapper) -> Any:
+        if self._is_raw:
+            return row[self.index]
         value = self._to_python(row[self.index], connection)
         return self._simplify(value) if self._simplify and value is not None else value
 
     def shown(self, row: Row, connection: BaseDatabaseWrapper) -> Any:
-        if (value := self.plain(row, connection)) is None:
+        if (value := row[self.index] if self._is_raw else self.plain(row, connection)) is None:
             return None
         return FILTERED if self.masked else to_json(value)
 
@@ -192,8 +195,9 @@ class Entity:
         return held if isinstance(held, self.model) else reader.instance(self.model, row, connection)
 
     def _key(self, values: Sequence[Any]) -> str:
-        parts = [part if isinstance(part := to_json(value), str) else orjson.dumps(part).decode() for value in values]
-        text = ",".join(parts)
+        text = ",".join(
+            [part if type(part := to_json(each)) is str else orjson.dumps(part).decode() for each in values]
+        )
         if self._hides_key:
             text = salted_hmac("flu_django.key", text, algorithm="sha256").hexdigest()[:32]
         return f"{self.root_name}:{text}"

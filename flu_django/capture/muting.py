@@ -12,6 +12,10 @@ from flu_django.exceptions import ConfigurationError
 _muted: ContextVar[tuple[type, ...]] = ContextVar("flu_muted", default=())
 
 
+def mutes_anything() -> bool:
+    return bool(_muted.get())
+
+
 def is_muted(*models: type) -> bool:
     """Whether everything is muted, or any of these models."""
     return bool(classes := _muted.get()) and any(issubclass(model, classes) for model in (object, *models))

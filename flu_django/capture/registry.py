@@ -11,7 +11,7 @@ from flu_django import conf
 from flu_django.capture.draft import Emitter
 from flu_django.capture.entities import Entity, root_of
 from flu_django.capture.links import Links
-from flu_django.capture.muting import is_muted
+from flu_django.capture.muting import is_muted, mutes_anything
 from flu_django.capture.options import MetadataFunction, TrackOptions, find_problems
 from flu_django.events.names import segment, snake_case
 from flu_django.exceptions import ConfigurationError, InvalidEventError
@@ -98,7 +98,7 @@ def key_of(instance: Model) -> str:
 
 def watchers_of(model: type[Model]) -> tuple[Watcher, ...]:
     """Who must hear of a write to this model now. For an untracked model this is one look-up."""
-    if not (watchers := _all_watchers(model)):
+    if not (watchers := _all_watchers(model)) or not mutes_anything():
         return watchers
     return tuple([watcher for watcher in watchers if not is_muted(model, watcher.subject)])
 

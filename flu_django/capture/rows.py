@@ -72,10 +72,10 @@ class Selected:
         self.field = field
         self.sql: str = column.select_format(compiler, *compiler.compile(column))[0]
         self._column = column
-        self._converters = connection.ops.get_db_converters(column) + column.get_db_converters(connection)
+        self.converters = connection.ops.get_db_converters(column) + column.get_db_converters(connection)
 
     def to_python(self, value: Any, connection: BaseDatabaseWrapper) -> Any:
-        for convert in self._converters:
+        for convert in self.converters:
             value = convert(value, self._column, connection)
         return value
 

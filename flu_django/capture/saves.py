@@ -33,18 +33,19 @@ def save_parents(original: Callable[..., Any], instance: Any, *args: Any, **kwar
     """A multi-table save writes its parents first, in a transaction, so its before-values are read here."""
     if args and args[0]._meta.parents:  # Django's call for the model itself; those for its parents use keywords.
         _, using, update_fields, *_ = args
-        if watchers := _watchers(instance, update_fields):
+        if watchers := _noticing(watchers_of(type(instance)), update_fields):
             watch = instance._state.flu_watch = Watch(type(instance), watchers, connections[using])
             watch.lock(_keys(instance))
     return original(instance, *args, **kwargs)
 
 
 def save_table(original: Callable[..., bool], instance: Any, *args: Any, **kwargs: Any) -> bool:
-    if not args or not watchers_of(type(instance)):  # A parent's table is saved by keyword.
+    watchers: Sequence[Watcher]
+    if not args or not (watchers := watchers_of(type(instance))):  # A parent's table is saved by keyword.
         return original(instance, *args, **kwargs)
     raw, model, force_insert, force_update, using, update_fields = args
     watch: Watch | None = vars(instance._state).pop("flu_watch", None)
-    if raw or not (watchers := _watchers(instance, update_fields)):
+    if raw or not (watchers := _noticing(watchers, update_fields)):
         return original(instance, *args)
     connection = connections[using]
     rides = (
@@ -78,7 +79,7 @@ def do_insert(original: Callable[..., Any], instance: Any, *args: Any, **kwargs:
     if (ride := vars(instance._state).get("flu_ride")) is None:
         return original(instance, *args, **kwargs)
     _, _, fields, wanted, _ = args
-    statements = returning.compile_insert(ride.connection, ride.reader.model, [instance], fields)
+    statements = returning.compile_save(ride.connection, ride.reader, instance, fields)
     results = returning.run_insert(ride.connection, statements, ride.reader.columns_sql, wanted)
     ride.after = {ride.reader.identity(row): row for row, _ in results}
     return [returned for _, returned in results]
@@ -111,8 +112,7 @@ def _can_ride(model: Any, watched: type[Model]) -> bool:
     )
 
 
-def _watchers(instance: Model, update_fields: frozenset[str] | None) -> Sequence[Watcher]:
-    watchers = watchers_of(type(instance))
+def _noticing(watchers: Sequence[Watcher], update_fields: frozenset[str] | None) -> Sequence[Watcher]:
     return [watcher for watcher in watchers if watcher.notices(update_fields)] if update_fields else watchers
 
 

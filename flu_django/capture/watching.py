@@ -9,7 +9,7 @@ from django.db.models import Model
 
 from flu_django.capture.entities import InstanceFinder
 from flu_django.capture.registry import Watcher
-from flu_django.capture.rows import AnyField, Rows, chunks, pk_fields
+from flu_django.capture.rows import CHUNK_SIZE, AnyField, Rows, pk_fields
 from flu_django.delivery.dispatch import dispatch
 
 logger = logging.getLogger("flu_django")
@@ -37,8 +37,9 @@ class Watch:
 
     def report(self, after: Sequence[Rows], find: InstanceFinder | None = None) -> None:
         for watcher, before, rows in zip(self.watchers, self.before, after, strict=True):
-            for messages in chunks(watcher.report(self.connection, before, rows, find)):
-                dispatch(self.connection, messages)
+            messages = watcher.report(self.connection, before, rows, find)
+            for start in range(0, len(messages), CHUNK_SIZE):
+                dispatch(self.connection, messages[start : start + CHUNK_SIZE])
 
     def warn_of_lost_rows(self, count: int, write: str) -> None:
         logger.warning(

@@ -6,7 +6,7 @@ import enum
 import ipaddress
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import PurePath
 from typing import Any
@@ -41,6 +41,8 @@ def format_instant(instant: datetime.datetime) -> str:
 
 def to_json(value: object) -> Any:
     """A copy of `value` that orjson writes faithfully. Raises InvalidEventError, and quotes no value."""
+    if convert := _COMMON_SCALARS.get(type(value)):
+        return convert(value)
     return _Walk(verbatim=False).convert(value, 0)
 
 
@@ -62,10 +64,10 @@ class _Walk:
 
     def convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if kind is str:
-            return clean_text(value)
-        if value is None or kind is bool:
-            return value
+        if convert := _COMMON_SCALARS.get(kind):
+            return convert(value)
+        if value is None:
+            return None
         if kind is dict or isinstance(value, Mapping):
             self._enter(len(value), depth)
             return self._convert_mapping(value, depth + 1)
@@ -103,15 +105,33 @@ class _Walk:
         return converted if isinstance(converted, str) else orjson.dumps(converted).decode()
 
 
+def _convert_integer(value: int) -> Any:
+    # orjson refuses what does not fit 64 bits, although JSON sets no limit.
+    return value if -(2**63) <= value < 2**64 else orjson.Fragment(str(Decimal(value)))
+
+
+def _convert_decimal(value: Decimal) -> str | None:
+    if not value.is_finite():
+        return None
+    return format(value, "f") if abs(value.adjusted()) < 1000 else str(value)
+
+
+# By exact type, which spares most values a row of `isinstance` checks.
+_COMMON_SCALARS: dict[type, Callable[[Any], Any]] = {
+    str: clean_text,
+    bool: bool,
+    int: _convert_integer,
+    Decimal: _convert_decimal,
+    datetime.datetime: format_instant,
+}
+
+
 def _convert_scalar(value: object) -> Any:
     match value:
         case int():
-            # orjson refuses what does not fit 64 bits, although JSON sets no limit.
-            return int(value) if -(2**63) <= value < 2**64 else orjson.Fragment(str(Decimal(value)))
-        case Decimal() if value.is_finite():
-            return format(value, "f") if abs(value.adjusted()) < 1000 else str(value)
+            return _convert_integer(int(value))
         case Decimal():
-            return None
+            return _convert_decimal(value)
         case datetime.datetime():
             return format_instant(value)
         case float():
