@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RABBITMQ4 ?= $(CURDIR)/.cache/rabbitmq4
 
-.PHONY: demo serve test lint matrix
+.PHONY: demo serve test lint matrix bench faults
 
 demo: $(VENV)/.for-demo
 	$(BIN)/python manage.py demo
@@ -23,6 +24,18 @@ lint: $(VENV)/.for-tests
 matrix: $(BIN)/python
 	$(BIN)/python -m pip install --quiet tox tox-uv
 	$(BIN)/tox
+
+bench: $(VENV)/.for-tests
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# On the machine's RabbitMQ 3, and then on RabbitMQ 4.
+faults: $(VENV)/.for-tests | $(RABBITMQ4)
+	$(BIN)/python -m benchmarks.soak $(OPTIONS)
+	PATH="$(RABBITMQ4)/bin:$$PATH" FLU_TEST_RABBITMQ_SCRIPTS="$(RABBITMQ4)/lib/rabbitmq/sbin" \
+		$(BIN)/python -m benchmarks.soak $(OPTIONS)
+
+$(RABBITMQ4):
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'rabbitmq-server>=4'
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -5,6 +5,7 @@ import json
 import statistics
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from benchmarks import harness
@@ -13,6 +14,7 @@ from benchmarks.servers import BROKER_URL
 from benchmarks.writes import LABELS
 from tests.support.proxy import Proxy
 
+FAULTS = ("refuse", "hang")
 OUTAGE_SECONDS, SAVES = 10, 50
 # Long enough for django-celery-outbox, which by default rests 30 s after an outage and 120 s after a failed send.
 RECOVERY_SECONDS = 180
@@ -30,7 +32,7 @@ def row_of(body: bytes | str) -> tuple[int, int]:
 
 
 def relay_rate(contender: Contender) -> float:
-    count = 20_000 if contender.name == "flu outbox" else 2000
+    count = 10_000 if contender.name == "flu outbox" else 1000
     contender.ask("backlog", count)
     with contender.relay():
         rate = contender.sink.rate(count)
@@ -40,7 +42,7 @@ def relay_rate(contender: Contender) -> float:
 
 
 def two_relays(contender: Contender) -> str:
-    count, newest, late = 2000, {}, 0
+    count, newest, late = 1000, {}, 0
     with contender.relay(), contender.relay():
         time.sleep(5)  # Both have started.
         contender.ask("backlog", count)
@@ -89,7 +91,11 @@ def measure(quick: bool) -> dict[str, str]:
         [LABELS[name], f"{statistics.median(rate):,.0f}", harness.summary(harness.ratios(ours, rate), 1)]
         for name, rate in rates.items()
     ]
-    faults = [[LABELS[name], outage(name, "refuse"), outage(name, "hang"), orders.get(name, "")] for name in names]
+    with ThreadPoolExecutor(4) as pool:  # They mostly wait, and the slowest to recover go first.
+        trials = {(name, fault): pool.submit(outage, name, fault) for name in names[::-1] for fault in FAULTS}
+    faults = [
+        [LABELS[name], *(trials[name, fault].result() for fault in FAULTS), orders.get(name, "")] for name in names
+    ]
     return {
         "relays": harness.table(["Relay", "Events a second", "Our rate over it"], speeds),
         "faults": harness.table(["", "Broker refuses connections", "Link hangs", "Two relays"], faults),

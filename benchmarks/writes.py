@@ -21,7 +21,7 @@ LABELS = {
     "flu idle": "flu_django, a model that is not tracked",
 }
 JOBS = {"commits": "Single-row commits", "transactions": "200 creates in a transaction", "updates": "Updates"}
-WRITES, REQUESTS = 1000, 200
+WRITES, REQUESTS = 400, 60
 
 
 def settle(contender: Contender, writes: int) -> None:
@@ -73,7 +73,7 @@ def serve(contender: Contender, stack: ExitStack) -> int:
 
 
 def measure(quick: bool) -> dict[str, str]:
-    rounds = 5 if quick else 15
+    rounds = 5 if quick else 13
     names = [name for name in ("untracked", *LABELS) if not (quick and name in PEERS)]
     with contenders(*names) as running, ExitStack() as stack:
         times = {

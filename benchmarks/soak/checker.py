@@ -36,13 +36,13 @@ class Verdict:
 
 def change_in(body: bytes) -> Change:
     data = json.loads(body)["data"]
-    return data["entityId"], data["changes"]["version"][1], data["changes"]["token"][1]
+    return data["entityId"], data["changes"]["version"][1], data["changes"]["stamp"][1]
 
 
 def check(dsn: str, delivered: list[bytes], delivery: str, killed: Collection[str]) -> Verdict:
     with psycopg.connect(dsn) as database:
         entries = database.execute(
-            "SELECT kind, counter, version, token, process FROM app_entry ORDER BY id"
+            "SELECT kind, counter, version, stamp, process FROM app_entry ORDER BY id"
         ).fetchall()
         abandoned = {change_in(body) for (body,) in database.execute("SELECT body FROM flu_django_abandonedevent")}
         (parked,) = database.execute("SELECT count(*) FROM flu_django_parkedevent").fetchone()

@@ -51,13 +51,13 @@ def write(name: str, rate: float) -> None:
 def _change(counters: list[int], name: str, chance: random.Random) -> None:
     from benchmarks.soak.app.models import Counter, Entry
 
-    token, rows = uuid.uuid4().hex, Counter.objects.filter(pk__in=counters).order_by("pk")
+    stamp, rows = uuid.uuid4().hex, Counter.objects.filter(pk__in=counters).order_by("pk")
     if len(counters) == 1 and chance.random() < 0.5:
-        Counter(pk=counters[0], version=F("version") + 1, token=token).save(force_update=True)
+        Counter(pk=counters[0], version=F("version") + 1, stamp=stamp).save(force_update=True)
     else:
-        rows.update(version=F("version") + 1, token=token)
+        rows.update(version=F("version") + 1, stamp=stamp)
     Entry.objects.bulk_create(
-        Entry(kind="committed", counter=row.pk, version=row.version, token=token, process=name) for row in rows
+        Entry(kind="committed", counter=row.pk, version=row.version, stamp=stamp, process=name) for row in rows
     )
 
 

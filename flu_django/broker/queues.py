@@ -127,6 +127,9 @@ class _AmqpQueue(QueueLink):
     def __init__(self, url: str, settings: Settings, name: str) -> None:
         self._tags = map("flu-{}".format, itertools.count(1))
         self._tag = ""
+        self._arrived: list[Delivery] = []
+        # How many of the messages that wait for a retry came to earlier consumers.
+        self._excused = 0
         super().__init__(url, settings, name)
         self._selector.register(self._amqp.sock, selectors.EVENT_READ)
 
@@ -179,9 +182,7 @@ class _AmqpQueue(QueueLink):
         self._channel = self._amqp.channel()
         self._channel.auto_decode = False
         self._channel.basic_qos(0, self._options.prefetch, False)
-        self._arrived: list[Delivery] = []
-        self._unacked.clear()
-        self._excused = 0
+        self._arrived.clear()
 
     def _on_message(self, message: Any) -> None:
         info = message.delivery_info

@@ -54,7 +54,7 @@ class Export:
         self._after = after
 
     def count(self) -> int:
-        return self._remaining().count()
+        return int(self._remaining().count())
 
     def pages(self, size: int = PAGE_SIZE) -> Iterator[Page]:
         """Send page after page. Each is yielded once it is safe; trouble with the broker raises."""

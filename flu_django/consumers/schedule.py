@@ -26,7 +26,12 @@ class Schedule:
         self._running: set[Job] = set()
         self._last_handled: float | None = None
         self._open = self._ended = False
-        self._clear()
+        # Delivered and unfinished, oldest first.
+        self._held: dict[Job, None] = {}
+        self._lanes: dict[Hashable, deque[Job]] = {}
+        self._ready: deque[Job] = deque()
+        self._retries: list[tuple[float, int, Job]] = []
+        self._finished: list[Job] = []
 
     # The loop's side.
 
@@ -68,7 +73,7 @@ class Schedule:
         """The broker has taken everything back, so a job that is still running has nothing to ack."""
         with self._changed:
             self._open = False
-            self._clear()
+            self._held, self._lanes, self._ready, self._retries, self._finished = {}, {}, deque(), [], []
 
     @property
     def running(self) -> int:
@@ -106,10 +111,11 @@ class Schedule:
     def report(self, job: Job, retry_in: float | None) -> None:
         with self._changed:
             self._running.remove(job)
-            if job in self._held and retry_in is None:
-                self._finish(job)
-            elif job in self._held:
-                heapq.heappush(self._retries, (time.monotonic() + retry_in, next(self._tiebreak), job))
+            if job in self._held:
+                if retry_in is None:
+                    self._finish(job)
+                else:
+                    heapq.heappush(self._retries, (time.monotonic() + retry_in, next(self._tiebreak), job))
             # While work is at hand, acks wait to go together.
             if self._open and self._ready and 2 * len(self._finished) < self._options.prefetch:
                 return
@@ -137,11 +143,3 @@ class Schedule:
         if not self._options.ordered:
             return job
         return job.key if self._options.concurrency > 1 else None
-
-    def _clear(self) -> None:
-        # Delivered and unfinished, oldest first.
-        self._held: dict[Job, None] = {}
-        self._lanes: dict[Hashable, deque[Job]] = {}
-        self._ready: deque[Job] = deque()
-        self._retries: list[tuple[float, int, Job]] = []
-        self._finished: list[Job] = []

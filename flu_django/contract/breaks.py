@@ -61,7 +61,8 @@ def _fields(data: Schema) -> Iterator[tuple[str, str, Schema]]:
 
 
 def _read_value(schema: Schema) -> Value:
-    types, nullable, masked, parts = set(), False, False, {}
+    types, nullable, masked = set(), False, False
+    parts: dict[str, Value] = {}
     for branch in schema.get("anyOf", [schema]):
         listed: Any = branch.get("type", [None, "null"])
         listed = listed if isinstance(listed, list) else [listed]

@@ -94,7 +94,8 @@ class OutboxTable:
             self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id"))["last"] or -1
         waiting_keys = rows.filter(id__lte=self._last_put_off, retry_at__gt=UtcNow(), key__isnull=False).values("key")
         due = rows.filter(Q(retry_at=None) | Q(retry_at__lte=UtcNow()), Q(key=None) | ~Q(key__in=waiting_keys))
-        return list(due.order_by("id").values_list("id", "key", "size", Q(retry_at__isnull=False))[:limit])
+        heads = due.order_by("id").annotate(put_off=Q(retry_at__isnull=False))
+        return list(heads.values_list("id", "key", "size", "put_off")[:limit])
 
     def _run(self, sql: str) -> Any:
         connection = connections[self.database]

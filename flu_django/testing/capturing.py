@@ -31,17 +31,15 @@ class Failure(NamedTuple):
 class _Batch:
     """The events of one write, and what has become of its transaction."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, messages: list[Message], outer_blocks: list[object]) -> None:
+    def __init__(self, connection: BaseDatabaseWrapper, messages: list[Message], outer_blocks: list[Any]) -> None:
         self.events = [_decode(message) for message in messages if not message.fault]
         self.failures = [Failure(_decode(message), *message.fault) for message in messages if message.fault]
         self._doomed = [Abandoned(message, message.fault) for message in messages if message.fault]
         self._connection = connection
         self._released = False
         # The test's own blocks never commit. Inside them, the end of the application's outermost one stands for it.
-        self._test_depth = sum(
-            block in outer_blocks or block._from_testcase
-            for block in connection.atomic_blocks  # type: ignore[attr-defined]
-        )
+        blocks: list[Any] = connection.atomic_blocks
+        self._test_depth = sum(block in outer_blocks or block._from_testcase for block in blocks)
         self._transaction = self._open_transaction()
         self._held = after_commit(connection, self._release, messages)
 
@@ -131,9 +129,7 @@ def capture() -> Iterator[CapturedEvents]:
     """Collect the events of every thread in a list, and keep them from the broker and the outbox."""
     events = CapturedEvents()
     outer_blocks = [
-        block
-        for connection in connections.all(initialized_only=True)
-        for block in connection.atomic_blocks  # type: ignore[attr-defined]
+        block for connection in connections.all(initialized_only=True) for block in connection.atomic_blocks
     ]
 
     def intercept(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:

@@ -5,10 +5,10 @@ import flu_django as flu
 
 @flu.track
 class Counter(models.Model):
-    """Each commit raises `version` by one, and sets `token` to one that no other write has."""
+    """Each commit raises `version` by one, and sets `stamp` to one that no other write has."""
 
     version = models.IntegerField(default=0)
-    token = models.CharField(max_length=32, default="")
+    stamp = models.CharField(max_length=32, default="")
 
     def __str__(self) -> str:
         return f"counter {self.pk} at {self.version}"
@@ -21,8 +21,8 @@ class Entry(models.Model):
     kind = models.CharField(max_length=10)
     counter = models.IntegerField()
     version = models.IntegerField()
-    token = models.CharField(max_length=32)
+    stamp = models.CharField(max_length=32)
     process = models.CharField(max_length=20)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.token}"
+        return f"{self.kind} {self.stamp}"
