@@ -29,10 +29,12 @@ def _python(contender: str) -> str:
         f"{package}=={version(package)}" for package in ("django", "kombu", "psycopg", "psycopg-binary", "gunicorn")
     ]
     wanted = [f"{contender}=={PEERS[contender]}", *same]
+    if contender == "django-celery-outbox":
+        wanted.append("sentry-sdk<3")  # It fails with 3.
     folder = harness.ROOT / ".cache/peers" / contender
     if not (stamp := folder / "installed").exists() or stamp.read_text() != " ".join(wanted):
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *wanted], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *wanted], check=True, cwd=folder)
         stamp.write_text(" ".join(wanted))
     return str(folder / "bin/python")
 

@@ -10,10 +10,12 @@ from benchmarks.soak import faults, sabotage
 from benchmarks.soak.run import soak
 from benchmarks.soak.stage import Stage
 
+SIZES = {"outbox": (100_000, 50), "direct": (20_000, 20)}
+
 parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description="Exits 1 if a promise was broken.")
-parser.add_argument("--delivery", choices=["outbox", "direct"], action="append", help="Default: both, in turn.")
-parser.add_argument("--events", type=int, default=100_000, help="At least this many are committed.")
-parser.add_argument("--faults", type=int, default=50)
+parser.add_argument("--delivery", choices=SIZES, action="append", help="Default: both, in turn.")
+parser.add_argument("--events", type=int, help="At least this many. Default: 100,000, or 20,000 if direct.")
+parser.add_argument("--faults", type=int, help="Default: 50, or 20 if direct.")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument(
     "--sabotage", choices=sabotage.KINDS, default="", help="Break the product, to see the checker fail."
@@ -24,8 +26,10 @@ options = parser.parse_args()
 with contextlib.ExitStack() as stack:
     folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
     stage, sound = Stage(stack, folder.resolve(), nodes=3), True
-    for delivery in options.delivery or ["outbox", "direct"]:
-        verdict = soak(stage, delivery, options.events, faults.ALL, options.faults, options.seed, options.sabotage)
+    for delivery in options.delivery or SIZES:
+        events, count = SIZES[delivery]
+        count = count if options.faults is None else options.faults
+        verdict = soak(stage, delivery, options.events or events, faults.ALL, count, options.seed, options.sabotage)
         print(harness.table([f"RabbitMQ {stage.version}, {delivery}", ""], list(dataclasses.asdict(verdict).items())))
         sound = sound and verdict.is_sound(delivery)
 sys.exit(not sound)

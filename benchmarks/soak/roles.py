@@ -16,7 +16,7 @@ from django.db.models import F
 import flu_django as flu
 from benchmarks.soak import sabotage
 
-COUNTERS = 50
+COUNTERS = 200
 
 
 def set_up() -> None:
@@ -33,7 +33,7 @@ def write(name: str, rate: float) -> None:
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     print("Writing.", flush=True)
     while not stopping.is_set():
-        counters = sorted(chance.sample(range(COUNTERS), chance.randint(1, 12)))
+        counters = sorted(chance.sample(range(COUNTERS), chance.choice([1, 5, 20, 40])))
         try:
             with flu.scope(), transaction.atomic():
                 _change(counters, name, chance)

@@ -13,7 +13,7 @@ from benchmarks.soak.stage import Stage
 
 Fault = Callable[[Stage, random.Random], None]
 
-_WRITERS, _EVENTS_A_SECOND = 3, 450
+_WRITERS, _EVENTS_A_SECOND = 3, 300
 
 
 def soak(
@@ -43,7 +43,7 @@ def soak(
     wait_for(lambda: count("committed") >= events, timeout=3600, step=0.5)
     for name in stage.named("write"):
         stage.end(name, signal.SIGTERM)
-    wait_for(stage.work_is_done)
+    wait_for(stage.work_is_done, timeout=1800)
     stage.kill_all()
     return check(stage.postgresql.dsn, stage.delivered(), delivery, stage.killed)
 

@@ -32,6 +32,10 @@ class Stage:
         for node in self.nodes[1:]:
             for command in (["stop_app"], ["reset"], ["join_cluster", self.nodes[0].name], ["start_app"]):
                 node.control(*command)
+        for node in self.nodes[1:]:
+            # RabbitMQ 4 saves its membership lazily. Killed before that, a node comes back as a cluster of its own.
+            node.stop()
+            node.start()
         self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
         self.database_link = Proxy(f"postgresql://127.0.0.1:{self.postgresql.port}")
         stack.callback(self.database_link.close)
@@ -61,7 +65,7 @@ class Stage:
             "APPLICATION_NAME": "soak",
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
             "DELIVERY": self._delivery,
-            "QUEUES": {"work": {"concurrency": 2}},
+            "QUEUES": {"work": {"concurrency": 4}},
         }
         environment = {
             **os.environ,

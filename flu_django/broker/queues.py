@@ -7,6 +7,7 @@ import socket
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from amqp import spec
 from amqp.exceptions import PreconditionFailed
 
 from flu_django.broker import connections
@@ -181,6 +182,8 @@ class _AmqpQueue(QueueLink):
         self._amqp = self._connection.connection  # Apart from kombu's wrapper, whose methods reconnect unasked.
         self._channel = self._amqp.channel()
         self._channel.auto_decode = False
+        # Or py-amqp logs a warning for each message that is in transit as the channel closes.
+        self._channel._ALLOWED_METHODS_WHEN_CLOSING = {spec.Channel.Close, spec.Channel.CloseOk, spec.Basic.Deliver}
         self._channel.basic_qos(0, self._options.prefetch, False)
         self._arrived.clear()
 
