@@ -1,6 +1,7 @@
 import argparse
 import contextlib
 import dataclasses
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -23,6 +24,7 @@ parser.add_argument(
 parser.add_argument("--logs", type=Path, help="Keep the processes' logs in this new folder.")
 options = parser.parse_args()
 
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers are stopped.
 with contextlib.ExitStack() as stack:
     folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
     stage, sound = Stage(stack, folder.resolve(), nodes=3), True
