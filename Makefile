@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 RABBITMQ4 ?= $(CURDIR)/.cache/rabbitmq4
 
+# Tests start many processes, which must not each compile everything anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo serve test lint matrix bench faults
 
 demo: $(VENV)/.for-demo

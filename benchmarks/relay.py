@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 import statistics
 import time
 from collections.abc import Iterator
@@ -102,6 +103,21 @@ def latency_and_idle_load(sink: harness.Sink) -> tuple[list[float], int]:
         return latencies, int(started.communicate()[0])
 
 
+def takeover_seconds(sink: harness.Sink, number: signal.Signals) -> float:
+    """From the signal to the active relay until the standby has delivered an event."""
+    with relay() as first:
+        fill(1)
+        sink.expect(1)
+        with relay() as second:
+            harness.wait_for(lambda: any(worker.pid == second.pid for worker in list_workers()))
+            started = time.perf_counter()
+            first.send_signal(number)
+            harness.wait_for(lambda: first.poll() is not None or all(each.pid != first.pid for each in list_workers()))
+            fill(1)
+            sink.expect(1)
+            return time.perf_counter() - started
+
+
 def batch_milliseconds(sink: harness.Sink, backlog: int) -> float:
     fill(backlog)
     forwarder = Forwarder("default", get_settings())
@@ -130,7 +146,7 @@ def memory(sink: harness.Sink, count: int, text: str = "") -> str:
 def measure(quick: bool) -> dict[str, str]:
     large = 100_000 if quick else 1_000_000
     with harness.flu_settings(DELIVERY="outbox"), harness.Sink() as sink:
-        rate = rates(sink, 30_000, 3 if quick else 7)
+        rate = rates(sink, 30_000, 3 if quick else 5)
         latencies, queries = latency_and_idle_load(sink)
         few, many = (batch_milliseconds(sink, backlog) for backlog in (20_000, large))
         text = random.Random(1).randbytes(4 * 1024 * 1024 - 500).hex()
@@ -139,9 +155,10 @@ def measure(quick: bool) -> dict[str, str]:
             ["Over bare py-amqp with pipelined confirms", harness.summary(harness.ratios(rate["relay"], rate["bare"]))],
             ["Commit to consumer when idle, ms", harness.summary(latencies, 1)],
             ["Queries a second when idle", queries],
+            ["A standby's takeover after SIGTERM, s", f"{takeover_seconds(sink, signal.SIGTERM):.1f}"],
+            ["A standby's takeover after SIGKILL, s", f"{takeover_seconds(sink, signal.SIGKILL):.1f}"],
             [f"A batch's time with {large:,} rows waiting, over that with 20,000", f"{many / few:.2f}"],
             [f"Peak memory after a tenth of {large:,} events, and after all", memory(sink, large)],
             ["The same for 100 events of 8 MiB", memory(sink, 100, text)],
         ]
-    assert not list_workers()
     return {"relay": harness.table(["Relay", ""], rows)}

@@ -2,10 +2,14 @@
 
 import json
 import os
+import sys
 
 from benchmarks.servers import BROKER_URL, database_settings
 from testproject.settings import *  # noqa: F403
 from testproject.settings import INSTALLED_APPS
+
+# As where these extras are not installed.
+sys.modules.update(dict.fromkeys(["opentelemetry", "prometheus_client"]))
 
 _name = os.environ["FLU_BENCH_NAME"]
 

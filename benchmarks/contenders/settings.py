@@ -1,6 +1,7 @@
 """Each peer is set up as its README advises. It imports nothing of ours unless it is one of ours."""
 
 import os
+import sys
 
 from benchmarks.servers import database_settings
 
@@ -16,6 +17,7 @@ DATABASES = {"default": database_settings(EXCHANGE)}
 INSTALLED_APPS = ["benchmarks.contenders.app"]
 
 if CONTENDER.startswith("flu"):
+    sys.modules.update(dict.fromkeys(["opentelemetry", "prometheus_client"]))  # As where they are not installed.
     INSTALLED_APPS += ["flu_django"]
     MIDDLEWARE = ["flu_django.middleware.FluMiddleware"]
     FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": BROKER_URL, "EXCHANGE": EXCHANGE}

@@ -84,8 +84,7 @@ def kill_node(stage: Stage, chance: Random) -> None:
     (node := chance.choice(stage.nodes)).kill()
     time.sleep(chance.uniform(2, 5))
     node.start()
-    members = node.control("cluster_status", "--formatter", "json")
-    assert all(other.name in members for other in stage.nodes), "the broker's node has forgotten its cluster"
+    stage.require_one_cluster(node)
 
 
 ALL = [

@@ -15,7 +15,7 @@ import psycopg
 
 from benchmarks.harness import ROOT, wait_for
 from tests.support.private_postgresql import private_postgresql
-from tests.support.private_rabbitmq import PrivateRabbitMQ
+from tests.support.private_rabbitmq import Node, PrivateRabbitMQ
 from tests.support.proxy import Proxy
 
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
@@ -26,16 +26,13 @@ class Stage:
         self._folder = folder
         self.postgresql = stack.enter_context(private_postgresql())
         cluster = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq"))
-        self.nodes = [cluster.node().start(wait=False) for _ in range(nodes)]
+        # By peer discovery: a RabbitMQ 4.2 node that was reset and joined by hand forgot its cluster at its next start.
+        peers = [f"cluster_formation.classic_config.nodes.{number} = node{number}@localhost" for number in range(nodes)]
+        discovery = "cluster_formation.peer_discovery_backend = classic_config"
+        self.nodes = [cluster.node(discovery, *peers).start(wait=False) for _ in range(nodes)]
         for node in self.nodes:
             wait_for(node.is_up, step=0.5)
-        for node in self.nodes[1:]:
-            for command in (["stop_app"], ["reset"], ["join_cluster", self.nodes[0].name], ["start_app"]):
-                node.control(*command)
-        for node in self.nodes[1:]:
-            # RabbitMQ 4 saves its membership lazily. Killed before that, a node comes back as a cluster of its own.
-            node.stop()
-            node.start()
+        self.require_one_cluster(self.nodes[0])
         self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
         self.database_link = Proxy(f"postgresql://127.0.0.1:{self.postgresql.port}")
         stack.callback(self.database_link.close)
@@ -108,6 +105,10 @@ class Stage:
     def require_all_alive(self) -> None:
         for name, (process, _) in self.running.items():
             assert process.poll() is None, f"{name} ended by itself:\n{self._log(name).read_text()[-3000:]}"
+
+    def require_one_cluster(self, node: Node) -> None:
+        members = json.loads(node.control("cluster_status", "--formatter", "json"))["disk_nodes"]
+        assert len(members) == len(self.nodes), f"the broker's cluster has only {members}"
 
     def query(self, sql: str) -> Any:
         with psycopg.connect(self.postgresql.dsn, autocommit=True) as database:

@@ -38,6 +38,8 @@ def connect(url: str, settings: Settings, timeout: float, **transport_options: A
         transport_options["polling_interval"] = 0.01
     elif parts.scheme.startswith("redis"):
         transport_options |= {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        # Apart from Celery's, whose tasks must not be restored after our visibility timeout.
+        transport_options |= {f"{name}_key": f"flu_{name}" for name in ("unacked", "unacked_index", "unacked_mutex")}
         if parts.scheme == "rediss" and "ssl_" not in parts.query:
             options["ssl"] = {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **options.get("ssl", {})}
     else:

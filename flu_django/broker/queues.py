@@ -206,6 +206,10 @@ class _VirtualQueue(QueueLink):
     def consume(self, priority: int, *, idle: int = 0) -> None:
         self.consuming, self._allowance = True, self._options.concurrency + idle
 
+    def depth(self) -> int:
+        self._channel.qos.restore_visible(interval=1)  # On Redis: what a killed consumer held.
+        return super().depth()
+
     def cancel(self) -> None:
         self.consuming = False
 

@@ -86,11 +86,13 @@ class Job:
         with crashes.alone if task.deaths else crashes.together:  # Around its row too, or waiting would count as guilt.
             if self.delivery.redelivered:
                 crashes.suspect(subscription, event, task.deaths)
-            if not task.succeeded and task.attempts < options.max_attempts:
-                self._attempt(task, event, options)
-            if self.delivery.redelivered:
-                crashes.acquit(subscription, event)
-                task.deaths = 0
+            try:
+                if not task.succeeded and task.attempts < options.max_attempts:
+                    self._attempt(task, event, options)
+            finally:
+                if self.delivery.redelivered:
+                    crashes.acquit(subscription, event)
+                    task.deaths = 0
         if task.error and task.attempts >= options.max_attempts:
             self._park(task, Reason.FAILED, task.error, task.attempts)
         return task.error is None or task.attempts >= options.max_attempts

@@ -54,6 +54,20 @@ def test_other_transports_handle_retry_and_park(database, use_broker, make_consu
     stop(process)
 
 
+def test_event_that_a_killed_consumer_held_on_redis_comes_back(database, use_broker, make_consumers, configure):
+    consumers = make_consumers(use_broker(servers.require("redis")))
+    configure(BROKER_OPTIONS={"transport_options": {"visibility_timeout": 2}})
+    consumers.queue(ordered=False)
+    consumers.send(wait_for="go")
+    process = consumers.start()
+    wait_until(consumers.attempts)
+    process.kill()
+    process.wait()
+    consumers.open("go")
+    consumers.start()
+    assert consumers.handled(1) == [0]
+
+
 def test_handler_runs_in_the_events_scope(consumers, rabbit):
     consumers.queue(handlers=["cause"])
     with flu.scope({"user": "ann"}, request_id="r-1"):

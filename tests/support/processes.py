@@ -54,9 +54,6 @@ class Processes:
             "DJANGO_SETTINGS_MODULE": "tests.settings",
             "FLU_TEST_SETTINGS": json.dumps(overrides),
             "PYTHONUNBUFFERED": "1",
-            # Where no bytecode is kept, compiling would take most of these processes' lives.
-            "PYTHONDONTWRITEBYTECODE": "",
-            "PYTHONPYCACHEPREFIX": str(ROOT / ".cache/bytecode"),
             **(env or {}),
         }
         log = self._folder / f"process-{len(self._started)}.log"
