@@ -20,6 +20,7 @@ Result = TypeVar("Result")
 HEARTBEAT_SECONDS = 30
 # A frame's type, channel and size come before its payload, and an end mark after it.
 FRAME_OVERHEAD = 8
+HEADER_FRAME = 2
 _READ_BYTES = 16 * 1024
 _FILESYSTEM = "filesystem://"
 
@@ -126,6 +127,18 @@ def read_arrived(amqp: Any) -> None:
         if not chunk:
             raise ConnectionResetError("the broker closed the connection")
         transport._read_buffer += chunk
+
+
+def ignore_properties(amqp: Any) -> None:
+    """A reader needs none, and one that py-amqp cannot parse would end each connection that it is delivered on."""
+    handle = amqp.on_inbound_frame
+
+    def handle_bare(frame: tuple[int, int, bytes]) -> Any:
+        kind, channel, payload = frame
+        # A header frame holds the class, a weight and the body's size, and then flags for its properties.
+        return handle((kind, channel, payload[:12] + b"\0\0") if kind == HEADER_FRAME else frame)
+
+    amqp.on_inbound_frame = handle_bare
 
 
 def _holds_a_frame(buffer: bytes) -> bool:

@@ -19,7 +19,7 @@ from flu_django.exceptions import OutageError, RefusedError
 Settle = Callable[[Message, RefusedError | None], None]
 
 _PERSISTENT = 2
-_METHOD_FRAME, _HEADER_FRAME, _BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
+_METHOD_FRAME, _BODY_FRAME, _FRAME_END = 1, 3, b"\xce"
 _BASIC_CLASS, _PUBLISH_METHOD = 60, 40
 # The flags of content-type, content-encoding, delivery-mode and message-id, and the values of all but the last.
 _PROPERTIES = b"\xd0\x80" + b"\x10application/json" + b"\x05utf-8" + bytes([_PERSISTENT])
@@ -129,7 +129,7 @@ class AmqpLink:
         else:
             method = _publish_frame(channel, self._settings.exchange, message.routing_key, self._settings.mandatory)
         header = struct.pack(">HHQ", _BASIC_CLASS, 0, len(body)) + _PROPERTIES + _short_string(message.id)
-        frames = [method, _frame(_HEADER_FRAME, channel, header)]
+        frames = [method, _frame(connections.HEADER_FRAME, channel, header)]
         step = self._amqp.frame_max - connections.FRAME_OVERHEAD
         frames += [_frame(_BODY_FRAME, channel, body[start : start + step]) for start in range(0, len(body), step)]
         return b"".join(frames)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from amqp import spec
-from amqp.exceptions import PreconditionFailed
+from amqp.exceptions import ChannelError, NotFound, PreconditionFailed
 
 from flu_django.broker import connections
 from flu_django.conf import QueueOptions, Settings
@@ -80,6 +80,14 @@ class QueueLink:
         """How many messages no consumer has been given."""
         return int(self._channel.queue_declare(self.name, passive=True, auto_delete=False).message_count)
 
+    def exists(self) -> bool:
+        """If not, the link is of no more use."""
+        try:
+            self.depth()
+        except NotFound:
+            return False
+        return True
+
     def wake_on(self, bell: socket.socket) -> None:
         """Have `receive` return early while this socket is readable."""
         self._selector.register(bell, selectors.EVENT_READ)
@@ -132,6 +140,7 @@ class _AmqpQueue(QueueLink):
         # How many of the messages that wait for a retry came to earlier consumers.
         self._excused = 0
         super().__init__(url, settings, name)
+        connections.ignore_properties(self._amqp)
         self._selector.register(self._amqp.sock, selectors.EVENT_READ)
 
     def unbind(self, exchange: str, pattern: str) -> None:
@@ -181,7 +190,6 @@ class _AmqpQueue(QueueLink):
     def _open_channel(self) -> None:
         self._amqp = self._connection.connection  # Apart from kombu's wrapper, whose methods reconnect unasked.
         self._channel = self._amqp.channel()
-        self._channel.auto_decode = False
         # Or py-amqp logs a warning for each message that is in transit as the channel closes.
         self._channel._ALLOWED_METHODS_WHEN_CLOSING = {spec.Channel.Close, spec.Channel.CloseOk, spec.Basic.Deliver}
         self._channel.basic_qos(0, self._options.prefetch, False)
@@ -208,7 +216,10 @@ class _VirtualQueue(QueueLink):
 
     def depth(self) -> int:
         self._channel.qos.restore_visible(interval=1)  # On Redis: what a killed consumer held.
-        return super().depth()
+        try:
+            return super().depth()
+        except ChannelError:  # Redis has no key for an empty list.
+            return 0
 
     def cancel(self) -> None:
         self.consuming = False

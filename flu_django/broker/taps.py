@@ -70,6 +70,6 @@ class Tap:
             connections.declare_exchange(channel, self._settings)
             channel.queue_bind(self.queue, self._settings.exchange, self._pattern if self._amqp else "#")
         if self._amqp:
-            channel.auto_decode = False
+            connections.ignore_properties(self._connection.connection)
             channel.basic_qos(0, _PREFETCH, False)
         channel.basic_consume(self.queue, no_ack=not self._amqp, callback=self._arrived.append, consumer_tag=self.queue)

@@ -65,7 +65,7 @@ def delete_batch(original: Callable[..., int], query: DeleteQuery, pks: Sequence
         return original(query, pks, using)
     keys = [pk_tuple(model, pk) for pk in reversed(pks)]  # Django deletes from the highest key down.
     doomed, locked = deletion.lock(model, keys)
-    links = Watch(model, [each for each in watchers_of(model) if isinstance(each, Links)], deletion.connection)
+    links = Watch(model, _links(model), deletion.connection)
     links.lock(keys)
     if links.watchers:
         locked = links.watchers[0].reader(deletion.connection), links.before[0]
@@ -75,7 +75,10 @@ def delete_batch(original: Callable[..., int], query: DeleteQuery, pks: Sequence
         present = [reader.key(row, deletion.connection) for row in rows.values()]
         pks = present if model._meta.is_composite_pk else [key[0] for key in present]
     count = original(query, pks, using)
-    links.report([{} for _ in links.watchers])
+    for watcher, rows in zip(_links(model), links.before, strict=True):
+        dispatch(
+            deletion.connection, watcher.report(deletion.connection, rows, {}, drafts=deletion.of_links.get(watcher))
+        )
     deletion.report(doomed)
     return count
 
@@ -90,6 +93,12 @@ class _Deletion:
         self._reported: set[str] = set()
         self._drafts: dict[tuple[Entity, str], Draft | None] = {}
         self._children: list[Entity] = []
+        self.of_links = {
+            links: links.draft_ahead(self.connection, instances)
+            for model, instances in collector.data.items()
+            for links in _links(model)
+            if links.owner.options.needs_instance
+        }
         asked = set()
         for model in sorted(collector.data, key=lambda model: -len(model._meta.all_parents)):
             if not (entity := _own_entity(model)):
@@ -136,6 +145,10 @@ class _Deletion:
             draft = self._drafts.pop(asked)
             return entity.event(self.connection, "destroy", row, draft=draft) if draft else None
         return entity.event(self.connection, "destroy", row)
+
+
+def _links(model: type[Model]) -> list[Links]:
+    return [each for each in watchers_of(model) if isinstance(each, Links)]
 
 
 def _own_entity(model: type[Model]) -> Entity | None:

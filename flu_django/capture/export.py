@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db import OperationalError, connections, router, transaction
@@ -53,7 +54,8 @@ class Export:
             self._pks = self._pks.distinct()
         self._after = after
 
-    def count(self) -> int:
+    @cached_property
+    def total(self) -> int:
         return int(self._remaining().count())
 
     def pages(self, size: int = PAGE_SIZE) -> Iterator[Page]:

@@ -2,15 +2,20 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import ManyToManyField, Model
 
+from flu_django.capture.draft import Draft
 from flu_django.capture.entities import Column, Entity, InstanceFinder, is_named
 from flu_django.capture.rows import AnyField, Lock, Reader, Row, Rows, pk_fields, unique_sets
 from flu_django.events.message import Message
 from flu_django.events.names import spelled
+
+# By `source_of`. None where `when` has vetoed the event.
+Drafts = dict[Any, Draft | None]
 
 
 class Links:
@@ -39,7 +44,12 @@ class Links:
         return reader
 
     def report(
-        self, connection: BaseDatabaseWrapper, before: Rows, after: Rows, find: InstanceFinder | None = None
+        self,
+        connection: BaseDatabaseWrapper,
+        before: Rows,
+        after: Rows,
+        find: InstanceFinder | None = None,
+        drafts: Drafts | None = None,
     ) -> list[Message]:
         """One event for each owner that gained or lost a link."""
         gained = Counter(self._pairs(after))
@@ -52,15 +62,25 @@ class Links:
             moved = {pair: row for pair, row in moved.items() if now[pair] == max(gained[pair], 0)}
         added = self._by_owner(connection, [row for pair, row in moved.items() if gained[pair] > 0])
         removed = self._by_owner(connection, [row for pair, row in moved.items() if gained[pair] < 0])
-        # Without a lock: the link's own row orders its changes, and Django takes none on the owner.
-        keys = [[source] for source in {*added, *removed}]
-        owners = self.owner.reader(connection).read(connection, keys, [self._source.target_field], lock=Lock.NONE)
         messages = []
-        for row in owners.values():
-            source = self.source_of(connection, row)
+        for source, row in self._owners(connection, {*added, *removed}).items():
             relations = {self.name: {"added": added.get(source, []), "removed": removed.get(source, [])}}
-            messages.append(self.owner.event(connection, "update", row, relations=relations))
+            if not drafts or source not in drafts or drafts[source]:
+                draft = drafts.get(source) if drafts else None
+                messages.append(self.owner.event(connection, "update", row, draft=draft, relations=relations))
         return [message for message in messages if message]
+
+    def draft_ahead(self, connection: BaseDatabaseWrapper, links: Iterable[Model]) -> Drafts:
+        """Ask the user's functions about the owners of these links now, for `report`."""
+        load = partial(self.owner.reader(connection).instance, self.owner.model)
+        owners = self._owners(connection, {getattr(link, self._source.attname) for link in links})
+        return {source: self.owner.draft("update", partial(load, row, connection)) for source, row in owners.items()}
+
+    def _owners(self, connection: BaseDatabaseWrapper, sources: Iterable[Any]) -> dict[Any, Row]:
+        # Without a lock: the link's own row orders its changes, and Django takes none on the owner.
+        keys = [[source] for source in sources]
+        rows = self.owner.reader(connection).read(connection, keys, [self._source.target_field], lock=Lock.NONE)
+        return {self.source_of(connection, row): row for row in rows.values()}
 
     def current(self, connection: BaseDatabaseWrapper, owners: Rows, lock: Lock) -> dict[Any, list[Any]]:
         """What the owners are linked to now, by `source_of`."""

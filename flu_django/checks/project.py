@@ -1,5 +1,6 @@
 """Checks of how the rest of the project fits the FLU setting."""
 
+import itertools
 from collections.abc import Iterator
 
 from django.apps import apps
@@ -9,7 +10,9 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from flu_django.capture.registry import entity_of
 from flu_django.capture.rows import locks_at_begin
 from flu_django.conf import get_settings, resolve
-from flu_django.conf.rules import Problem
+from flu_django.conf.rules import Problem, suggest
+from flu_django.consumers import subscriptions
+from flu_django.events.event import STATUSES
 from flu_django.models import AbandonedEvent, OutboxEvent
 
 MIDDLEWARE = "flu_django.middleware.FluMiddleware"
@@ -41,6 +44,17 @@ def check_middleware() -> Iterator[Problem]:
             "TRACK_REQUESTS and REQUEST_METADATA do nothing without the middleware.",
             f"Add {MIDDLEWARE!r} to MIDDLEWARE.",
         )
+
+
+def check_queues() -> Iterator[Problem]:
+    for name in get_settings().queues:
+        if subscriptions.registry and name not in subscriptions.registry:
+            message = f"FLU['QUEUES'] names {name!r}, which no handler subscribes to."
+            yield Problem("W004", message, suggest(name, subscriptions.registry))
+    for subscription in itertools.chain(*subscriptions.registry.values()):
+        for status in (subscription.statuses or set()) - set(STATUSES):
+            message = f"{subscription.id} asks for the status {status!r}, which no event of ours has."
+            yield Problem("W005", message, suggest(status, STATUSES))
 
 
 def check_databases() -> Iterator[Problem]:

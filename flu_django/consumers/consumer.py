@@ -30,6 +30,7 @@ class Consumer:
     def _beat(self, loop: QueueLoop) -> None:
         """One stuck loop silences the whole worker, or it would outrank a standby that could serve that queue."""
         now = self._turned_at[loop] = time.monotonic()
+        self._worker.serves = [each.name for each in self._queues if not each.has_ended]  # Others may take the rest.
         if all(each.has_ended or now - at < DEAD_AFTER_SECONDS for each, at in self._turned_at.items()):
             self._worker.beat(self._report)
 

@@ -5,6 +5,8 @@ row while its handler runs. One that finds its row still there runs alone, and i
 """
 
 import threading
+import time
+from collections.abc import Hashable
 
 from django.db import router
 from django.db.models import QuerySet
@@ -15,6 +17,9 @@ from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
 from flu_django.events.event import Event
 from flu_django.models.consumers import UnfinishedAttempt, digest
+
+# How long other handlers are held back: while a suspect waits for the running ones to end, and while it runs.
+CLEARING_SECONDS, SOLITUDE_SECONDS = 3.0, 30.0
 
 
 def count_deaths(subscription: Subscription, event: Event) -> int:
@@ -49,39 +54,37 @@ def _rows() -> QuerySet[UnfinishedAttempt]:
     return UnfinishedAttempt.objects.using(router.db_for_write(UnfinishedAttempt))
 
 
-class _Together:
-    """Any number of this process's handlers, of any queues, while none runs alone."""
+class Gate:
+    """Which handlers may start in this process. Nobody waits in it, and no suspect holds the others up for long."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition(threading.Lock())
-        self.running = self.wanting_solitude = 0
+        self._lock = threading.Lock()
+        self._running: set[Hashable] = set()
+        self._alone: Hashable = None
+        self._shut_until = self._next_clearing_at = float("-inf")
 
-    def __enter__(self) -> None:
-        with self.changed:
-            while self.wanting_solitude:
-                self.changed.wait()
-            self.running += 1
+    def is_running(self, name: Hashable) -> bool:
+        return name in self._running
 
-    def __exit__(self, *exc_info: object) -> None:
-        with self.changed:
-            self.running -= 1
-            if self.wanting_solitude:
-                self.changed.notify_all()
+    def enter(self, name: Hashable, *, alone: bool) -> bool:
+        with self._lock:
+            now = time.monotonic()
+            if alone and self._running:
+                if self._alone is None and now >= self._next_clearing_at:
+                    self._shut_until, self._next_clearing_at = now + CLEARING_SECONDS, now + SOLITUDE_SECONDS
+                return False
+            if alone:
+                self._alone, self._shut_until, self._next_clearing_at = name, now + SOLITUDE_SECONDS, now
+            elif now < self._shut_until or name in self._running:
+                return False
+            self._running.add(name)
+            return True
 
-
-class _Alone:
-    def __enter__(self) -> None:
-        with together.changed:
-            together.wanting_solitude += 1
-            together.changed.wait_for(lambda: not together.running)
-            together.running += 1
-
-    def __exit__(self, *exc_info: object) -> None:
-        with together.changed:
-            together.running -= 1
-            together.wanting_solitude -= 1
-            together.changed.notify_all()
+    def leave(self, name: Hashable) -> None:
+        with self._lock:
+            self._running.remove(name)
+            if name == self._alone:
+                self._alone, self._shut_until = None, float("-inf")
 
 
-together = _Together()
-alone = _Alone()
+gate = Gate()

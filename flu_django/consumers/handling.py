@@ -1,5 +1,6 @@
 """Runs a handler for an event: in the event's scope, and once."""
 
+import logging
 from collections.abc import Awaitable
 from inspect import isawaitable
 
@@ -16,6 +17,8 @@ from flu_django.events.event import Event
 from flu_django.events.scopes import Scope, active_scope
 from flu_django.exceptions import FluError
 from flu_django.workers.databases import first_line
+
+logger = logging.getLogger("flu_django")
 
 
 class InboxError(FluError, DatabaseError):
@@ -53,7 +56,12 @@ def _call_once(subscription: Subscription, event: Event) -> bool:
             # Django leaves this block in silence after some rollbacks. What holds events back knows of them all.
             driver, witness = connection.connection, after_commit(connection, _ignore, [])
             _call(subscription, event)
-    except Error as error:
+    except Exception as error:
+        if witness and witness.messages is None and not witness.rolled_back:
+            logger.exception("%s has handled event %r, but an on_commit hook failed.", subscription.id, event.id)
+            return True
+        if not isinstance(error, Error):
+            raise
         if witness is None:
             raise InboxError(
                 f"Cannot write to the inbox of database {using!r} ({first_line(error)}). "

@@ -1,9 +1,10 @@
 """A delivered message on its way to an ack: attempts, retries and parking."""
 
 import logging
+import time
 from dataclasses import dataclass
 
-from django.db import connections, router
+from django.db import Error, connections, router
 
 from flu_django.broker.queues import Delivery
 from flu_django.conf import QueueOptions
@@ -21,6 +22,7 @@ logger = logging.getLogger("flu_django")
 Reason = ParkedEvent.Reason
 
 _MAX_RETRY_DELAY_SECONDS = 300.0
+_GATE_SECONDS = 0.2
 # A database that restarts can be back before anyone looks. But a handler may also lose its connection every time.
 _FORGIVEN_LOST_CONNECTIONS = 3
 
@@ -36,6 +38,7 @@ class _Task:
     # How many workers died while they ran it, once that has been looked up.
     deaths: int | None = None
     succeeded: bool = False
+    due_at: float = float("-inf")
 
 
 class Job:
@@ -69,30 +72,45 @@ class Job:
                 return None
             self._tasks = [_Task(subscription) for subscription in matching]
         for task in list(self._tasks):
-            if self._settle(task, event, options):
+            if task.due_at <= time.monotonic() and self._settle(task, event, options):
                 self._tasks.remove(task)
-        return _delay(max(task.attempts for task in self._tasks), options) if self._tasks else None
+        return max(0, min(task.due_at for task in self._tasks) - time.monotonic()) if self._tasks else None
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._tasks)
+
+    def continue_from(self, earlier: "Job") -> None:
+        """Keep the attempts of an earlier delivery. The broker takes back an event whose retries last too long."""
+        self._tasks = earlier._tasks
 
     def _settle(self, task: _Task, event: Event, options: QueueOptions) -> bool:
         """Says whether this handler is done with the event."""
-        subscription = task.subscription
+        subscription, marked = task.subscription, self.delivery.redelivered
+        name, task.due_at = (subscription, event.id), time.monotonic() + _GATE_SECONDS
+        if crashes.gate.is_running(name):  # For an earlier delivery, whose row would look like a death.
+            return False
         if task.deaths is None:
-            task.deaths = crashes.count_deaths(subscription, event) if self.delivery.redelivered else 0
+            task.deaths = crashes.count_deaths(subscription, event) if marked else 0
         if crashes.is_proven(task.deaths, options):
             error = CrashedError(f"{task.deaths + 1} workers ended while {subscription.id} was handling this event.")
             self._park(task, Reason.CRASHED, error, task.deaths + 1)
             crashes.acquit(subscription, event)
             return True
-        with crashes.alone if task.deaths else crashes.together:  # Around its row too, or waiting would count as guilt.
-            if self.delivery.redelivered:
+        if not crashes.gate.enter(name, alone=task.deaths > 0):
+            return False
+        try:
+            if marked:
                 crashes.suspect(subscription, event, task.deaths)
+            if not task.succeeded and task.attempts < options.max_attempts:
+                self._attempt(task, event, options)
+        finally:
             try:
-                if not task.succeeded and task.attempts < options.max_attempts:
-                    self._attempt(task, event, options)
-            finally:
-                if self.delivery.redelivered:
+                if marked:
                     crashes.acquit(subscription, event)
                     task.deaths = 0
+            finally:
+                crashes.gate.leave(name)
         if task.error and task.attempts >= options.max_attempts:
             self._park(task, Reason.FAILED, task.error, task.attempts)
         return task.error is None or task.attempts >= options.max_attempts
@@ -104,12 +122,15 @@ class Job:
         except handling.InboxError:
             raise
         except BaseException as error:  # A handler's sys.exit() is a failure like any other.
-            task.lost_connections += (lost := isinstance(error, handling.ConnectionLostError))
-            if lost and task.lost_connections <= _FORGIVEN_LOST_CONNECTIONS:
+            broken = _broken_databases()
+            _require_databases({subscription.using, router.db_for_write(ParkedEvent), *broken})
+            lost = isinstance(error, handling.ConnectionLostError) or (broken and isinstance(error, Error))
+            if lost and task.lost_connections < _FORGIVEN_LOST_CONNECTIONS:
+                task.lost_connections += 1
                 raise
-            _require_databases(subscription)
             task.attempts, task.error = task.attempts + 1, error
             if task.attempts < options.max_attempts:
+                task.due_at = time.monotonic() + _delay(task.attempts, options)
                 _log_failure(task, event, options)
         else:
             task.succeeded, task.error = True, None
@@ -119,11 +140,15 @@ class Job:
         park(queue, self.delivery.body, self.event, reason, error, handler=handler, attempts=attempts)
 
 
-def _require_databases(subscription: Subscription) -> None:
+def _broken_databases() -> list[str]:
+    troubled = [connection for connection in connections.all(initialized_only=True) if connection.errors_occurred]
+    return [each.alias for each in troubled if each.connection is None or not each.is_usable()]
+
+
+def _require_databases(aliases: set[str]) -> None:
     """Raise if one is down, since that may be why the handler failed."""
-    used = [connection.alias for connection in connections.all(initialized_only=True) if connection.errors_occurred]
     close_connections()
-    for alias in {subscription.using, router.db_for_write(ParkedEvent), *used}:
+    for alias in aliases:
         with connections[alias].cursor() as cursor:
             cursor.execute("SELECT 1")  # A pooler accepts connections for a database that is down.
 

@@ -3,9 +3,10 @@
 import logging
 import traceback
 
-from django.db import router, transaction
+from django.db import connections, router, transaction
 
 from flu_django import signals
+from flu_django.delivery import packets
 from flu_django.events.event import Event
 from flu_django.events.values import clean_text
 from flu_django.exceptions import FluError
@@ -70,15 +71,17 @@ def park(
 
 def _store(row: ParkedEvent) -> None:
     using = router.db_for_write(ParkedEvent)
-    same = ParkedEvent.objects.using(using).filter(
-        event_id=row.event_id, queue=row.queue, handler=row.handler, body=row.body
-    )
+    rows, body = ParkedEvent.objects.using(using), bytes(row.body)
+    same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler).values_list("pk", "body")
     # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
-    earlier = list(same.values_list("pk", flat=True)) if row.event_id else []
+    earlier = [number for number, stored in same if bytes(stored) == body] if row.event_id else []
     with transaction.atomic(using):
+        if not (fits := packets.fits(connections[using], len(body))):
+            row.body = b""
         row.save(using=using)
-        if earlier:
-            same.filter(pk__in=earlier).delete()
+        if not fits:
+            packets.write_in_pieces(rows.filter(pk=row.pk), body)
+        rows.filter(pk__in=earlier).delete()
 
 
 def _describe(error: BaseException) -> str:

@@ -32,6 +32,8 @@ class Schedule:
         self._ready: deque[Job] = deque()
         self._retries: list[tuple[float, int, Job]] = []
         self._finished: list[Job] = []
+        # By body: those that were waiting for a retry when the broker last took everything back.
+        self._interrupted: dict[bytes, Job] = {}
 
     # The loop's side.
 
@@ -73,6 +75,8 @@ class Schedule:
         """The broker has taken everything back, so a job that is still running has nothing to ack."""
         with self._changed:
             self._open = False
+            begun = {job.delivery.body: job for job in self._held if job.has_begun and job not in self._running}
+            self._interrupted = begun or self._interrupted
             self._held, self._lanes, self._ready, self._retries, self._finished = {}, {}, deque(), [], []
 
     @property
@@ -123,6 +127,8 @@ class Schedule:
 
     def _add(self, job: Job) -> None:
         self._held[job] = None
+        if self._interrupted and (earlier := self._interrupted.pop(job.delivery.body, None)):
+            job.continue_from(earlier)
         if (behind := self._lanes.get(lane := self._lane(job))) is None:
             self._lanes[lane] = deque()
             self._ready.append(job)

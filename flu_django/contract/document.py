@@ -12,8 +12,8 @@ from flu_django.capture.entities import Entity
 from flu_django.capture.options import ACTIONS
 from flu_django.capture.registry import entity_of
 from flu_django.conf import get_settings
-from flu_django.contract.payloads import META, STATUSES, data_schema
-from flu_django.events.event import ENTITY_CHANGE
+from flu_django.contract.payloads import META, data_schema
+from flu_django.events.event import ENTITY_CHANGE, STATUSES
 from flu_django.events.names import segment
 
 Document = dict[str, Any]

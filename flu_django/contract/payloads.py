@@ -6,10 +6,8 @@ from typing import Any
 from flu_django.capture.entities import Entity
 from flu_django.capture.rows import AnyField, pk_fields
 from flu_django.contract.values import Schema, value_schema
-from flu_django.events.event import ENTITY_CHANGE
+from flu_django.events.event import ENTITY_CHANGE, STATUSES
 from flu_django.events.names import spelled
-
-STATUSES = ["new", "replayed"]
 
 _NULL = {"type": "null"}
 

@@ -65,9 +65,8 @@ class Forwarder:
         return bool(doomed) and self._abandon(doomed)
 
     def stand_down(self) -> None:
-        """Let go of the broker, and of all that another relay's work would make untrue."""
+        """Let go of the broker."""
         self.publisher.close()
-        self.table.forget()
         self.outage = None
 
     def _delete_done(self) -> None:

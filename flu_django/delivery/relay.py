@@ -85,6 +85,8 @@ class Relay:
 
     def _relay_or_stand_by(self) -> float:
         forwarder = self._forwarder
+        if not self._lease.held:
+            forwarder.table.forget()
         if not (active := self._lease.claim()):
             self._lease.release()
             forwarder.stand_down()

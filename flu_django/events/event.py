@@ -8,6 +8,7 @@ from flu_django.events.names import camelize
 from flu_django.exceptions import MissingFieldError
 
 ENTITY_CHANGE: Final = "entity_change"
+STATUSES: Final = ["new", "replayed"]
 
 _NO_DEFAULT: Any = object()
 
@@ -54,7 +55,8 @@ class Event:
         return self._of_change("associations") or {}
 
     def changed(self, field: str) -> bool:
-        return self._find(field) is not None
+        relations = self._of_change("relations") or ()
+        return self._find(field) is not None or camelize(field) in map(camelize, relations)
 
     def before(self, field: str, default: Any = _NO_DEFAULT) -> Any:
         return self._side(field, 0, default)
@@ -69,8 +71,8 @@ class Event:
         changes = self.changes
         if field in changes:
             return changes[field]
-        wanted = camelize(field)
-        return next((pair for name, pair in changes.items() if camelize(name) == wanted), None)
+        spelled = {camelize(name): pair for name, pair in changes.items()}
+        return spelled.get(camelize(field)) or spelled.get(camelize(f"{field}_id"))
 
     def _side(self, field: str, side: int, default: Any) -> Any:
         if (pair := self._find(field)) is not None:

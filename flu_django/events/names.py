@@ -15,6 +15,7 @@ _SECRET_NAMES = re.compile(
     | token_?\d*$ | (access|refresh|auth|api)_?tokens$
     | (api|private|access|signing|encryption|session)_?keys?(?![a-z])
     | (authorization|credentials?|card_?number)$
+    | ^sessionid$
     | (^|_)(pwd|otp|cvv|cvc|ssn)\d*$
     """,
     re.VERBOSE,

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import threading
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from flu_django.conf import get_settings
+from flu_django.delivery import direct
 from flu_django.exceptions import FluError
 from flu_django.management import metrics
 from flu_django.management.subcommands import Subcommand
@@ -18,6 +21,7 @@ from flu_django.workers.databases import first_line
 logger = logging.getLogger("flu_django")
 
 _MAX_PRIORITY = 2**31 - 1
+_EXIT_SECONDS = 0.5
 
 
 class WorkerCommand(Subcommand):
@@ -52,6 +56,8 @@ class WorkerCommand(Subcommand):
             elif report.failure:
                 logger.error("A work loop failed.", exc_info=report.failure)
                 problems.insert(0, f"Stopped by {first_line(report.failure)}")
+        if report.stranded and self.owns_process:
+            _exit_soon()
         if problems:
             raise CommandError("\n".join(problems)) from report.failure
 
@@ -70,6 +76,14 @@ class WorkerCommand(Subcommand):
         finally:
             logger.removeHandler(handler)
             logger.setLevel(level)
+
+
+def _exit_soon() -> None:
+    """Before it exits, Python waits for the threads of a stuck async handler, and for any of a handler's own."""
+    direct.shut_down()
+    watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [1])
+    watchdog.daemon = True
+    watchdog.start()
 
 
 def _priority(text: str) -> int:

@@ -1,5 +1,6 @@
 """Tries the real thing, step by step, and says how to fix what fails."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from django.db.migrations.executor import MigrationExecutor
 from flu_django.broker import inspection
 from flu_django.broker.connections import display_url, is_amqp
 from flu_django.broker.publisher import Publisher
+from flu_django.broker.queues import open_queue
 from flu_django.broker.taps import Tap
 from flu_django.capture.options import ACTIONS
 from flu_django.capture.registry import entity_of
@@ -77,6 +79,8 @@ def examine() -> Iterator[Finding]:
         yield from (findings := _broker(url, settings))
         reachable = reachable or (url if findings[-1].level == "ok" else None)
     if reachable:
+        if is_amqp(reachable):
+            yield from (_queue(name, reachable, settings) for name in sorted(subscriptions.registry))
         yield _routing(reachable, settings)
     if all(finding.level == "ok" for finding in databases):
         yield from _workers()
@@ -151,6 +155,18 @@ def _round_trip(url: str, tap: Tap, settings: Settings) -> str:
             raise OutageError("The broker took an event, but did not deliver it.")
     sent = "confirmed" if is_amqp(url) else "sent (this transport has no confirms)"
     return f"An event was {sent} and received in {1000 * (time.monotonic() - started):.0f} ms."
+
+
+def _queue(name: str, url: str, settings: Settings) -> Finding:
+    try:
+        with contextlib.closing(open_queue([url], settings, name)) as link, link.guarded():
+            if not link.exists():
+                text = f"{name!r} does not exist, so the broker keeps no events for it."
+                return Finding("warning", "queue", text, "Run `flu declare`.")
+            link.declare([])
+    except FluError as error:
+        return Finding("failure", "queue", str(error))
+    return Finding("ok", "queue", f"{name!r} exists, with the arguments of FLU['QUEUES'].")
 
 
 def _routing(url: str, settings: Settings) -> Finding:

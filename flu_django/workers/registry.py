@@ -51,7 +51,7 @@ class Worker:
         self.alive_at = time.monotonic()
         self.has_left = False
         self._beat_at = self._swept_at = float("-inf")
-        self._standing_by: list[str] = []
+        self._duties: dict[str, list[str]] = {}
         self._writing = threading.Lock()
         self._trouble = Trouble(f"The {role}'s heartbeat")
 
@@ -64,11 +64,11 @@ class Worker:
         now = self.alive_at = time.monotonic()
         if any(lease.unreachable for lease in self.leases):
             return  # It cannot work, so it must not outrank a worker that can.
-        standing_by = [lease.name for lease in self.leases if not lease.held]
-        if now < self._beat_at + HEARTBEAT_SECONDS and standing_by == self._standing_by:
+        duties = {"serves": self.serves, "standing_by": [lease.name for lease in self.leases if not lease.held]}
+        if now < self._beat_at + HEARTBEAT_SECONDS and duties == self._duties:
             return
-        self._beat_at, self._standing_by = now, standing_by
-        news = {"standing_by": standing_by, "report": dict(report()), "heartbeat_at": UtcNow()}
+        self._beat_at, self._duties = now, duties
+        news = {**duties, "report": dict(report()), "heartbeat_at": UtcNow()}
         with self._writing, self._trouble.survived():  # A beat that overtook `leave` would bring the entry back.
             if not self.has_left:
                 self._write(news)
@@ -89,7 +89,6 @@ class Worker:
                 host=socket.gethostname()[:255],
                 pid=os.getpid(),
                 role=self.role,
-                serves=self.serves,
                 priority=self.priority,
                 started_at=UtcNow(),
                 **news,

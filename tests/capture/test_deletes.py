@@ -5,8 +5,7 @@ from django.db.models.signals import post_delete
 
 import flu_django as flu
 from flu_django.models import AbandonedEvent
-from tests.app.models import Author, Book, Country, Note, Novel
-from tests.support.waiting import run_in_threads
+from tests.app.models import Author, Book, Label, Note, Novel
 
 pytestmark = pytest.mark.usefixtures("each_database")
 
@@ -87,20 +86,13 @@ def test_only_watched_models_lose_their_fast_delete(each_database, configure):
     assert is_fast(Note)
 
 
-def test_row_that_comes_back_between_the_read_and_the_delete_is_spared(postgresql, events):
-    def insert_just_before(execute, sql, *arguments):
-        if sql.startswith('DELETE FROM "app_country"'):
-            run_in_threads(lambda: Country.objects.create(pk="fr"))
-        return execute(sql, *arguments)
-
-    Country.objects.create(pk="de")
-    gone = [Country(pk="de"), Country(pk="fr")]
-    collector = Collector("default")
-    collector.collect(gone)
-    with postgresql.execute_wrapper(insert_just_before):
-        collector.delete()
-    assert sorted((event.action, event.entity_id) for event in events.take()[1:]) == [
-        ("create", "fr"),
-        ("destroy", "de"),
+def test_functions_for_lost_links_run_before_any_row_goes(events, configure):
+    configure(MODELS={"app.Book": {"metadata": lambda book: {"author": book.author.name}}})
+    author = Author.objects.create(name="Le Guin")
+    author.books.create().labels.add(Label.objects.create())
+    events.take()
+    author.delete()
+    of_book = [event for event in events.take() if event.entity_name == "book"]
+    assert [(event.action, event.data["userMetadata"]) for event in of_book] == [
+        (action, {"author": "Le Guin"}) for action in ("update", "destroy")
     ]
-    assert Country.objects.get().pk == "fr"

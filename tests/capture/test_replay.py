@@ -7,11 +7,12 @@ from collections import Counter
 import pytest
 from django.db import IntegrityError, OperationalError, connections, transaction
 from django.db.models import F
+from django.db.models.deletion import Collector
 
 from flu_django.delivery import outbox
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
-from tests.app.models import Author, Bistro, Book, Label, Novel
+from tests.app.models import Author, Bistro, Book, Country, Label, Novel
 from tests.support.databases import Router
 from tests.support.waiting import run_in_threads
 
@@ -226,3 +227,22 @@ def test_racing_inserts_and_deletes_are_each_reported_once(each_path, labels, co
 
     run_in_threads(*(lambda seed=seed: write(seed) for seed in range(4)))
     replay(stored_events())
+
+
+def test_row_that_comes_back_between_the_read_and_the_delete_is_spared(postgresql, events):
+    def insert_just_before(execute, sql, *arguments):
+        if sql.startswith('DELETE FROM "app_country"'):
+            run_in_threads(lambda: Country.objects.create(pk="fr"))
+        return execute(sql, *arguments)
+
+    Country.objects.create(pk="de")
+    gone = [Country(pk="de"), Country(pk="fr")]
+    collector = Collector("default")
+    collector.collect(gone)
+    with postgresql.execute_wrapper(insert_just_before):
+        collector.delete()
+    assert sorted((event.action, event.entity_id) for event in events.take()[1:]) == [
+        ("create", "fr"),
+        ("destroy", "de"),
+    ]
+    assert Country.objects.get().pk == "fr"

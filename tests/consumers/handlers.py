@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
-from django.db import connection
+from django.db import connection, transaction
 
 import flu_django as flu
 from tests.app.models import Book, Effect
@@ -33,6 +33,8 @@ def record(event, handler="record"):
         raise RuntimeError("the handler failed")
     if data.get("crash"):
         os.kill(os.getpid(), signal.SIGKILL)
+    if data.get("fail_after_commit"):
+        transaction.on_commit(lambda: 1 / 0)
     if data.get("exit"):
         raise SystemExit
     if data.get("hang_up"):

@@ -2,13 +2,19 @@
 
 import json
 import signal
-from datetime import timedelta
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
+import amqp
 import pytest
 from django.db import connection
 from django.utils import timezone
 
 import flu_django as flu
+from flu_django.consumers import crashes
+from flu_django.consumers.lag import list_queues
+from flu_django.consumers.parking import park
+from flu_django.events import wire
 from flu_django.models import ParkedEvent
 from flu_django.models.consumers import HandledEvent, UnfinishedAttempt
 from tests.app.models import Effect
@@ -51,7 +57,8 @@ def test_other_transports_handle_retry_and_park(database, use_broker, make_consu
     process = consumers.start()
     assert consumers.handled(10) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
     assert ParkedEvent.objects.get().attempts == 2
-    stop(process)
+    wait_until(lambda: list_queues()[0].waiting == 0)
+    assert "waits for the broker" not in stop(process)
 
 
 def test_event_that_a_killed_consumer_held_on_redis_comes_back(database, use_broker, make_consumers, configure):
@@ -190,3 +197,67 @@ def test_old_inbox_rows_are_pruned(consumers):
     consumers.start()
     wait_until(lambda: HandledEvent.objects.count() == 1)
     assert (HandledEvent.objects.get().pk, Effect.objects.count()) == ("2000", 0)
+
+
+def test_header_that_the_library_cannot_read_blocks_nothing(consumers, rabbit):
+    queue = consumers.queue()
+    body = wire.encode("work", "manual", "stranger", {"number": 7}, {}).body
+    message = amqp.Message(body, application_headers={"sent": datetime(1970, 1, 1, 0, 0, 1)})
+    properties = message._serialize_properties()  # A timestamp in milliseconds, which is past the year 9999.
+    message._serialize_properties = lambda: properties[:-8] + (1772357400000).to_bytes(8)
+    rabbit.channel.basic_publish(message, "", queue)
+    consumers.start()
+    assert consumers.handled(1) == [7]
+
+
+def test_hook_that_fails_after_the_commit_parks_nothing(consumers):
+    consumers.queue(max_attempts=1)
+    consumers.send(fail_after_commit=True)
+    consumers.send()
+    process = consumers.start()
+    assert (consumers.handled(2), ParkedEvent.objects.count()) == ([0, 1], 0)
+    assert "ZeroDivisionError" in process.output
+
+
+def test_attempts_are_not_forgotten_when_the_link_breaks(consumers, proxy):
+    consumers.queue(max_attempts=2, retry_delay=2)
+    consumers.send(fail_until="never")
+    consumers.start().wait_for_output("attempt 1 of 2")
+    proxy.cut()
+    wait_until(ParkedEvent.objects.exists)
+    assert consumers.attempts() == [0, 0]
+
+
+def test_message_larger_than_a_statement_is_parked_whole(each_database):
+    body = b"\0" * 9_000_000
+    park("work", body, None, ParkedEvent.Reason.UNDECODABLE, ValueError("no event"))
+    assert bytes(ParkedEvent.objects.get().body) == body
+
+
+def test_repeat_of_an_event_that_is_still_being_handled_holds_up_nothing(consumers, proxy):
+    queue = consumers.queue(ordered=False, concurrency=3)
+    consumers.send(wait_for="go")
+    process = consumers.start()
+    wait_until(consumers.attempts)
+    for connections in (2, 3):
+        proxy.cut()
+        wait_until(lambda expected=connections: process.output.count("Serving queue") == expected)
+        wait_until(lambda: consumers.ready(queue) == 0)
+        consumers.send()
+        consumers.handled(connections - 1)
+    consumers.open("go")
+    assert consumers.handled(3) and sorted(consumers.attempts()) == [0, 1, 2]
+
+
+def test_suspect_behind_a_stuck_handler_holds_the_others_up_only_briefly(monkeypatch):
+    monkeypatch.setattr(crashes, "time", SimpleNamespace(monotonic=lambda: now))
+    gate, now = crashes.Gate(), 0
+    assert [gate.enter("stuck", alone=False), gate.enter("suspect", alone=True)] == [True, False]
+    assert not gate.enter("other", alone=False)
+    now = crashes.CLEARING_SECONDS + 1
+    assert [gate.enter("suspect", alone=True), gate.enter("other", alone=False)] == [False, True]
+    gate.leave("stuck")
+    gate.leave("other")
+    assert [gate.enter("suspect", alone=True), gate.enter("other", alone=False)] == [True, False]
+    now += crashes.SOLITUDE_SECONDS + 1
+    assert gate.enter("other", alone=False)

@@ -101,3 +101,26 @@ def test_lag_registry_keeps_other_queues_and_evicts():
     assert lag.report()["lag"]["a"]["age"] >= age
     lag.evict("a")
     assert list(lag.report()["lag"]) == ["b"]
+
+
+def test_stuck_async_handler_does_not_keep_the_process_alive(consumers):
+    consumers.queue(handlers=["record_async"])
+    consumers.send(wait_for="never")
+    process = consumers.start(flu={"SHUTDOWN_TIMEOUT": 1})
+    wait_until(consumers.attempts)
+    process.terminate()
+    assert "Stranded" in process.finish(1)
+
+
+def test_standby_takes_a_released_queue_while_another_still_drains(consumers):
+    for name in "ab":
+        consumers.queue(name)
+    consumers.send(name="a", wait_for="go")
+    preferred = consumers.start("--priority", "5", flu={"SHUTDOWN_TIMEOUT": 600})
+    wait_until(consumers.attempts)
+    standby = consumers.start()
+    wait_until(lambda: len(list_workers()) == 2)
+    preferred.terminate()
+    preferred.wait_for_output("gives up")
+    consumers.send(name="b")
+    assert (consumers.handled(1, pid=standby.pid), preferred.poll()) == ([1], None)

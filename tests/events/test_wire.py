@@ -8,6 +8,7 @@ import pytest
 
 from flu_django import FluError
 from flu_django.events import wire
+from flu_django.testing import make_event
 
 FROM_RAILS = {
     "meta": {
@@ -71,3 +72,9 @@ def test_body_that_is_no_event(body):
 def test_wrong_key_of_meta_is_named(meta):
     with pytest.raises(FluError, match=next(iter(meta))):
         rails_event(**meta)
+
+
+def test_relation_is_found_by_its_own_name():
+    data = {"changes": {"customerId": [1, 2]}, "relations": {"tags": {"added": [1], "removed": []}}}
+    event = make_event("update order", data, kind="entity_change")
+    assert (event.after("customer"), event.changed("tags"), event.changed("lines")) == (2, True, False)

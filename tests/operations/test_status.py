@@ -145,3 +145,11 @@ def test_doctor_finds_missing_migrations_and_middleware_and_a_hung_broker(proxy,
     empty = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "empty.sqlite3")}}
     output = processes.manage("flu", "doctor", DATABASES=empty, MIDDLEWARE=[], flu={"TIMEOUT": 0.2}).finish(1)
     assert all(fix in output for fix in ("manage.py migrate flu_django", "to MIDDLEWARE", "any firewall"))
+
+
+def test_doctor_finds_a_queue_that_is_missing_or_differs(rabbit, flu_command):
+    flu.subscribe(rabbit.name("missing"), id="first")(print)
+    flu.subscribe(rabbit.bind("classic"), id="second")(print)
+    with pytest.raises(CommandError, match="1 check failed"):
+        flu_command("doctor")
+    assert all(text in flu_command.out.getvalue() for text in ("does not exist", "exists with other arguments"))

@@ -16,6 +16,7 @@ class Subcommand:
         self.stdout = parent.stdout
         self.stderr = parent.stderr
         self.style = parent.style
+        self.owns_process: bool = getattr(parent, "_called_from_command_line", False)
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         pass

@@ -6,7 +6,7 @@ import threading
 import time
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from django.apps import apps
@@ -22,6 +22,7 @@ from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.capture.registry import entity_of
 from flu_django.conf import require_enabled
 from flu_django.conf.rules import NAME, suggest
+from flu_django.consumers import subscriptions
 from flu_django.exceptions import FluError
 from flu_django.management.subcommands import Subcommand
 
@@ -55,7 +56,7 @@ class Command(Subcommand):
             with _interrupted_by_sigterm():
                 for export in exports:
                     if options["dry_run"]:
-                        self.stdout.write(f"Would export {export.count():,} rows of {export.model._meta.label}.")
+                        self.stdout.write(f"Would export {export.total:,} rows of {export.model._meta.label}.")
                     else:
                         self._run(export, options["rate"])
         except (FluError, Error, KeyboardInterrupt) as error:
@@ -66,7 +67,7 @@ class Command(Subcommand):
     def _run(self, export: Export, rate: float | None) -> None:
         label, started = export.model._meta.label, time.monotonic()
         rows = events = faulty = 0
-        with tqdm(total=export.count(), desc=label, unit=" rows", disable=None, leave=False) as bar:
+        with tqdm(total=export.total, desc=label, unit=" rows", disable=None, leave=False) as bar:
             for page in export.pages(min(PAGE_SIZE, math.ceil(rate / 10)) if rate else PAGE_SIZE):
                 pk = json.dumps(list(map(str, page.last_pk))) if isinstance(page.last_pk, tuple) else page.last_pk
                 self._position = f"{label}:{pk}"
@@ -95,12 +96,26 @@ def _plan(options: dict[str, Any]) -> list[Export]:
             pk = tuple(pk) if isinstance(pk, list) else pk
             filters = {name: _typed(entity.model, name, value) for name, value in options["filter"]}
             export = Export(entity, filters, after=pk, queue=options["queue"] or "", using=options["database"])
+            export.total  # noqa: B018 (Django checks some lookups only as it runs them)
         except (FieldError, ValidationError, ValueError, TypeError) as error:
             why = " ".join(error.messages) if isinstance(error, ValidationError) else error
             raise CommandError(f"--filter or --resume-after does not fit {entity.model._meta.label}: {why}") from None
+        _require_handler(options["queue"], entity)
         exports.append(export)
         after = None
     return exports
+
+
+def _require_handler(queue: str | None, entity: Entity) -> None:
+    """Where this project has the queue's handlers. A queue parks each event that none of them wants."""
+    name = f"create {entity.name}"
+    if (handlers := subscriptions.registry.get(queue or "")) and not any(
+        "replayed" in (each.statuses or ["replayed"]) and name in (each.names or [name]) for each in handlers
+    ):
+        raise CommandError(
+            f"No handler of {queue!r} wants a replayed {name!r}, so each would be parked. "
+            "Subscribe one with status=['new', 'replayed']."
+        )
 
 
 def _entity(label: str) -> Entity:
@@ -119,6 +134,8 @@ def _lookup(text: str) -> tuple[str, Any]:
     if not (name and equals):
         raise ArgumentTypeError("write it as LOOKUP=VALUE, such as status=paid")
     if name.endswith(("__in", "__range")):
+        if name.endswith("__range") and value.count(",") != 1:
+            raise ArgumentTypeError("a range takes two values, such as id__range=1,100")
         return name, [item.strip() for item in value.split(",")]
     return name, value
 
@@ -138,9 +155,10 @@ def _queue(text: str) -> str:
 
 
 def _rate(text: str) -> float:
-    if not 0 < (rate := float(text)) < math.inf:
-        raise ArgumentTypeError("give a number above 0")
-    return rate
+    with suppress(ValueError):
+        if 0 < (rate := float(text)) < math.inf:
+            return rate
+    raise ArgumentTypeError("give a number above 0")
 
 
 @contextmanager

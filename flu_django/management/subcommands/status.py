@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import json
 from argparse import ArgumentParser, ArgumentTypeError
@@ -5,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from django.core.management.base import CommandError
-from django.db import Error
 
 from flu_django.conf import get_settings
 from flu_django.management.subcommands import Subcommand
@@ -13,7 +13,6 @@ from flu_django.management.terminal import table
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns
 from flu_django.operations.readable import counted, duration, printable
 from flu_django.operations.status import PENDING_IS_UNKNOWN, Status, read_status
-from flu_django.workers.databases import first_line
 
 _LIMITS = {
     "backlog_age": ("SECONDS", "The age of an outbox's oldest event"),
@@ -39,10 +38,7 @@ class Command(Subcommand):
             )
 
     def handle(self, **options: Any) -> None:
-        try:
-            status = read_status(get_settings().timeout + 1)
-        except Error as error:
-            raise CommandError(f"Cannot read the status ({first_line(error)}). Run `flu doctor`.") from None
+        status = read_status(get_settings().timeout + 1)
         concerns = find_concerns(status, Thresholds(**{name: options[f"max_{name}"] for name in _LIMITS}))
         if options["json"]:
             self.stdout.write(json.dumps(_to_json(status, concerns), indent=2))
@@ -115,6 +111,7 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
 
 
 def _limit(text: str) -> float:
-    if not (limit := float(text)) >= 0:
-        raise ArgumentTypeError("give a number from 0 up, or inf")
-    return limit
+    with contextlib.suppress(ValueError):
+        if (limit := float(text)) >= 0:
+            return limit
+    raise ArgumentTypeError("give a number from 0 up, with no unit, or inf")
