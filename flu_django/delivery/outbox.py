@@ -56,7 +56,9 @@ def _insert(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
     for message in messages:
         values += _to_values(message, message.body)
         size += len(message.body)
-    if packets.fits(connection, size):
+    if len(messages) == 1 and (kept := _kept_cursor(connection)):
+        kept.execute(_insert_sql(connection.alias, 1), values)
+    elif packets.fits(connection, size):
         with connection.cursor() as cursor:
             cursor.execute(_insert_sql(connection.alias, len(messages)), values)
     elif half := len(messages) // 2:
@@ -64,6 +66,17 @@ def _insert(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
         _insert(connection, messages[half:])
     else:
         _insert_in_pieces(connection, messages[0])
+
+
+def _kept_cursor(connection: BaseDatabaseWrapper) -> Any:
+    """psycopg keeps its adapters while one cursor repeats one statement, and a new cursor looks them all up again."""
+    # Inside a block, Django has already opened the connection and checked its health.
+    if connection.vendor != "postgresql" or not connection.in_atomic_block or connection.queries_logged:
+        return None
+    cursor = vars(connection).get("flu_outbox_cursor")
+    if cursor is None or cursor.connection is not connection.connection:
+        cursor = vars(connection)["flu_outbox_cursor"] = connection.cursor()
+    return cursor
 
 
 def _insert_in_pieces(connection: BaseDatabaseWrapper, message: Message) -> None:

@@ -71,3 +71,12 @@ def test_memory_broker_needs_no_relay(each_database, events, configure):
     created, destroyed = events.take()
     assert created.sequence < destroyed.sequence
     assert (OutboxEvent.objects.count(), AbandonedEvent.objects.get().reason) == (0, "oversized")
+
+
+def test_rows_are_stored_across_a_reconnection_and_show_in_the_query_log(postgresql, broker):
+    for _ in range(2):
+        Book.objects.create()
+        postgresql.close()
+    with CaptureQueriesContext(postgresql) as queries:
+        Book.objects.create()
+    assert (OutboxEvent.objects.count(), sum("outboxevent" in query["sql"] for query in queries)) == (3, 1)
