@@ -119,7 +119,8 @@ class _Batch:
                 transaction.set_rollback(True, self.connection.alias)
             known = len(self._watch.before[0])
             self._watch.lock(touched)
-            if len(self._watch.before[0]) == known:  # The batch conflicts with itself.
+            # Finding no new row is not enough: the one that was in the way may have been deleted since.
+            if len(self._watch.before[0]) == known and len(set(touched)) < len(self._instances):  # It repeats a row.
                 return self._run(self._statements, wanted)
 
     def _upsert_locked_rows(self, wanted: Sequence[AnyField]) -> Written:

@@ -246,3 +246,17 @@ def test_row_that_comes_back_between_the_read_and_the_delete_is_spared(postgresq
         ("destroy", "de"),
     ]
     assert Country.objects.get().pk == "fr"
+
+
+def test_upsert_is_no_create_when_the_row_in_its_way_goes_and_comes_back(postgresql, events):
+    meddling = [Country(pk="fr").save, Country.objects.all().delete, Country(pk="fr").save]
+
+    def meddle_before_each_try(execute, sql, *arguments):
+        if sql.startswith('INSERT INTO "app_country"') and meddling:
+            run_in_threads(meddling.pop(0))
+        return execute(sql, *arguments)
+
+    with postgresql.execute_wrapper(meddle_before_each_try):
+        upsert = {"update_conflicts": True, "update_fields": ["name"], "unique_fields": ["pk"]}
+        Country.objects.bulk_create([Country(pk="fr", name="France")], **upsert)
+    assert [event.action for event in events.take()] == ["create", "destroy", "create", "update"]

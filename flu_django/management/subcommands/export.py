@@ -1,12 +1,9 @@
 import json
 import math
 import shlex
-import signal
-import threading
 import time
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from django.apps import apps
@@ -25,6 +22,7 @@ from flu_django.conf.rules import NAME, suggest
 from flu_django.consumers import subscriptions
 from flu_django.exceptions import FluError
 from flu_django.management.subcommands import Subcommand
+from flu_django.management.terminal import interruptible
 
 _WORDS = {"true": True, "false": False}
 
@@ -53,7 +51,7 @@ class Command(Subcommand):
         exports = _plan(options)
         self._position = options["resume_after"]
         try:
-            with _interrupted_by_sigterm():
+            with interruptible():
                 for export in exports:
                     if options["dry_run"]:
                         self.stdout.write(f"Would export {export.total:,} rows of {export.model._meta.label}.")
@@ -159,15 +157,3 @@ def _rate(text: str) -> float:
         if 0 < (rate := float(text)) < math.inf:
             return rate
     raise ArgumentTypeError("give a number above 0")
-
-
-@contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

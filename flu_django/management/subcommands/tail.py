@@ -2,11 +2,8 @@ import contextlib
 import itertools
 import json
 import os
-import signal
 import sys
-import threading
 from argparse import ArgumentParser
-from collections.abc import Iterator
 from typing import Any
 
 from flu_django.broker.taps import Sighting
@@ -14,7 +11,7 @@ from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.exceptions import InvalidEventError
 from flu_django.management.subcommands import Subcommand
-from flu_django.management.terminal import positive_count
+from flu_django.management.terminal import interruptible, positive_count
 from flu_django.operations.readable import format_event, printable
 from flu_django.operations.tailing import follow
 
@@ -38,7 +35,7 @@ class Command(Subcommand):
             self._note("MANDATORY is on: while this runs, an event that only it receives counts as delivered.")
         sightings = follow(options["pattern"], self._note)
         try:
-            with _interrupted_by_sigterm(), contextlib.closing(sightings):
+            with interruptible(), contextlib.closing(sightings):
                 for sighting in itertools.islice(sightings, options["limit"]):
                     self._show(sighting, as_json=options["json"])
         except KeyboardInterrupt:
@@ -63,13 +60,3 @@ class Command(Subcommand):
 
     def _note(self, text: str) -> None:
         self.stderr.write(printable(text), style_func=str)
-
-
-@contextlib.contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    """So that the temporary queue is removed, on a transport that would let it fill for ever."""
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield
