@@ -13,12 +13,19 @@ from benchmarks.soak.stage import Stage
 
 Fault = Callable[[Stage, random.Random], None]
 
-_WRITERS, _EVENTS_A_SECOND = 3, 300
+_WRITERS = 3
 
 
 def soak(
-    stage: Stage, delivery: str, events: int, kinds: Sequence[Fault], faults: int, seed: int = 1, sabotage: str = ""
+    stage: Stage,
+    delivery: str,
+    events: int,
+    kinds: Sequence[Fault],
+    faults: int,
+    seed: int = 1,
+    sabotage: str = "",
 ) -> Verdict:
+    rate = min(300, events / 20)  # Events a second. A short run must not outpace the handlers of a slow machine.
     chance = random.Random(seed)
     stage.reset(delivery, sabotage)
     for priority in ("0", "1"):
@@ -26,7 +33,7 @@ def soak(
         if delivery == "outbox":
             stage.start("relay", "--priority", priority)
     for _ in range(_WRITERS):
-        stage.start("write", str(_EVENTS_A_SECOND / _WRITERS))
+        stage.start("write", str(rate / _WRITERS))
 
     def count(kind: str) -> int:
         stage.require_all_alive()

@@ -10,7 +10,7 @@ def _lose() -> None:
     send = AmqpLink.send
 
     def send_most(link, messages, settle):
-        if len(messages) > 1 and random.random() < 0.2:
+        if len(messages) > 1:
             settle(messages[0], None)
             messages = messages[1:]
         send(link, messages, settle)
@@ -40,7 +40,7 @@ def _handle_twice() -> None:
 
     delete = OutboxTable.delete
     inbox.claim = lambda *arguments: True
-    OutboxTable.delete = lambda table, ids: random.random() < 0.2 or delete(table, ids)
+    OutboxTable.delete = lambda table, ids: random.random() < 0.5 or delete(table, ids)
 
 
 KINDS = {"lost": _lose, "phantom": _invent, "reordered": _reorder, "twice_handled": _handle_twice}

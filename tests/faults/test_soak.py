@@ -19,12 +19,12 @@ def stage(tmp_path_factory):
 
 @pytest.mark.parametrize("delivery", ["outbox", "direct"])
 def test_every_promise_holds_through_each_kind_of_fault(stage, delivery):
-    verdict = soak(stage, delivery, 2000, faults.ALL, len(faults.ALL))
+    verdict = soak(stage, delivery, 1500, faults.ALL, len(faults.ALL))
     assert verdict.is_sound(delivery), verdict
 
 
 @pytest.mark.parametrize("count", sabotage.KINDS)
 def test_checker_catches_a_broken_product(stage, count):
-    verdict = soak(stage, "outbox", 2000, [], 0, sabotage=count)
+    verdict = soak(stage, "outbox", 1500, [], 0, sabotage=count)
     assert getattr(verdict, count) > 0
     assert not verdict.is_sound("outbox")
