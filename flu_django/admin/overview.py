@@ -34,9 +34,6 @@ class _Bar(NamedTuple):
 
 
 class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    class Media:
-        css = {"all": ["flu_django/admin.css"]}
-
     def has_add_permission(self, request: HttpRequest) -> bool:
         return False
 

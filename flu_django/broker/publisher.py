@@ -27,9 +27,9 @@ class Outcomes:
     outage: OutageError | None = None
 
 
-def retry_delay(attempts: int) -> float:
-    """Seconds until an event that was refused this many times is sent again."""
-    return min(2.0 ** min(attempts - 1, 30), _MAX_RETRY_DELAY_SECONDS)
+def retry_delay(attempts: int, first: float = 1.0) -> float:
+    """Seconds until an event that has failed this many times is tried again."""
+    return min(first * 2.0 ** min(attempts - 1, 30), max(first, _MAX_RETRY_DELAY_SECONDS))
 
 
 def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:

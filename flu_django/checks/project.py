@@ -57,6 +57,11 @@ def check_queues() -> Iterator[Problem]:
             yield Problem("W005", message, suggest(status, STATUSES))
 
 
+def event_databases() -> set[str]:
+    """Those that events are written on, and that need an outbox under outbox delivery."""
+    return {DEFAULT_DB_ALIAS, *map(router.db_for_write, filter(entity_of, apps.get_models()))}
+
+
 def check_databases() -> Iterator[Problem]:
     flu = get_settings()
     connection = connections[router.db_for_write(AbandonedEvent)]
@@ -68,8 +73,7 @@ def check_databases() -> Iterator[Problem]:
             f"Set DATABASES[{connection.alias!r}]['OPTIONS'] = {{'transaction_mode': 'IMMEDIATE'}}.",
         )
     if flu.delivery == "outbox":
-        tracked = filter(entity_of, apps.get_models())
-        for alias in sorted({DEFAULT_DB_ALIAS, *map(router.db_for_write, tracked)}):
+        for alias in sorted(event_databases()):
             if not router.allow_migrate_model(alias, OutboxEvent):
                 yield Problem(
                     "E008",

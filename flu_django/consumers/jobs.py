@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from django.db import Error, connections, router
 
+from flu_django.broker.publisher import retry_delay
 from flu_django.broker.queues import Delivery
 from flu_django.conf import QueueOptions
 from flu_django.consumers import crashes, handling, subscriptions
@@ -21,7 +22,6 @@ logger = logging.getLogger("flu_django")
 
 Reason = ParkedEvent.Reason
 
-_MAX_RETRY_DELAY_SECONDS = 300.0
 _GATE_SECONDS = 0.2
 # A database that restarts can be back before anyone looks. But a handler may also lose its connection every time.
 _FORGIVEN_LOST_CONNECTIONS = 3
@@ -130,7 +130,7 @@ class Job:
                 raise
             task.attempts, task.error = task.attempts + 1, error
             if task.attempts < options.max_attempts:
-                task.due_at = time.monotonic() + _delay(task.attempts, options)
+                task.due_at = time.monotonic() + retry_delay(task.attempts, options.retry_delay)
                 _log_failure(task, event, options)
         else:
             task.succeeded, task.error = True, None
@@ -153,10 +153,6 @@ def _require_databases(aliases: set[str]) -> None:
             cursor.execute("SELECT 1")  # A pooler accepts connections for a database that is down.
 
 
-def _delay(attempts: int, options: QueueOptions) -> float:
-    return min(options.retry_delay * 2.0 ** min(attempts - 1, 30), max(options.retry_delay, _MAX_RETRY_DELAY_SECONDS))
-
-
 def _log_failure(task: _Task, event: Event, options: QueueOptions) -> None:
     logger.warning(
         "%s failed on event %r (attempt %d of %d); it will be tried again in %g s.",
@@ -164,7 +160,7 @@ def _log_failure(task: _Task, event: Event, options: QueueOptions) -> None:
         event.id,
         task.attempts,
         options.max_attempts,
-        _delay(task.attempts, options),
+        retry_delay(task.attempts, options.retry_delay),
         exc_info=task.error,
         extra={"event_id": event.id, "routing_key": event.routing_key, "queue": task.subscription.queue},
     )

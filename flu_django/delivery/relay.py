@@ -153,12 +153,3 @@ def make_relays(databases: Sequence[str] = (), priority: int = 0, *, once: bool 
     all_required = bool(databases) or len(aliases) == 1
     kind = SingleDrain if once else Relay
     return [kind(alias, priority, required=all_required or alias == DEFAULT_DB_ALIAS) for alias in aliases]
-
-
-def drain_outbox(*databases: str) -> None:
-    """What `flu relay --once` does, on the calling thread. Call it outside any transaction."""
-    for relay in make_relays(databases, once=True):
-        try:
-            relay.run()
-        finally:
-            relay.release()

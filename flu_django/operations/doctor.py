@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from django.apps import apps
 from django.core import checks
-from django.db import DEFAULT_DB_ALIAS, Error, connections, router
+from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
 
 from flu_django.broker import inspection
@@ -19,7 +19,7 @@ from flu_django.broker.queues import open_queue
 from flu_django.broker.taps import Tap
 from flu_django.capture.options import ACTIONS
 from flu_django.capture.registry import entity_of
-from flu_django.checks.project import MIDDLEWARE, has_middleware
+from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
 from flu_django.events import wire
@@ -97,7 +97,7 @@ def _databases(settings: Settings) -> list[str]:
     aliases = {router.db_for_write(AbandonedEvent)}
     aliases |= {each.using for queue in subscriptions.registry.values() for each in queue if each.atomic}
     if settings.delivery == "outbox":
-        aliases |= {DEFAULT_DB_ALIAS, *map(router.db_for_write, filter(entity_of, apps.get_models()))}
+        aliases |= event_databases()
     return sorted(aliases)
 
 
