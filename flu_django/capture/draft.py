@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from flu_django.capture.guard import call_guarded
 from flu_django.conf import get_settings
+from flu_django.db.guard import call_guarded
 from flu_django.events import wire
 from flu_django.events.message import Message
 from flu_django.events.names import segment

@@ -11,10 +11,10 @@ from django.utils.crypto import salted_hmac
 
 from flu_django.capture.draft import Draft
 from flu_django.capture.fields import simplifier
-from flu_django.capture.guard import call_guarded
 from flu_django.capture.options import TrackOptions
 from flu_django.capture.rows import AnyField, Reader, Row, Rows, Selected, pk_fields
 from flu_django.conf import get_settings
+from flu_django.db.guard import call_guarded
 from flu_django.events.event import ENTITY_CHANGE
 from flu_django.events.message import Message
 from flu_django.events.names import FILTERED, is_masked, spelled

@@ -16,11 +16,11 @@ from django.http import Http404, HttpRequest
 
 from flu_django.capture import parameters
 from flu_django.capture.draft import Draft, Emitter, as_metadata
-from flu_django.capture.guard import call_guarded
 from flu_django.capture.muting import is_muted, muted
 from flu_django.capture.options import EMITTER, FUNCTION
 from flu_django.conf import get_settings, resolve
 from flu_django.conf.rules import STRINGS, apply_rules
+from flu_django.db.guard import call_guarded
 from flu_django.delivery.dispatch import dispatch
 from flu_django.delivery.flushing import open_scope
 from flu_django.events.scopes import activated, active_scope

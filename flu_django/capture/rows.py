@@ -12,7 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Field, Model
 from django.db.models.sql import Query
 
-from flu_django.delivery.transactions import in_transaction
+from flu_django.db.transactions import in_transaction
 
 CHUNK_SIZE = 1000
 

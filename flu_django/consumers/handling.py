@@ -10,8 +10,8 @@ from django.db import DatabaseError, Error, connections, transaction
 from flu_django import signals
 from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.transactions import after_commit
 from flu_django.delivery.flushing import end_scope
-from flu_django.delivery.transactions import after_commit
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.scopes import Scope, active_scope

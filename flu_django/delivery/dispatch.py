@@ -5,8 +5,8 @@ from collections.abc import Callable
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.conf import get_settings
+from flu_django.db.transactions import after_commit
 from flu_django.delivery import direct, outbox
-from flu_django.delivery.transactions import after_commit
 from flu_django.events.message import Message
 
 # While there is one, events go to the last of these and nowhere else. The test kit adds them.

@@ -11,8 +11,8 @@ from django.db import connections
 
 from flu_django.broker.publisher import windows
 from flu_django.conf import get_settings
+from flu_django.db.transactions import Release, in_transaction
 from flu_django.delivery.forwarding import Forwarder
-from flu_django.delivery.transactions import Release, in_transaction
 from flu_django.events.message import Message
 
 logger = logging.getLogger("flu_django")

@@ -9,9 +9,9 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.broker.publisher import windows
 from flu_django.conf import get_settings
+from flu_django.db.transactions import after_commit
 from flu_django.delivery import packets
 from flu_django.delivery.abandonment import describe_error
-from flu_django.delivery.transactions import after_commit
 from flu_django.events import wire
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import FluError, InvalidEventError, RefusedError

@@ -9,9 +9,9 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.conf import get_settings
+from flu_django.db.transactions import after_commit
 from flu_django.delivery.abandonment import Abandoned, abandon, describe_error
 from flu_django.delivery.dispatch import interceptors
-from flu_django.delivery.transactions import after_commit
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.message import Message

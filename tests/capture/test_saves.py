@@ -8,7 +8,7 @@ from django.db.models.signals import post_save
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.delivery.transactions import in_transaction
+from flu_django.db.transactions import in_transaction
 from tests.app.models import Author, Book, Label, Note
 
 pytestmark = pytest.mark.usefixtures("each_path")

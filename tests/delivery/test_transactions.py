@@ -130,6 +130,21 @@ def test_each_database_decides_over_its_own_events(use_database, rabbit):
     assert rabbit.take() == []
 
 
+def test_one_on_commit_hook_releases_the_events_of_an_ordinary_commit(database, events, monkeypatch):
+    run_hooks, seen = database.run_and_clear_commit_hooks, []
+
+    def observe():
+        seen.append((len(database.run_on_commit), published(events)))
+        run_hooks()
+        seen.append(published(events))
+
+    monkeypatch.setattr(database, "run_and_clear_commit_hooks", observe)
+    with atomic():
+        write("a")
+        write("b")
+    assert seen == [(1, []), ["a", "b"]]
+
+
 def test_hook_that_raises_costs_no_event(each_database, rabbit):
     with pytest.raises(ZeroDivisionError), atomic():
         each_database.on_commit(lambda: 1 / 0)

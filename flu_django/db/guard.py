@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from django.db import DatabaseError, Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from flu_django.delivery.transactions import in_transaction
+from flu_django.db.transactions import in_transaction
 
 Result = TypeVar("Result")
 

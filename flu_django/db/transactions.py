@@ -1,7 +1,8 @@
 """Holds work back until its transaction commits.
 
-`on_commit` alone is not enough: an earlier hook that raises drops ours, and hooks survive both a manual
-`savepoint_rollback` and an aborted PostgreSQL transaction. So the connection's own methods are wrapped, here alone.
+An `on_commit` hook releases it. The connection is followed as well, to guard against what Django gets wrong: an earlier
+hook that raises drops ours, hooks survive both a manual `savepoint_rollback` and an aborted PostgreSQL transaction, and
+a transaction that is managed by hand runs none.
 """
 
 import logging
@@ -32,7 +33,8 @@ def after_commit(connection: BaseDatabaseWrapper, release: Release, messages: li
     """Call `release` with the messages once they are committed: at once in autocommit, never after a rollback."""
     held = Held(release, messages)
     if not in_transaction(connection):
-        held()
+        held.messages = None
+        release(messages)
         return held
     if (buffer := connection.__dict__.get("flu_buffer")) is None:
         buffer = connection.__dict__["flu_buffer"] = _TransactionBuffer(connection)
@@ -41,9 +43,10 @@ def after_commit(connection: BaseDatabaseWrapper, release: Release, messages: li
 
 
 class Held:
-    """Messages that await a commit. It is also their `on_commit` hook, which `captureOnCommitCallbacks` calls."""
+    """Messages that await a commit. It is also their `on_commit` hook."""
 
-    __slots__ = ("messages", "release", "rolled_back")
+    __slots__ = ("buffer", "messages", "release", "rolled_back")
+    buffer: "_TransactionBuffer"
 
     def __init__(self, release: Release, messages: list[Message]) -> None:
         self.release = release
@@ -51,7 +54,8 @@ class Held:
         self.rolled_back = False
 
     def __call__(self) -> None:
-        _release([self])
+        self.buffer.release_committed()
+        _release([self])  # For `captureOnCommitCallbacks`, which calls hooks without a commit.
 
 
 def _release(entries: list[Held]) -> None:
@@ -80,7 +84,6 @@ class _TransactionBuffer:
             self.close,
             self.connect,
             self.set_autocommit,
-            self.run_and_clear_commit_hooks,
         ):
             setattr(connection, wrapper.__name__, partial(wrapper, getattr(connection, wrapper.__name__)))
         if connection.vendor == "mysql":
@@ -88,6 +91,7 @@ class _TransactionBuffer:
 
     def add(self, held: Held) -> None:
         connection = self._connection
+        held.buffer = self
         self._open.append(held)
         self._managed_by_hand = not (connection.in_atomic_block and connection.commit_on_exit)
         if connection.in_atomic_block:
@@ -121,7 +125,7 @@ class _TransactionBuffer:
             self._mark_committed()
         self._end()
         if self._managed_by_hand:
-            self._release_committed()
+            self.release_committed()
 
     def rollback(self, original: Callable[[], None]) -> None:
         original()
@@ -134,7 +138,7 @@ class _TransactionBuffer:
             # Django leaves an in-memory SQLite database open, with its transaction.
             if self._connection.connection is None or self._connection.closed_in_transaction:
                 self._end()
-            self._release_committed()
+            self.release_committed()
 
     def connect(self, original: Callable[[], None]) -> None:
         self._end()
@@ -148,12 +152,12 @@ class _TransactionBuffer:
                 self._end()
         finally:
             if autocommit:
-                self._release_committed()
+                self.release_committed()
 
-    def run_and_clear_commit_hooks(self, original: Callable[[], None]) -> None:
-        # Ahead of every hook: one may raise, and what another writes comes later.
-        self._release_committed()
-        original()
+    def release_committed(self) -> None:
+        if committed := self._committed:
+            self._committed = []
+            _release(committed)
 
     def _is_aborted(self) -> bool:
         """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
@@ -190,14 +194,11 @@ class _TransactionBuffer:
         if self._open:
             self._committed += self._open
             self._open = []
-            # Django takes hooks off the front of a list, which is quadratic in a large transaction.
+            # One hook releases all, since Django takes hooks off the front of a list, which is quadratic. It goes
+            # first, since another may raise, and what another writes comes later.
             hooks = self._connection.run_on_commit
-            hooks[:] = [hook for hook in hooks if type(hook[1]) is not Held]
-
-    def _release_committed(self) -> None:
-        if committed := self._committed:
-            self._committed = []
-            _release(committed)
+            first = next(([hook] for hook in hooks if type(hook[1]) is Held), [])
+            hooks[:] = first + [hook for hook in hooks if type(hook[1]) is not Held]
 
     def _discard(self, keep: int) -> None:
         for held in self._open[keep:]:

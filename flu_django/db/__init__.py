@@ -1,0 +1,1 @@
+"""The package's own plumbing on a database connection."""
