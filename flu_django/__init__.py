@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from flu_django.capture.build.registry import track
     from flu_django.capture.manual import apublish, publish
     from flu_django.capture.muting import muted
-    from flu_django.capture.registry import track
-    from flu_django.capture.requests import track_requests
+    from flu_django.capture.orm.watching import watch
+    from flu_django.capture.requests.visits import track_requests
     from flu_django.consumers.subscriptions import subscribe
     from flu_django.delivery.flushing import aflush, flush, scope
     from flu_django.events.event import Event
@@ -27,6 +28,7 @@ __all__ = [
     "subscribe",
     "track",
     "track_requests",
+    "watch",
 ]
 
 _HOMES = {
@@ -40,8 +42,9 @@ _HOMES = {
     "publish": "capture.manual",
     "scope": "delivery.flushing",
     "subscribe": "consumers.subscriptions",
-    "track": "capture.registry",
-    "track_requests": "capture.requests",
+    "track": "capture.build.registry",
+    "track_requests": "capture.requests.visits",
+    "watch": "capture.orm.watching",
 }
 
 if not TYPE_CHECKING:

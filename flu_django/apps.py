@@ -1,3 +1,4 @@
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -20,11 +21,19 @@ class FluConfig(AppConfig):
 
     def ready(self) -> None:
         from flu_django import checks
-        from flu_django.capture import hooks
 
         checks.register()
-        hooks.install()
+        _start_capture()
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
                 import_module(f"flu_django.contrib.{integration}").connect()
         autodiscover_modules("subscribers")
+
+
+@cache  # Once, although `ready()` runs again when a test overrides INSTALLED_APPS.
+def _start_capture() -> None:
+    from flu_django.capture.build import handlers
+    from flu_django.capture.orm import hooks
+
+    handlers.connect()
+    hooks.install()

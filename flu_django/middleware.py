@@ -8,7 +8,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_asy
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase, StreamingHttpResponse
 
-from flu_django.capture.requests import RequestOptions, Visit
+from flu_django.capture.requests.visits import RequestOptions, Visit
 from flu_django.conf import get_settings
 from flu_django.delivery.direct import scope_tally
 from flu_django.delivery.flushing import end_scope

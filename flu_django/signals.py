@@ -2,13 +2,18 @@
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
+from django.db.models.signals import ModelSignal
 from django.dispatch import Signal
 
-# For the application. Each is sent with `event` and `error`.
-event_abandoned = Signal()
-event_parked = Signal()
+# For the application.
+rows_changed = ModelSignal(use_caching=True)  # using, changes
+event_abandoned = Signal()  # event, error
+event_parked = Signal()  # event, error
 
-# The rest is private, and sent through `notify` or `around`.
+# The rest is private. This one comes before a delete's first statement, with the changes that it is about to make.
+rows_doomed = ModelSignal(use_caching=True)  # using, changes
+
+# These are sent through `notify` or `around`.
 batch_published = Signal()  # messages, outcomes, seconds
 pending_counted = Signal()  # count
 message_abandoned = Signal()  # reason

@@ -1,11 +1,13 @@
 import io
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
+from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
 
-from flu_django.capture import saves
+from flu_django.capture.orm import tables
 from flu_django.consumers import subscriptions
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
@@ -76,11 +78,16 @@ def each_database(request, use_database):
 
 @pytest.fixture(params=[*KINDS, "postgresql-portable"])
 def each_path(request, use_database, monkeypatch):
-    """Each database, and PostgreSQL once more without the values riding on the write."""
+    """Each database, and PostgreSQL once more as if its tables had triggers, which has rows read around each write."""
     kind, _, portable = request.param.partition("-")
+    connection = use_database(kind)
     if portable:
-        monkeypatch.setattr(saves, "RIDING_VENDORS", set())
-    return use_database(kind)
+        read_traits = tables.read_traits
+        monkeypatch.setattr(tables, "read_traits", lambda *args: replace(read_traits(*args), rewrites=True))
+        monkeypatch.setattr(tables, "FRESH_SECONDS", 0)
+        for model in apps.get_models(include_auto_created=True):
+            tables.table_of(model._meta.concrete_model, connection, fresh=True)
+    return connection
 
 
 @pytest.fixture

@@ -10,10 +10,16 @@ from django.db import OperationalError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.broker.publisher import Publisher
-from flu_django.capture.entities import Entity
-from flu_django.capture.links import Links
-from flu_django.capture.rows import Lock, pk_fields, pk_tuple
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.events import build_event
+from flu_django.capture.changes import Change
+from flu_django.capture.meta import Key, concrete, pk_fields, pk_of
+from flu_django.capture.orm.families import read_entities
+from flu_django.capture.orm.links import Links
+from flu_django.capture.orm.plans import plan_of
+from flu_django.capture.orm.rows import Lock, Row, keys_of
 from flu_django.conf import get_settings
+from flu_django.db.own_transaction import reserve_sqlite
 from flu_django.delivery.abandonment import Abandoned, abandon
 from flu_django.delivery.dispatch import dispatch, interceptors
 from flu_django.events.message import Message
@@ -43,8 +49,7 @@ class Export:
         using: str | None = None,
     ) -> None:
         self.model = entity.model
-        self._entity = entity
-        self._links = [Links(entity, field) for field in entity.many_to_many]
+        self._plan = plan_of(self.model, concrete(self.model))
         self._queue = queue
         self._connection: BaseDatabaseWrapper = connections[using or router.db_for_write(self.model)]
         rows = self.model._base_manager.using(self._connection.alias).filter(**filters)
@@ -61,19 +66,18 @@ class Export:
     def pages(self, size: int = PAGE_SIZE) -> Iterator[Page]:
         """Send page after page. Each is yielded once it is safe; trouble with the broker raises."""
         with contextlib.closing(Publisher(get_settings())) as publisher:
-            while pks := list(self._remaining()[:size]):
-                keys = [pk_tuple(self.model, pk) for pk in pks]
+            while keys := keys_of(self._remaining()[:size], self._connection, self._plan.table):
                 if get_settings().delivery == "outbox" or interceptors:
                     messages = self._store(keys)
                 else:
                     messages = _publish(publisher, self._build(keys, Lock.NONE, Lock.NONE))
-                self._after = pks[-1]
-                yield Page(pks[-1], len(pks), len(messages), sum(1 for message in messages if message.fault))
+                self._after = pk_of(self.model, keys[-1])
+                yield Page(self._after, len(keys), len(messages), sum(1 for message in messages if message.fault))
 
     def _remaining(self) -> Any:
         return self._pks if self._after is None else self._pks.filter(pk__gt=self._after)
 
-    def _store(self, keys: list[tuple[Any, ...]]) -> list[Message]:
+    def _store(self, keys: list[Key]) -> list[Message]:
         """Under the rows' locks, so that no newer change has a lower sequence.
 
         It never waits for one lock while it holds another, so it cannot deadlock with the application.
@@ -81,6 +85,7 @@ class Export:
         while True:
             try:
                 with transaction.atomic(self._connection.alias):
+                    reserve_sqlite(self._connection)
                     messages = self._build(keys, Lock.WAIT if len(keys) == 1 else Lock.NOWAIT, Lock.NOWAIT)
                     dispatch(self._connection, messages)
                     return messages
@@ -91,21 +96,27 @@ class Export:
                 return self._store(keys[:half]) + self._store(keys[half:])
             time.sleep(_LOCK_RETRY_SECONDS)
 
-    def _build(self, keys: list[tuple[Any, ...]], row_lock: Lock, link_lock: Lock) -> list[Message]:
-        connection = self._connection
-        rows = self._entity.reader(connection).read(connection, keys, lock=row_lock)
-        linked = [(links, links.current(connection, rows, link_lock)) for links in self._links]
+    def _build(self, keys: list[Key], row_lock: Lock, other_lock: Lock) -> list[Message]:
         messages = []
-        for row in rows.values():
-            relations = {
-                links.name: {"added": added, "removed": []}
-                for links, targets in linked
-                if (added := targets.get(links.source_of(connection, row)))
-            }
-            if message := self._entity.event(connection, "create", row, relations=relations, status="replayed"):
-                message.queue = self._queue
-                messages.append(message)
+        for entity, rows in read_entities(self._plan, self._connection, keys, row_lock, other_lock):
+            for change in self._changes(entity, rows, other_lock):
+                if message := build_event(entity, change, self._connection.alias, status="replayed"):
+                    message.queue = self._queue
+                    messages.append(message)
         return messages
+
+    def _changes(self, entity: Entity, rows: list[Row], lock: Lock) -> Iterator[Change]:
+        linked = {
+            each: Links(each, self._connection).current([row.values[each.owner_key.attname] for row in rows], lock)
+            for each in entity.relations
+        }
+        for row in rows:
+            links: dict[str, tuple[list[Any], list[Any]]] = {
+                relation.field.name: (added, [])
+                for relation, targets in linked.items()
+                if (added := targets.get(row.values[relation.owner_key.attname]))
+            }
+            yield Change("create", pk_of(entity.model, row.key(pk_fields(entity.model))), {}, row.values, links)
 
 
 def _code_of(error: OperationalError) -> object:

@@ -7,9 +7,9 @@ from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model
 
-from flu_django.capture.draft import Draft
+from flu_django.capture.build.columns import key_of
+from flu_django.capture.build.draft import Draft
 from flu_django.capture.muting import is_muted
-from flu_django.capture.registry import key_of
 from flu_django.conf import get_settings
 from flu_django.delivery.dispatch import dispatch
 from flu_django.events import wire

@@ -1,5 +1,7 @@
 """Blocks of code whose writes make no events."""
 
+import contextlib
+from collections.abc import Iterator
 from contextvars import ContextVar, Token
 from typing import Self
 
@@ -19,6 +21,16 @@ def mutes_anything() -> bool:
 def is_muted(*models: type) -> bool:
     """Whether everything is muted, or any of these models."""
     return bool(classes := _muted.get()) and any(issubclass(model, classes) for model in (object, *models))
+
+
+@contextlib.contextmanager
+def muted_models() -> Iterator[None]:
+    """No events from any model. Manual events still go."""
+    token = _muted.set((*_muted.get(), Model))
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 class muted(Block[None]):

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from django.apps import apps
 
-from flu_django.capture import options
-from flu_django.capture.entities import Entity, root_of
-from flu_django.capture.registry import entity_of
+from flu_django.capture.build import options
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.registry import entity_of
+from flu_django.capture.meta import root_of
 from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 
@@ -46,7 +47,7 @@ def _check_field_names(entity: Entity) -> Iterator[Problem]:
 
 
 def _check_on_delete(entity: Entity) -> Iterator[Problem]:
-    throughs = [field.remote_field.through for field in entity.many_to_many]
+    throughs = [relation.through for relation in entity.relations]
     for model in filter(None, (entity.model, *throughs)):
         for field in model._meta.concrete_fields:
             if hasattr(getattr(field.remote_field, "on_delete", None), "operation"):  # DB_CASCADE and its kin.

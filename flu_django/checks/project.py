@@ -7,11 +7,11 @@ from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
-from flu_django.capture.registry import entity_of
-from flu_django.capture.rows import locks_at_begin
+from flu_django.capture.build.registry import entity_of
 from flu_django.conf import get_settings, resolve
 from flu_django.conf.rules import Problem, suggest
 from flu_django.consumers import subscriptions
+from flu_django.db.own_transaction import locks_at_begin
 from flu_django.events.event import STATUSES
 from flu_django.models import AbandonedEvent, OutboxEvent
 

@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from django.apps import apps
 from django.utils import translation
 
-from flu_django.capture.entities import Entity
-from flu_django.capture.options import ACTIONS
-from flu_django.capture.registry import entity_of
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.options import ACTIONS, emitter_of
+from flu_django.capture.build.registry import tracked_entities
 from flu_django.conf import get_settings
 from flu_django.contract.payloads import META, data_schema
 from flu_django.events.event import ENTITY_CHANGE, STATUSES
@@ -24,7 +23,7 @@ GENERATOR = "flu schema"
 @translation.override(None)
 def build_document() -> Document:
     by_name: defaultdict[str, list[Entity]] = defaultdict(list)
-    for entity in filter(None, map(entity_of, apps.get_models())):
+    for entity in tracked_entities():
         by_name[entity.name].append(entity)
     channels = {
         identifier: _channel(identifier, entities, action)
@@ -75,7 +74,7 @@ def _emitters(entities: Sequence[Entity]) -> list[str]:
     """Every emitter that the events can have, or none where a function chooses."""
     emitters = set()
     for entity in entities:
-        if callable(emitter := entity.options.emitter):
+        if callable(emitter := emitter_of(entity.options.emitter)):
             return []
         emitters.add(segment(emitter or get_settings().application_name))
     return sorted(emitters)

@@ -1,10 +1,10 @@
-"""The JSON Schema of an entity's events. It describes what `capture.entities` writes."""
+"""The JSON Schema of an entity's events. It describes what `capture.build.events` writes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from flu_django.capture.entities import Entity
-from flu_django.capture.rows import AnyField, pk_fields
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.meta import AnyField, pk_fields
 from flu_django.contract.values import Schema, value_schema
 from flu_django.events.event import ENTITY_CHANGE, STATUSES
 from flu_django.events.names import spelled
@@ -54,7 +54,9 @@ def data_schema(entities: Sequence[Entity], action: str) -> Schema:
         "requestMetadata": {"type": "object"},
     }
     required = list(properties)
-    if action == "update" and any(entity.many_to_many for entity in entities):
+    if action == "create":
+        properties["nulls"] = {"type": "array", "items": {"type": "string"}, "description": "The fields that are null."}
+    if action == "update" and any(entity.relations for entity in entities):
         links = _section(entities, _links)["properties"]
         properties["relations"] = _object({name: _link_lists(value) for name, value in links.items()})
     if snapshots := [entity for entity in entities if entity.options.snapshot]:
@@ -90,12 +92,10 @@ def _values(entity: Entity, fields: Iterable[AnyField]) -> dict[str, Schema]:
 
 
 def _links(entity: Entity) -> dict[str, Schema]:
-    links = {}
-    for field in entity.many_to_many:
-        through: Any = field.remote_field.through
-        target = through._meta.get_field(field.m2m_reverse_field_name())
-        links[spelled(field.name)] = value_schema(target, masked=entity.masks(field), nullable=False)
-    return links
+    return {
+        spelled(relation.field.name): value_schema(relation.target, masked=entity.masks(relation.field), nullable=False)
+        for relation in entity.relations
+    }
 
 
 def _link_lists(target: Schema) -> Schema:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from flu_django.capture.fields import stored_as
-from flu_django.capture.rows import AnyField
+from flu_django.capture.meta import AnyField, stored_as
 from flu_django.events.names import FILTERED
 
 Schema = dict[str, Any]

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from concurrent.futures import wait
 from typing import Literal, NamedTuple
 
-from django.apps import apps
 from django.core import checks
 from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
@@ -17,8 +16,8 @@ from flu_django.broker.connections import display_url, is_amqp
 from flu_django.broker.publisher import Publisher
 from flu_django.broker.queues import open_queue
 from flu_django.broker.taps import Tap
-from flu_django.capture.options import ACTIONS
-from flu_django.capture.registry import entity_of
+from flu_django.capture.build.options import ACTIONS, emitter_of
+from flu_django.capture.build.registry import tracked_entities
 from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
@@ -185,12 +184,12 @@ def _routing(url: str, settings: Settings) -> Finding:
 
 
 def _unheard(patterns: list[str], settings: Settings) -> Iterator[str]:
-    for model in apps.get_models():
-        if (entity := entity_of(model)) and not callable(emitter := entity.options.emitter):
+    for entity in tracked_entities():
+        if not callable(emitter := emitter_of(entity.options.emitter)):
             start = ["new", segment(emitter or settings.application_name), ENTITY_CHANGE]
             keys = [[*start, f"{action} {entity.name}"] for action in ACTIONS]
             if not any(topic_matches(pattern.split("."), key) for pattern in patterns for key in keys):
-                yield model._meta.label
+                yield entity.model._meta.label
 
 
 def _workers() -> Iterator[Finding]:

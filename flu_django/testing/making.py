@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
+from flu_django.capture.build.options import ACTIONS
 from flu_django.capture.manual import checked_segment
-from flu_django.capture.options import ACTIONS
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE, Event

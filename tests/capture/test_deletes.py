@@ -1,10 +1,9 @@
 import pytest
 from asgiref.sync import async_to_sync
-from django.db.models.deletion import Collector
 from django.db.models.signals import post_delete
+from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.models import AbandonedEvent
 from tests.app.models import Author, Book, Label, Note, Novel
 
 pytestmark = pytest.mark.usefixtures("each_database")
@@ -74,16 +73,18 @@ def test_delete_by_a_receiver_is_reported_after_its_cause(book, events):
     assert events.names() == ["destroy book", "destroy author"]
 
 
-def test_only_watched_models_lose_their_fast_delete(each_database, configure):
-    def is_fast(model):
-        return Collector(each_database.alias).can_fast_delete(model.objects.all())
+def test_tracked_model_keeps_its_fast_delete(each_database, events):
+    pk = Note.objects.create(text="long").pk
+    with CaptureQueriesContext(each_database) as queries:
+        assert Note.objects.filter(text="long").delete() == (1, {"app.Note": 1})
+    assert not [query for query in queries if "details" in query["sql"]]
+    assert events.take()[1].changes == {"id": [pk, None]}
 
-    assert is_fast(AbandonedEvent)
-    assert not is_fast(Note)
-    with flu.muted(Note):
-        assert is_fast(Note)
-    configure(ENABLED=False)
-    assert is_fast(Note)
+
+def test_raw_delete_is_no_event(each_database, events):
+    Note.objects.create()
+    assert Note.objects.all()._raw_delete(each_database.alias) == 1
+    assert events.names() == ["create note"]
 
 
 def test_functions_for_lost_links_run_before_any_row_goes(events, configure):

@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import IntegrityError
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.capture import inserts
+from flu_django.capture.orm import tables
 from tests.app.models import Book, Mailbox, Novel, Sample, Seat, Ticket
 from tests.support.waiting import run_in_threads
 
@@ -87,17 +89,18 @@ def test_upsert_on_a_value_that_only_the_database_knows(events, upsert):
     assert (updated.changes, created.after("folded")) == ({"unread": [0, 5]}, "bo")
 
 
-def test_upsert_sees_a_row_that_was_inserted_after_its_read(each_database, events, upsert, monkeypatch):
+def test_upsert_sees_a_row_that_was_inserted_after_its_read(each_database, events, upsert):
     if each_database.vendor == "sqlite":
         pytest.skip("SQLite has one writer at a time")
-    lock_conflicts = inserts._Batch._lock_conflicts
+    rivals = [lambda: Book.objects.create(isbn="a", pages=1)]
 
-    def lose_the_race(batch):
-        lock_conflicts(batch)
-        run_in_threads(lambda: Book.objects.create(isbn="a", pages=1))
+    def lose_the_race(execute, sql, *arguments):
+        if sql.startswith("INSERT") and rivals:
+            run_in_threads(rivals.pop())
+        return execute(sql, *arguments)
 
-    monkeypatch.setattr(inserts._Batch, "_lock_conflicts", lose_the_race)
-    upsert([Book(isbn="a", pages=2)], ["isbn"], ["pages"])
+    with each_database.execute_wrapper(lose_the_race):
+        upsert([Book(isbn="a", pages=2)], ["isbn"], ["pages"])
     assert summary(events) == [("create", 1, None), ("update", 2, 1)]
 
 
@@ -119,12 +122,16 @@ def test_queries_do_not_grow_with_the_rows(each_database, events, upsert):
 
 
 class TestWithoutReturning:
-    """As on MySQL, which is not among the test servers."""
+    """As on MySQL, which CI does not run."""
 
     @pytest.fixture(autouse=True)
     def no_returning(self, each_database, monkeypatch):
         monkeypatch.setattr(type(each_database.features), "can_return_rows_from_bulk_insert", False)
         monkeypatch.setitem(vars(each_database.features), "can_return_rows_from_bulk_insert", False)
+        read_traits = tables.read_traits
+        monkeypatch.setattr(tables, "read_traits", lambda *args: replace(read_traits(*args), returns=False))
+        monkeypatch.setattr(tables, "FRESH_SECONDS", 0)
+        tables.table_of(Book, each_database, fresh=True)
 
     def test_rows_are_found_by_a_unique_field(self, stored, events, upsert):
         Book.objects.bulk_create([Book(isbn="a", pages=9), Book(isbn="c", pages=3)], ignore_conflicts=True)

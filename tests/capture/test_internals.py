@@ -1,34 +1,29 @@
-"""Fails when a new Django changes a private method that the hooks stand in for."""
+"""Fails when a new Django changes a private method that the hooks wrap."""
 
 import inspect
 
-import django
 import pytest
-from django.db.models import QuerySet
+from django.db.models import Model
 
-from flu_django.capture.hooks import HOOKS
+from flu_django.capture.orm.hooks import HOOKS
 
 PARAMETERS = {
-    "Model._save_parents": "cls using update_fields force_insert updated_parents",
-    "Model._save_table": "raw cls force_insert force_update using update_fields",
-    "Model._do_insert": "manager using fields returning_fields raw",
-    "Model._do_update": "base_qs using pk_val values update_fields forced_update"
-    + " returning_fields" * (django.VERSION >= (6, 0)),
-    "QuerySet.update": "kwargs",
-    "UpdateQuery.update_batch": "pk_list values using",
-    "QuerySet._batched_insert": "objs fields batch_size on_conflict update_fields unique_fields",
-    "Collector._has_signal_listeners": "model",
-    "Collector.delete": "",
-    "DeleteQuery.delete_batch": "pk_list using",
-    "DeserializedObject.save": "save_m2m using kwargs",
+    "get_compiler": "using connection elide_empty",
+    "save_base": "raw force_insert force_update using update_fields",
+    "_save_table": "raw cls force_insert force_update using update_fields",
+    "delete": "",
+    "apply": "project_state schema_editor collect_sql",
+    "unapply": "project_state schema_editor collect_sql",
+    "loaddata": "fixture_labels",
+    "deserialize_db_from_string": "data",
 }
 
 
 @pytest.mark.parametrize(("owner", "name"), [hook[:2] for hook in HOOKS])
 def test_wrapped_method_has_the_parameters_that_its_hook_expects(owner, name):
     parameters = list(inspect.signature(getattr(owner, name)).parameters)
-    assert parameters[1:] == PARAMETERS[f"{owner.__name__}.{name}"].split()
+    assert parameters[1:] == PARAMETERS[name].split()
 
 
-def test_templates_still_cannot_call_update():
-    assert QuerySet.update.alters_data
+def test_templates_still_cannot_call_save_base():
+    assert Model.save_base.alters_data

@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 from django.db import IntegrityError, OperationalError, connections, transaction
 from django.db.models import F
-from django.db.models.deletion import Collector
 
 from flu_django.delivery import outbox
 from flu_django.events.wire import decode
@@ -229,23 +228,22 @@ def test_racing_inserts_and_deletes_are_each_reported_once(each_path, labels, co
     replay(stored_events())
 
 
-def test_row_that_comes_back_between_the_read_and_the_delete_is_spared(postgresql, events):
+def test_row_that_comes_back_just_before_its_delete_is_reported(each_path, events):
+    if each_path.vendor == "sqlite":
+        pytest.skip("SQLite has one writer at a time")
+    rivals = [lambda: Country.objects.create(pk="fr")]
+
     def insert_just_before(execute, sql, *arguments):
-        if sql.startswith('DELETE FROM "app_country"'):
-            run_in_threads(lambda: Country.objects.create(pk="fr"))
+        if sql.startswith("DELETE") and rivals:
+            run_in_threads(rivals.pop())
         return execute(sql, *arguments)
 
     Country.objects.create(pk="de")
-    gone = [Country(pk="de"), Country(pk="fr")]
-    collector = Collector("default")
-    collector.collect(gone)
-    with postgresql.execute_wrapper(insert_just_before):
-        collector.delete()
-    assert sorted((event.action, event.entity_id) for event in events.take()[1:]) == [
-        ("create", "fr"),
-        ("destroy", "de"),
-    ]
-    assert Country.objects.get().pk == "fr"
+    with each_path.execute_wrapper(insert_just_before):
+        Country.objects.filter(pk__in=["de", "fr"]).delete()
+    destroyed = {event.entity_id for event in events.take() if event.action == "destroy"}
+    assert "de" in destroyed
+    assert destroyed == {"de", "fr"} - set(Country.objects.values_list("pk", flat=True))
 
 
 def test_upsert_is_no_create_when_the_row_in_its_way_goes_and_comes_back(postgresql, events):

@@ -7,7 +7,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import AsyncClient, Client
 from rest_framework.authtoken.models import Token
 
-from flu_django.capture.parameters import MAX_BODY_BYTES
+from flu_django.capture.requests.parameters import MAX_BODY_BYTES
 from flu_django.models import AbandonedEvent
 from tests.app.models import Author
 

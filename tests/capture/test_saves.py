@@ -2,12 +2,14 @@ import pickle
 
 import pytest
 from django.core import serializers
+from django.core.management import call_command
 from django.db import DatabaseError, IntegrityError, transaction
 from django.db.models import F
 from django.db.models.signals import post_save
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
+from flu_django.capture.orm.tables import table_of
 from flu_django.db.transactions import in_transaction
 from tests.app.models import Author, Book, Label, Note
 
@@ -49,6 +51,7 @@ def test_create_lists_every_value_that_is_not_null(events):
         "userMetadata": {},
         "requestId": None,
         "requestMetadata": {},
+        "nulls": ["isbn", "editor_id", "translator_id", "reviewer_id"],
     }
 
 
@@ -134,13 +137,22 @@ def test_save_by_a_receiver_is_reported_after_its_cause(each_path, events, on_po
     assert events.names() == ["create book", "update book"]
 
 
-def test_fixtures_are_no_events(each_path, events):
+def fixture():
     label = Label.objects.create()
-    fixture = f'[{{"model": "app.book", "pk": 5, "fields": {{"title": "Loaded", "labels": [{label.pk}]}}}}]'
-    for loaded in serializers.deserialize("json", fixture, using=each_path.alias):
-        loaded.save(using=each_path.alias)
+    return f'[{{"model": "app.book", "pk": 5, "fields": {{"title": "Loaded", "labels": [{label.pk}]}}}}]'
+
+
+def test_loaddata_is_no_event(each_path, events, tmp_path):
+    (path := tmp_path / "books.json").write_text(fixture())
+    call_command("loaddata", path, database=each_path.alias, verbosity=0)
     assert Book.objects.get().labels.count() == 1
     assert events.take() == []
+
+
+def test_any_other_raw_save_is_reported(each_path, events):
+    for loaded in serializers.deserialize("json", fixture(), using=each_path.alias):
+        loaded.save(using=each_path.alias)
+    assert events.names() == ["create book", "update book"]
 
 
 def test_disabled_package_adds_no_query(book, each_path, events, configure):
@@ -155,6 +167,8 @@ def test_disabled_package_adds_no_query(book, each_path, events, configure):
 
 
 def test_write_of_excluded_fields_alone_adds_no_query(each_path, events):
+    if table_of(Note, each_path).traits.rewrites:
+        pytest.skip("A trigger could change any column")
     note = Note.objects.create()
     with CaptureQueriesContext(each_path) as queries:
         note.save(update_fields=["scratch"])

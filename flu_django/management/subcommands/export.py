@@ -14,9 +14,9 @@ from django.db.models import BooleanField, JSONField, Model
 from django.db.models.sql import Query
 from tqdm import tqdm
 
-from flu_django.capture.entities import Entity
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.registry import entity_of
 from flu_django.capture.export import PAGE_SIZE, Export
-from flu_django.capture.registry import entity_of
 from flu_django.conf import require_enabled
 from flu_django.conf.rules import NAME, suggest
 from flu_django.consumers import subscriptions

@@ -14,10 +14,10 @@ from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOpera
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.http import Http404, HttpRequest
 
-from flu_django.capture import parameters
-from flu_django.capture.draft import Draft, Emitter, as_metadata
+from flu_django.capture.build.draft import Draft, as_metadata
+from flu_django.capture.build.options import EMITTER, FUNCTION, Emitter, MetadataFunction
 from flu_django.capture.muting import is_muted, muted
-from flu_django.capture.options import EMITTER, FUNCTION
+from flu_django.capture.requests import parameters
 from flu_django.conf import get_settings, resolve
 from flu_django.conf.rules import STRINGS, apply_rules
 from flu_django.db.guard import call_guarded
@@ -36,7 +36,7 @@ _STATUS_OF_ERROR = {Http404: 404, PermissionDenied: 403, BadRequest: 400, Suspic
 
 @dataclass(frozen=True)
 class RequestOptions:
-    metadata: Callable[[Any], Mapping[str, Any] | None] | None = None
+    metadata: MetadataFunction | None = None
     exclude: Collection[str] = ()
     emitter: Emitter = None
 
@@ -110,7 +110,7 @@ def track_requests(view: View, **options: Any) -> View: ...
 def track_requests(
     view: None = None,
     *,
-    metadata: Callable[[Any], Mapping[str, Any] | None] | None = None,
+    metadata: MetadataFunction | None = None,
     exclude: Collection[str] = (),
     emitter: Emitter = None,
 ) -> Callable[[View], View]: ...

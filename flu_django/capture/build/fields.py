@@ -5,21 +5,12 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from django.db.models import ForeignKey, GeneratedField, JSONField
+from django.db.models import JSONField
 
-from flu_django.capture.rows import AnyField
+from flu_django.capture.meta import AnyField, stored_as
 from flu_django.events.values import NoJsonFormError, fingerprint
 
 _PLAIN_TYPES = frozenset({str, int, bool, float, type(None)})
-
-
-def stored_as(field: AnyField) -> AnyField:
-    """The field that decides the type of this one's values."""
-    if isinstance(field, ForeignKey):
-        return stored_as(field.target_field)
-    if isinstance(field, GeneratedField) and field.output_field:
-        return stored_as(field.output_field)
-    return field
 
 
 def simplifier(field: AnyField) -> Callable[[Any], Any] | None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from flu_django.conf import get_settings
+from flu_django.capture.build.options import Emitter, MetadataFunction, emitter_of
+from flu_django.conf import get_settings, resolve
 from flu_django.db.guard import call_guarded
 from flu_django.events import wire
 from flu_django.events.message import Message
@@ -13,16 +14,16 @@ from flu_django.events.values import clean_text, to_json
 from flu_django.exceptions import InvalidEventError
 
 Result = TypeVar("Result")
-Emitter = str | Callable[[Any], str | None] | None
 
 
 class Draft:
     """An event in the making. A part that fails is left out, and the event is abandoned after its commit."""
 
-    __slots__ = ("context", "emitter", "error", "user_metadata")
+    __slots__ = ("context", "emitter", "error", "user_metadata", "vetoed")
 
     def __init__(self) -> None:
         self.error: Exception | None = None
+        self.vetoed = False
         self.emitter = segment(get_settings().application_name)
         self.user_metadata: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
@@ -44,9 +45,11 @@ class Draft:
             self.error = self.error or error
             return None
 
-    def ask_metadata(self, function: Callable[[Any], Any] | None, subject: object) -> None:
+    def ask_metadata(self, function: MetadataFunction | None, subject: object) -> None:
         if function:
-            self.user_metadata = self.attempt(lambda: to_json(as_metadata(call_guarded(function, subject)))) or {}
+            self.user_metadata = (
+                self.attempt(lambda: to_json(as_metadata(call_guarded(resolve(function), subject)))) or {}
+            )
 
     def ask_emitter(self, emitter: Emitter, subject: object) -> None:
         if emitter:
@@ -63,7 +66,8 @@ def as_metadata(value: object) -> Mapping[str, Any]:
 
 
 def _name_emitter(emitter: Emitter, subject: object) -> str:
-    name = call_guarded(emitter, subject) if callable(emitter) else emitter
+    given = emitter_of(emitter)
+    name = call_guarded(given, subject) if callable(given) else given
     name = "" if name is None else segment(clean_text(str(name)))
     if set(name) & set("*#") or len(name.encode()) > wire.MAX_ROUTING_KEY_BYTES // 2:
         raise InvalidEventError(f"An emitter has no * or #, and at most {wire.MAX_ROUTING_KEY_BYTES // 2} bytes.")

@@ -1,0 +1,84 @@
+"""An entity's values as events show them."""
+
+from typing import Any
+
+import orjson
+from django.db.models import Model
+from django.utils.crypto import salted_hmac
+
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.fields import simplifier
+from flu_django.capture.build.options import TrackOptions
+from flu_django.capture.build.registry import derived, entity_name, entity_of
+from flu_django.capture.changes import Unreadable, Values
+from flu_django.capture.meta import AnyField, pk_fields, root_of
+from flu_django.events.names import FILTERED, spelled
+from flu_django.events.values import fingerprint, to_json
+from flu_django.exceptions import InvalidEventError
+
+
+class Column:
+    def __init__(self, field: AnyField, *, masked: bool) -> None:
+        self.attname = field.attname
+        self.name = spelled(field.attname)
+        self.masked = masked
+        self.automatic = bool(getattr(field, "auto_now", False))
+        self._simplify = simplifier(field)
+
+    def plain(self, value: Any) -> Any:
+        if type(value) is Unreadable:
+            raise value.error
+        return self._simplify(value) if self._simplify and value is not None else value
+
+    def shown(self, value: Any) -> Any:
+        if (value := self.plain(value)) is None:
+            return None
+        return FILTERED if self.masked else to_json(value)
+
+    def change(self, before: Any, after: Any) -> list[Any] | None:
+        old, new = self.shown(before), self.shown(after)
+        # Masking hides a difference, and so does Python, to which 1 is True.
+        if old == new and fingerprint(self.plain(before)) == fingerprint(self.plain(after)):
+            return None
+        return [old, new]
+
+
+class Columns:
+    """The columns of each part of an entity's events."""
+
+    def __init__(self, entity: Entity) -> None:
+        def columns(fields: list[AnyField]) -> list[Column]:
+            return [Column(field, masked=entity.masks(field)) for field in fields]
+
+        self.pk_name = spelled(entity.model._meta.pk.attname)
+        self.pk = columns(pk_fields(entity.model))
+        self.tracked = columns(entity.tracked)
+        self.associations = columns(entity.associations)
+        self.state = columns(entity.state)
+        self.links = {
+            each.field.name: Column(each.target, masked=entity.masks(each.field)) for each in entity.relations
+        }
+        self._root_name = entity.root_name
+        self._root_key = columns(entity.root_key)
+        self._hides_key = any(column.masked for column in self._root_key)
+
+    def key(self, values: Values) -> str:
+        parts = [to_json(column.plain(values[column.attname])) for column in self._root_key]
+        text = ",".join([part if type(part) is str else orjson.dumps(part).decode() for part in parts])
+        if self._hides_key:
+            text = salted_hmac("flu_django.key", text, algorithm="sha256").hexdigest()[:32]
+        return f"{self._root_name}:{text}"
+
+
+@derived
+def columns_for(model: type[Model]) -> Columns:
+    return Columns(entity_of(model) or Entity(model, TrackOptions(), "", entity_name(root_of(model))))
+
+
+def key_of(instance: Model) -> str:
+    """The `key` of an instance's events, whether or not its model is tracked."""
+    model = type(instance)
+    if not instance._is_pk_set():
+        raise InvalidEventError(f"An unsaved {model._meta.label} cannot be an event's key. Save it first.")
+    fields = pk_fields(root_of(model))
+    return columns_for(model).key({each.attname: each.to_python(getattr(instance, each.attname)) for each in fields})

@@ -1,0 +1,142 @@
+"""The event that a row's change makes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from django.db.models import Model
+
+from flu_django.capture.build.columns import Column, Columns, columns_for, key_of
+from flu_django.capture.build.draft import Draft
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.options import Predicate
+from flu_django.capture.changes import Change, Unreadable, Values, same
+from flu_django.capture.meta import pk_fields, root_of
+from flu_django.conf import resolve
+from flu_django.db.guard import call_guarded
+from flu_django.events.event import ENTITY_CHANGE
+from flu_django.events.message import Message
+from flu_django.events.names import spelled
+
+
+def build_event(entity: Entity, change: Change, using: str, status: str = "new") -> Message | None:
+    """None if nothing that is tracked has changed, or if `when` vetoes it."""
+    columns, action, values = columns_for(entity.model), change.action, change.after or change.before
+    changes, failure = _differences(columns, change) if action == "update" else ({}, None)
+    if action == "update" and not (changes or failure or change.links):
+        return None
+    draft: Draft = change.note or draft_event(entity, change, using)
+    if draft.vetoed:
+        return None
+    draft.error = draft.error or failure
+    entity_id: Any = [draft.attempt(column.shown, values[column.attname]) for column in columns.pk]
+    entity_id = entity_id if entity.model._meta.is_composite_pk else entity_id[0]
+    data = {
+        "entityId": entity_id,
+        "entityName": entity.name,
+        "actionName": action,
+        "changes": changes,
+        "associations": _show(columns.associations, values, draft),
+        "userMetadata": draft.user_metadata,
+        "requestId": draft.context.get("requestId"),
+        "requestMetadata": draft.context.get("requestMetadata", {}),
+    }
+    if action == "create":
+        for name, value in _show(columns.tracked, values, draft).items():
+            if value is None:
+                data.setdefault("nulls", []).append(name)
+            else:
+                changes[name] = [None, value]
+    elif action == "destroy":
+        changes[columns.pk_name] = [entity_id, None]
+    if change.links:
+        data["relations"] = draft.attempt(_show_links, columns, change.links) or {}
+    if entity.options.snapshot:
+        data["state"] = _show(columns.state, values, draft)
+    return draft.encode(f"{action} {entity.name}", ENTITY_CHANGE, data, draft.attempt(columns.key, values), status)
+
+
+def draft_event(entity: Entity, change: Change, using: str) -> Draft:
+    """Ask the user's functions about an event."""
+    draft, options = Draft(), entity.options
+    if not options.needs_instance:
+        draft.ask_emitter(options.emitter, None)
+    elif (instance := draft.attempt(_instance, entity, change, using)) is not None:
+        with _as_saved(instance, change.pk, using):
+            draft.vetoed = bool(options.when and draft.attempt(_vetoes, options.when, instance, change.action))
+            if not draft.vetoed:
+                draft.ask_metadata(options.metadata_for(change.action), instance)
+                draft.ask_emitter(options.emitter, instance)
+    return draft
+
+
+def _vetoes(when: Predicate, instance: Model, action: str) -> bool:
+    return call_guarded(lambda: not resolve(when)(instance, action))  # A queryset runs its query when it is judged.
+
+
+def _instance(entity: Entity, change: Change, using: str) -> Model:
+    """The application's own, if it stands for this row. In one that is made here, unread fields are deferred."""
+    values, held = change.after or change.before, change.instance
+    if isinstance(held, entity.model) and (
+        not _has_key(held) or key_of(held) == columns_for(entity.model).key(values)  # type: ignore[arg-type]
+    ):
+        return held
+    names = [field.attname for field in entity.model._meta.concrete_fields if field.attname in values]
+    names = [name for name in names if type(values[name]) is not Unreadable]
+    return entity.model.from_db(using, names, [values[name] for name in names])
+
+
+def _has_key(instance: Model) -> bool:
+    """Not while the database has yet to choose it."""
+    held = [
+        getattr(instance, field.attname) for field in (*instance._meta.pk_fields, *pk_fields(root_of(type(instance))))
+    ]
+    return not any(value is None or hasattr(value, "resolve_expression") for value in held)
+
+
+@contextlib.contextmanager
+def _as_saved(instance: Model, pk: Any, using: str) -> Iterator[None]:
+    """As the user's functions expect to find it. Django marks it so only later, and only if the whole write succeeds."""
+    state = instance._state
+    kept = instance.pk, state.db, state.adding
+    instance.pk, state.db, state.adding = instance.pk if _has_key(instance) else pk, using, False
+    try:
+        yield
+    finally:
+        instance.pk, state.db, state.adding = kept
+
+
+def _differences(columns: Columns, change: Change) -> tuple[dict[str, list[Any]], Exception | None]:
+    """The pairs of values that differ, unless only `auto_now` ones do. Also what kept a value from being compared."""
+    before, after = change.before, change.after
+    changes, failure, deliberate = {}, None, False
+    for column in columns.tracked:
+        if (name := column.attname) in before and name in after and not same(before[name], after[name]):
+            try:
+                if pair := column.change(before[name], after[name]):
+                    changes[column.name] = pair
+                    deliberate = deliberate or not column.automatic
+            except Exception as error:
+                failure = error
+    return changes if deliberate or failure else {}, failure
+
+
+def _show(columns: Sequence[Column], values: Values, draft: Draft) -> dict[str, Any]:
+    shown = {}
+    for column in columns:
+        if column.attname in values:  # The table may have lost it.
+            try:
+                shown[column.name] = column.shown(values[column.attname])
+            except Exception as error:
+                draft.error = draft.error or error
+    return shown
+
+
+def _show_links(columns: Columns, links: dict[str, tuple[list[Any], list[Any]]]) -> dict[str, Any]:
+    return {
+        spelled(name): {
+            "added": list(map(columns.links[name].shown, added)),
+            "removed": list(map(columns.links[name].shown, removed)),
+        }
+        for name, (added, removed) in links.items()
+    }

@@ -1,0 +1,33 @@
+"""The package's own receivers: they turn what the hooks saw into events, and hand those to delivery."""
+
+from typing import Any
+
+from django.db import connections
+from django.db.models import Model
+
+from flu_django.capture.build.events import build_event, draft_event
+from flu_django.capture.build.registry import entity_of
+from flu_django.capture.changes import Change
+from flu_django.delivery.dispatch import dispatch
+from flu_django.signals import rows_changed, rows_doomed
+
+
+def enqueue_events(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
+    if entity := entity_of(sender):
+        messages = [message for change in changes if (message := build_event(entity, change, using))]
+        dispatch(connections[using], messages)
+
+
+def draft_ahead(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
+    """Ask the user's functions now, while the rows that they may read are all there."""
+    if entity := entity_of(sender):
+        for change in changes:
+            change.note = draft_event(entity, change, using)
+
+
+def connect() -> None:
+    rows_doomed.connect(draft_ahead)
+    rows_changed.connect(enqueue_events)
+    # Ahead of receivers that were connected as the models loaded: what those write must follow its cause.
+    with rows_changed.lock:
+        rows_changed.receivers.insert(0, rows_changed.receivers.pop())

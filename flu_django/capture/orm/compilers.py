@@ -1,0 +1,82 @@
+"""Every write of the ORM passes one of three compilers. Those for a tracked table show their statement to a `Write`.
+
+The compiler's class is extended for that one query, so whatever other packages put on the class still runs, once.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from django.db.models.sql import DeleteQuery, InsertQuery
+
+from flu_django.capture.meta import concrete
+from flu_django.capture.orm.plans import Plan, active_plan
+from flu_django.capture.orm.reporting import amender
+from flu_django.capture.orm.statements import FilteredStatement, Statement
+from flu_django.capture.orm.writes import Write, running
+
+
+def get_compiler(original: Callable[..., Any], query: Any, *args: Any, **kwargs: Any) -> Any:
+    compiler, table = original(query, *args, **kwargs), concrete(query.model)
+    write = running.get()
+    if isinstance(query, DeleteQuery):
+        if amender.get() is None:  # `_raw_delete()`, called by hand, counts as raw SQL.
+            return compiler
+        write = None
+    elif write and not (write.connection is compiler.connection and issubclass(write.writer, table)):
+        write = None
+    if plan := active_plan(write.writer if write else query.model, table):
+        compiler.__class__ = _observed(type(compiler))
+        compiler.flu_plan, compiler.flu_write = plan, write
+    return compiler
+
+
+@cache
+def _observed(base: type) -> type:
+    return type(base.__name__, (_Observed, base), {"__module__": base.__module__})
+
+
+class _Observed:
+    connection: Any
+    query: Any
+    flu_plan: Plan
+    # The larger write that this statement is a part of, such as a `save()`.
+    flu_write: Write | None
+    flu_sql: str | None = None
+    flu_running = False
+
+    def as_sql(self, *args: Any, **kwargs: Any) -> Any:
+        compiled = super().as_sql(*args, **kwargs)  # type: ignore[misc]
+        self.flu_sql = compiled[0][0] if isinstance(self.query, InsertQuery) else compiled[0]
+        return compiled
+
+    def execute_sql(self, *args: Any, **kwargs: Any) -> Any:
+        return self._flu_execute(partial(super().execute_sql, *args, **kwargs))  # type: ignore[misc]
+
+    def execute_returning_sql(self, *args: Any, **kwargs: Any) -> Any:
+        """An update, from Django 6.0."""
+        return self._flu_execute(partial(super().execute_returning_sql, *args, **kwargs))  # type: ignore[misc]
+
+    def _flu_execute(self, execute: Callable[[], Any]) -> Any:
+        if self.flu_running or self.connection.needs_rollback:
+            return execute()
+        write = self.flu_write or Write(self.connection, self.flu_plan.writer)
+        # Outermost, so that other packages' wrappers see the SQL that is really sent.
+        self.connection.execute_wrappers.insert(0, wrapper := partial(self._flu_intercept, write))
+        self.flu_running = True
+        try:
+            return execute() if self.flu_write else write.run(execute)
+        finally:
+            self.flu_running = False
+            self.connection.execute_wrappers.remove(wrapper)
+
+    def _flu_intercept(
+        self, write: Write, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+    ) -> Any:
+        if sql is not self.flu_sql:
+            return execute(sql, params, many, context)
+        self.flu_sql = None
+        kind = Statement if isinstance(self.query, InsertQuery) else FilteredStatement
+        statement = kind(self, execute, sql, params, context)
+        write.observe(statement, self.flu_plan)
+        return statement.result

@@ -1,0 +1,59 @@
+"""Every method of Django's that capture wraps.
+
+Django's signals cannot do this job. In autocommit `post_save` comes after the commit, too late for a lock or an outbox
+row, and bulk writes send no signal at all. Each hook hands an untracked model straight on.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from django.core.management.commands import loaddata
+from django.db.backends.base.creation import BaseDatabaseCreation
+from django.db.migrations import Migration
+from django.db.models import Model
+from django.db.models.deletion import Collector
+from django.db.models.sql import DeleteQuery, InsertQuery, UpdateQuery
+
+from flu_django.capture.muting import muted_models
+from flu_django.capture.orm import compilers, deletes, saves
+
+# The newest feature release that the tests run on.
+TESTED_DJANGO = (6, 1)
+
+
+def _unobserved(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with muted_models():
+        return original(*args, **kwargs)
+
+
+HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
+    (InsertQuery, "get_compiler", compilers.get_compiler),
+    (UpdateQuery, "get_compiler", compilers.get_compiler),
+    (DeleteQuery, "get_compiler", compilers.get_compiler),
+    (Model, "save_base", saves.save_base),
+    (Model, "_save_table", saves.save_table),
+    (Collector, "delete", deletes.delete),
+    (Migration, "apply", _unobserved),
+    (Migration, "unapply", _unobserved),
+    (loaddata.Command, "loaddata", _unobserved),
+    (BaseDatabaseCreation, "deserialize_db_from_string", _unobserved),
+]
+
+
+def install() -> None:
+    for owner, name, hook in HOOKS:
+        setattr(owner, name, _wrap(owner, name, hook))
+
+
+def _wrap(owner: type, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(owner, self), name)(*args, **kwargs)  # Looked up late: another package may wrap it yet.
+
+    original = vars(owner).get(name, inherited)
+
+    @functools.wraps(getattr(owner, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    return method

@@ -1,0 +1,212 @@
+"""Observes an INSERT: from `save()`, `bulk_create()`, and the adding of many-to-many links."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+from django.db import OperationalError, transaction
+from django.db.models import Model
+from django.db.models.constants import OnConflict
+
+from flu_django.capture.meta import AnyField, Key, pk_fields, unique_sets
+from flu_django.capture.orm.plans import Plan
+from flu_django.capture.orm.rows import (
+    FEW,
+    Clause,
+    Lock,
+    Raw,
+    Reader,
+    Row,
+    chunks,
+    in_order,
+    qualified,
+    warn_of_unseen_rows,
+)
+from flu_django.capture.orm.statements import Statement
+from flu_django.capture.orm.tables import Table
+from flu_django.db.own_transaction import OwnTransaction
+
+_MYSQL_SUBQUERY_HAS_MANY_ROWS = 1242
+
+
+def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction) -> Iterable[list[Row]] | None:
+    """Run the statement. What it did comes in chunks, which may be read only as they are asked for."""
+    query, traits, names = statement.query, table.traits, plan.needs["create"]
+    written = frozenset([field.attname for field in (*query.fields, *(statement.compiler.returning_fields or ()))])
+    updates = query.on_conflict is OnConflict.UPDATE
+    # RETURNING makes the policies for reading apply, which they do already in these two cases.
+    returns = bool(statement.returning) or (traits.returns and (updates or not traits.has_row_security))
+    is_small = len(query.objs) <= FEW or plan.wide.isdisjoint(names)
+    if returns and is_small and statement.connection.vendor == "postgresql" and not (traits.rewrites or updates):
+        if plan.needs_transaction:
+            own.begin()
+        return _insert_returning(statement, Reader(table, names, written))
+    own.begin()
+    reader = Reader(table, names, written)
+    return (_Upsert if updates else _Insert)(statement, reader, returns=returns).run()
+
+
+def _insert_returning(statement: Statement, reader: Reader) -> Iterable[list[Row]]:
+    raws, instances = statement.run(returning=reader.selection.columns), statement.query.objs
+    if len(raws) == len(instances):
+        return chunks([Row(None, reader.values(raw), instance) for raw, instance in zip(raws, instances, strict=True)])
+    if not statement.query.on_conflict:
+        warn_of_unseen_rows(reader.table.model, len(instances) - len(raws), "were taken by a new trigger")
+    return list(chunks([Row(None, reader.values(raw)) for raw in raws]))
+
+
+class _Insert:
+    """Learns the keys of the new rows, and reads them."""
+
+    def __init__(self, statement: Statement, reader: Reader, *, returns: bool) -> None:
+        self._statement = statement
+        self._reader = reader
+        self._returns = returns
+        self._table = reader.table
+        self._key_reader = Reader(reader.table)
+        self._instances: Sequence[Model] = statement.query.objs
+        self._unique_sets = (
+            [list(statement.query.unique_fields)] if statement.query.unique_fields else unique_sets(reader.table.model)
+        )
+
+    def run(self) -> Iterator[list[Row]]:
+        statement, traits = self._statement, self._table.traits
+        ignores = statement.query.on_conflict is not None
+        if self._returns and not traits.diverts_inserts:
+            keys = self._run()
+        elif ignores and not traits.diverts_inserts and traits.locks:
+            keys = self._ignore_blindly()
+        else:
+            existing = set(self._find() if ignores or traits.diverts_inserts else ())
+            keys = self._run()
+            if len(keys) < len(self._instances):
+                keys = list(dict.fromkeys([*keys, *(key for key in self._find() if key not in existing)]))
+        held = {}
+        if self._returns and len(keys) == len(self._instances) and not traits.diverts_inserts:
+            held = dict(zip(keys, self._instances, strict=True))
+        elif len(self._instances) == 1:
+            held = dict.fromkeys(keys, self._instances[0])
+        unfindable = sum(not any(_key(each, fields) for fields in self._unique_sets) for each in self._instances)
+        expected = statement.count if ignores or not traits.diverts_inserts else max(statement.count, unfindable)
+        return self._read(keys, held, max(expected, len(keys)))
+
+    def _read(self, keys: list[Key], held: dict[Key, Model], expected: int) -> Iterator[list[Row]]:
+        for part, raws in self._reader.read(keys):
+            yield [Row(None, self._reader.values(raws[key]), held.get(key)) for key in part if key in raws]
+            expected -= len(raws)
+        if expected > 0:
+            warn_of_unseen_rows(self._table.model, expected, "cannot be found again after their insert")
+
+    def _ignore_blindly(self) -> list[Key]:
+        """Without RETURNING, the new rows are those that were not there before, unless someone else added one."""
+        alias = self._statement.connection.alias
+        while True:
+            existing = set(self._find())
+            with transaction.atomic(alias):
+                self._run()
+                keys = [key for key in self._find() if key not in existing]
+                if len(keys) <= self._statement.count:
+                    return keys
+                transaction.set_rollback(True, alias)
+
+    def _run(self, instead: Clause | None = None) -> list[Key]:
+        """The keys that the statement itself tells."""
+        statement, keys = self._statement, self._key_reader
+        if self._returns:
+            return [keys.key(raw) for raw in statement.run(instead, returning=keys.selection.columns)]
+        statement.run(instead)
+        is_one_new_row = len(self._instances) == statement.count == 1 and not statement.query.on_conflict
+        if is_one_new_row and self._instances[0].pk is None and statement.connection.vendor == "mysql":
+            return [keys.key([statement.cursor.lastrowid])]
+        return []
+
+    def _find(self, lock: Lock = Lock.NONE) -> list[Key]:
+        """The rows that share a unique value with an instance."""
+        raws: list[Raw] = []
+        for fields in self._unique_sets:
+            if self._table.missing.isdisjoint(field.attname for field in fields):
+                known = [key for instance in self._instances if (key := _key(instance, fields))]
+                raws += self._key_reader.find(fields, known, lock)
+        return in_order(set(map(self._key_reader.key, raws)))
+
+
+class _Upsert(_Insert):
+    """Updates no row whose former values are unknown: one inserted since the read, or missed by it."""
+
+    def run(self) -> Iterator[list[Row]]:
+        self._before: dict[Key, Raw] = {}
+        self._lock(self._find())
+        return self._compare(self._upsert())
+
+    def _upsert(self) -> list[Key]:
+        statement = self._statement
+        is_known = all(_key(each, fields) for each in self._instances for fields in self._unique_sets[-1:])
+        if statement.connection.vendor == "sqlite":  # Its lock keeps all other writers out.
+            if self._returns and not is_known:
+                self._lock(self._rehearse())
+            return self._run()
+        while self._table.traits.locks:
+            with contextlib.suppress(_UnreadRowError), transaction.atomic(statement.connection.alias):
+                return self._run_on_locked_rows()
+            count = len(self._before)
+            touched = self._rehearse() if self._returns else self._find(Lock.WAIT)
+            self._lock(touched)
+            # Finding no new row is not enough: the one that was in the way may have been deleted since.
+            if len(self._before) == count and (
+                len(set(touched)) < len(self._instances) if self._returns else not is_known
+            ):
+                break
+        return self._run()
+
+    def _run_on_locked_rows(self) -> list[Key]:
+        statement, fields = self._statement, pk_fields(self._table.model)
+        locked, params = statement.match(fields, list(self._before))
+        on_mysql = statement.connection.vendor == "mysql"
+        guard = f" WHERE {locked}"
+        if on_mysql:  # Its upsert has no WHERE, but it can be made to fail.
+            column = qualified(fields[0], statement.connection)
+            guard = f", {column} = IF({locked}, {column}, (SELECT {column} UNION ALL SELECT {column}))"
+        try:
+            keys = self._run((statement.sql + guard, [*statement.params, *params]))
+        except OperationalError as error:
+            if error.args[:1] == (_MYSQL_SUBQUERY_HAS_MANY_ROWS,):
+                raise _UnreadRowError from None
+            raise
+        if not on_mysql and statement.count < len(self._instances):
+            raise _UnreadRowError
+        return keys
+
+    def _rehearse(self) -> list[Key]:
+        """Which rows the statement touches."""
+        alias = self._statement.connection.alias
+        with transaction.atomic(alias):
+            keys = self._run()
+            transaction.set_rollback(True, alias)
+        return keys
+
+    def _lock(self, keys: list[Key]) -> None:
+        for _, raws in self._reader.read([key for key in keys if key not in self._before], Lock.WAIT):
+            self._before |= raws
+
+    def _compare(self, keys: list[Key]) -> Iterator[list[Row]]:
+        reader, before = self._reader, self._before
+        if not self._returns:
+            keys = self._find()
+            if lost := sum(not any(_key(each, fields) for fields in self._unique_sets) for each in self._instances):
+                warn_of_unseen_rows(self._table.model, lost, "cannot be found again after their insert")
+        lock = Lock.WAIT if self._table.traits.reads_snapshot else Lock.NONE
+        for part, after in reader.read(dict.fromkeys([*before, *keys]), lock):
+            yield [
+                Row(reader.values(before[key]) if key in before else None, reader.values(after[key]))
+                for key in part
+                if key in after
+            ]
+
+
+class _UnreadRowError(Exception):
+    """An upsert met a row that was not read and locked first."""
+
+
+def _key(instance: Model, fields: Sequence[AnyField]) -> Key | None:
+    """The instance's values for these fields, if Python knows them all."""
+    values = tuple([None if field.generated else vars(instance).get(field.attname) for field in fields])
+    return None if any(value is None or hasattr(value, "resolve_expression") for value in values) else values

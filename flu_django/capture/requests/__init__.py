@@ -1,0 +1,1 @@
+"""Request events, and the scope that a request runs in."""

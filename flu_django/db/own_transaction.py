@@ -1,0 +1,52 @@
+"""A transaction that the package opens around a statement that would have run in autocommit."""
+
+from django.db import transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from flu_django.db.raw import raw_query
+from flu_django.db.transactions import in_transaction
+
+
+class OwnTransaction:
+    """It opens only once it is needed, and not at all inside the application's."""
+
+    __slots__ = ("_block", "_connection")
+
+    def __init__(self, connection: BaseDatabaseWrapper) -> None:
+        self._connection = connection
+        self._block: transaction.Atomic | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._block is not None
+
+    def begin(self) -> None:
+        connection = self._connection
+        if in_transaction(connection):
+            return
+        block = transaction.atomic(connection.alias)
+        block.__enter__()
+        self._block = block
+        reserve_sqlite(connection)
+        # PostgreSQL runs an autocommit statement at the server's level, whatever this option says.
+        if connection.vendor == "postgresql" and "isolation_level" in connection.settings_dict["OPTIONS"]:
+            ((level,),) = raw_query(connection, "SHOW default_transaction_isolation")
+            raw_query(connection, f"SET TRANSACTION ISOLATION LEVEL {level}")
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Commit, or roll back after an error."""
+        if block := self._block:
+            self._block = None
+            block.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+
+
+def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
+    """Whether SQLite takes its write lock as a transaction begins."""
+    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+    return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
+
+
+def reserve_sqlite(connection: BaseDatabaseWrapper) -> None:
+    """Take SQLite's one write lock before reading. It fails a reader that wants it later, instead of letting it wait."""
+    if connection.vendor == "sqlite" and in_transaction(connection) and not locks_at_begin(connection):
+        raw_query(connection, "PRAGMA incremental_vacuum(1)")  # A write that changes no data, and needs no table.
