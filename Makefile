@@ -2,11 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RABBITMQ4 ?= $(CURDIR)/.cache/rabbitmq4
+MYSQL8 ?= $(CURDIR)/.cache/mysql8
+PGVECTOR ?= $(CURDIR)/.cache/pgvector
+ECOSYSTEM ?= .cache/ecosystem
+PROJECTS ?= $(patsubst tests/ecosystem/%/settings.py,%,$(wildcard tests/ecosystem/*/settings.py))
 
 # Tests start many processes, which must not each compile everything anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test lint matrix bench faults
+.PHONY: demo serve test lint matrix ecosystem mysql bench faults
 
 demo: $(VENV)/.for-demo
 	$(BIN)/python manage.py demo
@@ -28,6 +32,18 @@ matrix: $(BIN)/python
 	$(BIN)/python -m pip install --quiet tox tox-uv
 	$(BIN)/tox
 
+# Each folder is a Django project of its own, since some of these packages patch Django for the whole process.
+ecosystem: $(ECOSYSTEM)/.installed | $(PGVECTOR)
+	status=0; for project in $(PROJECTS); do \
+		PATH="$(PGVECTOR)/bin:$$PATH" $(ECOSYSTEM)/bin/pytest \
+			--ds tests.ecosystem.$$project.settings tests/ecosystem/$$project $(OPTIONS) || status=1; \
+	done; exit $$status
+
+# The tests that are written for MariaDB, on MySQL 8.
+mysql: $(VENV)/.for-tests | $(MYSQL8)
+	PATH="$(MYSQL8)/bin:$$PATH" $(BIN)/python -m tests.support.private_mysql \
+		$(BIN)/pytest tests/capture $(wildcard tests/transparency) -k mariadb $(OPTIONS)
+
 bench: $(VENV)/.for-tests
 	$(BIN)/python -m benchmarks $(ONLY)
 
@@ -39,6 +55,17 @@ faults: $(VENV)/.for-tests | $(RABBITMQ4)
 
 $(RABBITMQ4):
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'rabbitmq-server>=4'
+
+$(MYSQL8):
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'mysql-server>=8,<9'
+
+$(PGVECTOR):
+	micromamba create --yes --quiet --prefix $@ --channel conda-forge postgresql pgvector
+
+$(ECOSYSTEM)/.installed: setup.cfg
+	$(PYTHON) -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/python -m pip install --quiet --editable '.[test,ecosystem]'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,6 +17,8 @@ from tests.support.databases import ALIASES, KINDS, Databases, Router
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 
+collect_ignore = ["ecosystem"]  # It needs other packages and settings: `make ecosystem`.
+
 
 @pytest.fixture(autouse=True)
 def no_subscriptions():
