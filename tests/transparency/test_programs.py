@@ -1,0 +1,87 @@
+"""One random program does the same on tracked models as on untracked ones, and its events rebuild the tables."""
+
+import pytest
+
+from tests.transparency import schemas, sessions
+from tests.transparency.programs import compare
+
+
+def isolated(level):
+    return {"session": lambda connection, models: sessions.isolation(connection, level)}
+
+
+def connected_with(**options):
+    return {"session": lambda connection, models: sessions.options(connection, **options)}
+
+
+SETUPS = {
+    "postgresql": {},
+    "postgresql-row-security": {
+        "schema": schemas.row_security,
+        "session": lambda connection, models: sessions.role(connection),
+    },
+    "postgresql-no-update-grant": {"session": sessions.role},
+    "postgresql-changing-trigger": {"schema": schemas.changing_trigger},
+    "postgresql-soft-delete": {"schema": schemas.soft_delete},
+    "postgresql-routed-insert": {"schema": schemas.routed_insert},
+    "postgresql-view": {"schema": schemas.view},
+    "postgresql-partitions-by-key": {"schema": schemas.partitions_by_key},
+    "postgresql-partitions-by-status": {"schema": schemas.partitions_by_status},
+    "postgresql-repeatable-read": isolated("repeatable read"),
+    "postgresql-serializable": isolated("serializable"),
+    "postgresql-server-side-binding": connected_with(server_side_binding=True),
+    "postgresql-pool": connected_with(pool=True),
+    "mariadb": {},
+    "mariadb-changing-trigger": {"schema": schemas.changing_trigger},
+    "mariadb-repeatable-read": isolated("repeatable read"),
+    "mariadb-serializable": isolated("serializable"),
+    "sqlite": {},
+    "sqlite-changing-trigger": {"schema": schemas.changing_trigger},
+    "sqlite-soft-delete": {"schema": schemas.soft_delete},
+}
+DELIVERIES = ["direct", "outbox"]
+
+
+def cases():
+    """A short run of each setup under one delivery, and in the soak a longer one under each."""
+    for index, setup in enumerate(SETUPS):
+        for delivery in DELIVERIES:
+            if "-" not in setup or delivery == DELIVERIES[index % 2]:
+                yield pytest.param(setup, delivery, 0, 45, id=f"{setup}-{delivery}")
+            yield pytest.param(setup, delivery, 1, 100, id=f"{setup}-{delivery}-long", marks=pytest.mark.soak)
+
+
+@pytest.mark.parametrize(("setup", "delivery", "seed", "steps"), list(cases()))
+def test_program_does_the_same_tracked_and_untracked(use_database, use_delivery, setup, delivery, seed, steps):
+    connection = use_database(setup.partition("-")[0])
+    compare(connection, use_delivery(delivery), f"{setup} {delivery} {seed}", steps, **SETUPS[setup])
+
+
+WITH_PSYCOPG2 = """
+import sys
+
+sys.modules["psycopg"] = None
+
+import django
+
+django.setup()
+
+from django.conf import settings
+from django.db import connection
+from django.test import override_settings
+
+from tests.support.brokers import Broker
+from tests.transparency.copies import Outbox
+from tests.transparency.programs import compare
+
+compare(connection, Outbox(), "psycopg2 outbox", 45)
+broker = Broker("memory://")
+direct = {"DELIVERY": "direct", "BROKER_URL": broker.url, "EXCHANGE": broker.exchange}
+with override_settings(FLU={**settings.FLU, **direct}):
+    compare(connection, broker, "psycopg2 direct", 45)
+print("compared with", connection.Database.__name__)
+"""
+
+
+def test_program_does_the_same_under_psycopg2(postgresql, outbox, processes):
+    assert "compared with psycopg2" in processes.python("-c", WITH_PSYCOPG2).finish(timeout=120)
