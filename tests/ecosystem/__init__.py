@@ -1,4 +1,4 @@
-"""Tracking beside real third-party packages. `make ecosystem` runs each folder, a Django project, in a process of its own.
+"""Tracking beside real third-party packages. `make ecosystem` runs each folder, a Django project, in its own process.
 
-cached: django-cachalot. vectors: pgvector. blog: Wagtail. store: django-oscar. libraries: those that can share one.
+blog: Wagtail. cached, cached_raw: django-cachalot. store: django-oscar. vectors: pgvector. libraries: all the others.
 """

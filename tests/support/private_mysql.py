@@ -1,4 +1,4 @@
-"""A MySQL server of one's own, on a private loopback port. As a program, it runs a command with it in MariaDB's place."""
+"""A MySQL server on a private loopback port. As a program, this runs a command with it in MariaDB's place."""
 
 import contextlib
 import os
@@ -30,7 +30,10 @@ def private_mysql():
 
         def is_up():
             assert process.poll() is None, log.read_text()
-            with contextlib.suppress(pymysql.OperationalError), pymysql.connect(host="127.0.0.1", port=port, user="root"):
+            with (
+                contextlib.suppress(pymysql.OperationalError),
+                pymysql.connect(host="127.0.0.1", port=port, user="root"),
+            ):
                 return True
             return False
 

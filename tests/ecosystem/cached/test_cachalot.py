@@ -62,6 +62,16 @@ def test_read_after_a_write_is_fresh_and_the_events_are_true(copy, each_database
     copy.follow(events)
 
 
+def test_read_after_a_rollback_is_of_the_old_rows(copy, each_database, events):
+    copy.follow(events)
+    with transaction.atomic(each_database.alias):
+        Item(pk=1, stock=6).save()
+        assert stocks() == {1: 6}
+        transaction.set_rollback(True, each_database.alias)
+    assert stocks() == {1: 5}
+    assert copy.follow(events) == []
+
+
 def test_read_after_a_change_of_links_is_fresh(copy, events):
     item, shelf = Item.objects.get(), Shelf.objects.create()
     assert list(item.shelves.all()) == []

@@ -18,6 +18,41 @@ class Account(models.Model):
         triggers = [pgtrigger.SoftDelete(name="keep", field="active")]
 
 
+@flu.track
+class Invoice(models.Model):
+    number = models.TextField()
+    status = models.TextField(default="draft")
+    version = models.IntegerField(default=0)
+
+    class Meta:
+        required_db_vendor = "postgresql"
+        triggers = [
+            pgtrigger.Protect(name="protect", operation=pgtrigger.Delete, condition=pgtrigger.Q(old__status="sent")),
+            pgtrigger.ReadOnly(name="read_only", fields=["number"]),
+            pgtrigger.FSM(name="states", field="status", transitions=[("draft", "sent"), ("draft", "void")]),
+            pgtrigger.Trigger(
+                name="capitals",
+                when=pgtrigger.Before,
+                operation=pgtrigger.Insert,
+                func="NEW.number = upper(NEW.number); RETURN NEW;",
+            ),
+            pgtrigger.Trigger(
+                name="count",
+                when=pgtrigger.Before,
+                operation=pgtrigger.Update,
+                condition=pgtrigger.AnyChange(),
+                func="NEW.version = OLD.version + 1; RETURN NEW;",
+            ),
+            pgtrigger.Trigger(
+                name="leave_void",
+                when=pgtrigger.Before,
+                operation=pgtrigger.Update,
+                condition=pgtrigger.Q(old__status="void"),
+                func="RETURN NULL;",
+            ),
+        ]
+
+
 class Topic(models.Model):
     pass
 

@@ -6,6 +6,8 @@ from tests.ecosystem.vectors.models import Passage
 
 # Exact in a float of 32 bits.
 OLD, NEW = [1.0, 2.5, -3.0], [1.0, 2.5, 0.25]
+# An event shows what the field stores, whichever type the driver gives.
+OLD_SHOWN, NEW_SHOWN = "[1.0,2.5,-3.0]", "[1.0,2.5,0.25]"
 
 
 @pytest.fixture(params=["numpy", "text"])
@@ -21,9 +23,10 @@ def passage(request, database, each_delivery):
     return Passage.objects.get(pk=passage.pk)
 
 
-def test_create_and_export_show_a_list_of_numbers(passage, events, flu_command, schema):
+def test_create_and_export_show_the_stored_text(passage, events, flu_command, schema):
     flu_command("export", "vectors.Passage")
-    assert [(event.status, event.after("embedding")) for event in events.take()] == [("new", OLD), ("replayed", OLD)]
+    shown = [(event.status, event.after("embedding")) for event in events.take()]
+    assert shown == [("new", OLD_SHOWN), ("replayed", OLD_SHOWN)]
     schema().assert_describes(events)
 
 
@@ -54,19 +57,19 @@ def test_writing_the_same_vector_is_no_event(passage, events):
     ],
     ids=["save", "update", "bulk_update", "upsert"],
 )
-def test_changed_vector_shows_as_lists_of_numbers(passage, events, write):
+def test_changed_vector_shows_before_and_after(passage, events, write):
     events.take()
     passage.embedding = np.array(NEW)
     write(passage)
     assert Passage.objects.get().embedding.tolist() == NEW
-    assert [event.changes for event in events.take()] == [{"embedding": [OLD, NEW]}]
+    assert [event.changes for event in events.take()] == [{"embedding": [OLD_SHOWN, NEW_SHOWN]}]
 
 
 def test_vector_set_to_null_and_back_and_deleted(passage, events):
     events.take()
     passage.embedding = None
     passage.save()
-    assert [event.changes for event in events.take()] == [{"embedding": [OLD, None]}]
+    assert [event.changes for event in events.take()] == [{"embedding": [OLD_SHOWN, None]}]
     passage.embedding = NEW
     passage.save()
     passage.delete()
