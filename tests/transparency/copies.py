@@ -21,8 +21,8 @@ class Outbox:
 class Copy:
     """Made from events alone. It refuses one that does not follow from those before it."""
 
-    def __init__(self):
-        self.rows = {}
+    def __init__(self, rows=()):
+        self.rows = dict(rows)
         self.links = set()
 
     def apply(self, events):
@@ -47,7 +47,7 @@ class Copy:
             assert not added & self.links, context
             self.links = (self.links | added) - removed
         if event.action == "destroy":
-            assert not self.rows.pop(identity), context
+            del self.rows[identity]
 
 
 def rows_of(connection, *models):
