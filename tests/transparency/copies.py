@@ -1,6 +1,5 @@
 """What a consumer can know of the tables."""
 
-from flu_django.delivery import outbox
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.transparency.twins import run
@@ -15,7 +14,7 @@ class Outbox:
     def take(self):
         waiting = list(OutboxEvent.objects.filter(id__gt=self._last).order_by("id"))
         self._last = waiting[-1].id if waiting else self._last
-        return [decode(outbox.to_message(row).body) for row in waiting]
+        return [decode(bytes(row.body)) for row in waiting]
 
 
 class Copy:

@@ -291,11 +291,11 @@ def compare(connection, events, seed, count, schema=None, session=None):
             assert events.take() == []
             for index, (trace, tables) in enumerate(_steps(connection, observer, pair.tracked, seed, count)):
                 where = f"step {index}: {', '.join(name for name, *_ in trace)}"
-                assert trace == expected[index][0], where
-                assert tables == expected[index][1], where
+                assert trace == expected[index][0], f"{where}: the outcomes differ"
+                assert tables == expected[index][1], f"{where}: the tables differ"
                 try:
                     copy.apply(events.take())
                 except AssertionError as error:
                     error.add_note(where)
                     raise
-                assert (copy.rows, copy.links) == tables, where
+                assert (copy.rows, copy.links) == tables, f"{where}: the events do not rebuild the tables"

@@ -69,7 +69,7 @@ SERVERS = [(kind, level) for kind in ("postgresql", "mariadb") for level in ("re
 
 
 def on_each_server(*quick):
-    """Each of SERVERS under the delivery that is given in its place, and in the soak under the other."""
+    """Each of SERVERS under the delivery that is given in its place, if any, and in the soak under the rest."""
     cases = [
         pytest.param(
             (kind, level, delivery),
@@ -101,20 +101,21 @@ class Arena:
         if model is self.pair.tracked:
             assert Copy(start).apply(events).rows == self.rows(model)
 
-    def differences(self, play, cases):
-        """Plays each case on both twins. Returns those that end otherwise when tracked, or with false events."""
-        found = {}
+    def compare(self, play, cases):
+        """`play` gives a case's possible endings, and tracking may add none. Every case that fails is named."""
+        failures = []
         for case in cases:
             expected = play(self.pair.untracked, *case)
             try:
-                if not (got := play(self.pair.tracked, *case)) <= expected:
-                    found[case] = f"{got - expected}, but untracked {expected}"
+                if added := play(self.pair.tracked, *case) - expected:
+                    failures.append(f"{case}\n    tracked {added}\n  untracked {expected}")
             except AssertionError as error:
-                found[case] = str(error)
-        return "\n".join(f"{case}: {difference}" for case, difference in found.items())
+                failures.append(f"{case}\n  {error}")
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
 
     def ending(self, model, outcome):
-        return outcome, tuple(twins.stored(self.connection, model, "id, name, n")[:3])
+        return outcome, *(row for row in twins.stored(self.connection, model, "id, name, n") if row[0] <= 20)
 
     def scans_wait(self):
         """The writes for which InnoDB itself locks rows that do not match."""
@@ -175,7 +176,7 @@ def test_write_passes_the_rows_that_another_has_locked(arena, enter):
         assert outcome.startswith("returned"), outcome
         return {arena.ending(model, outcome)}
 
-    assert not arena.differences(play, [(write,) for write in WRITES if write not in arena.scans_wait()])
+    arena.compare(play, [(write,) for write in WRITES if write not in arena.scans_wait()])
 
 
 @on_each_server("outbox", "direct", "outbox", "direct")
@@ -199,7 +200,7 @@ def test_write_leaves_other_rows_and_the_gaps_between_them_free(arena, enter):
         return {arena.ending(model, outcome)}
 
     scans = arena.scans_wait() if arena.level == "repeatable read" else ()
-    assert not arena.differences(play, [(write,) for write in WRITES if write not in scans])
+    arena.compare(play, [(write,) for write in WRITES if write not in scans])
 
 
 @on_each_server("direct", "outbox", "direct", "outbox")
@@ -222,10 +223,10 @@ def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, enter, bl
         arena.check_events(model, start)
         return {arena.ending(model, outcome)}
 
-    assert not arena.differences(play, CLASHES)
+    arena.compare(play, CLASHES)
 
 
-@on_each_server("outbox", "direct", "outbox", "direct")
+@on_each_server(None, "direct", "outbox", None)
 def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untracked(arena, enter):
     submit, other = enter(sessions.thread(arena.connection))
     submit(sessions.limit_lock_waits, other, 0).result()
@@ -256,9 +257,10 @@ def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untra
             ending, more = play_once(model, write, rival, turn)
             endings.add(ending)
             if not more:
-                return endings
+                break
+        return endings
 
-    assert not arena.differences(play, [*CLASHES, *itertools.product(OF_ROWS_NAMED_A, ["gives another its name"])])
+    arena.compare(play, [*CLASHES, *itertools.product(OF_ROWS_NAMED_A, ["gives another its name"])])
 
 
 def in_four_threads(work):

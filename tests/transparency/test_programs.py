@@ -43,12 +43,13 @@ DELIVERIES = ["direct", "outbox"]
 
 
 def cases():
-    """A short run of each setup under one delivery, and in the soak a longer one under each."""
+    """A short run of each setup under one delivery, and in the soak longer ones under each."""
     for index, setup in enumerate(SETUPS):
         for delivery in DELIVERIES:
             if "-" not in setup or delivery == DELIVERIES[index % 2]:
-                yield pytest.param(setup, delivery, 0, 45, id=f"{setup}-{delivery}")
-            yield pytest.param(setup, delivery, 1, 100, id=f"{setup}-{delivery}-long", marks=pytest.mark.soak)
+                yield pytest.param(setup, delivery, 0, 30, id=f"{setup}-{delivery}")
+            for seed in (1, 2):
+                yield pytest.param(setup, delivery, seed, 120, id=f"{setup}-{delivery}-{seed}", marks=pytest.mark.soak)
 
 
 @pytest.mark.parametrize(("setup", "delivery", "seed", "steps"), list(cases()))
@@ -74,11 +75,11 @@ from tests.support.brokers import Broker
 from tests.transparency.copies import Outbox
 from tests.transparency.programs import compare
 
-compare(connection, Outbox(), "psycopg2 outbox", 45)
+compare(connection, Outbox(), "psycopg2 outbox", 30)
 broker = Broker("memory://")
 direct = {"DELIVERY": "direct", "BROKER_URL": broker.url, "EXCHANGE": broker.exchange}
 with override_settings(FLU={**settings.FLU, **direct}):
-    compare(connection, broker, "psycopg2 direct", 45)
+    compare(connection, broker, "psycopg2 direct", 30)
 print("compared with", connection.Database.__name__)
 """
 
