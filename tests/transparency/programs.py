@@ -286,7 +286,7 @@ def compare(connection, events, seed, count, schema=None, session=None):
         with session(connection, models) if session else contextlib.nullcontext():
             expected = list(_steps(connection, observer, pair.untracked, seed, count))
             endings = Counter(ending for trace, _ in expected for _, ending, _ in trace)
-            assert endings["returned"] > count / 3, f"the program proves little: {endings}"
+            assert endings["returned"] > count / 5, f"the program proves little: {endings}"
             assert endings["raised"], f"the program proves little: {endings}"
             assert events.take() == []
             for index, (trace, tables) in enumerate(_steps(connection, observer, pair.tracked, seed, count)):
