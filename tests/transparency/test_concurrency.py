@@ -140,7 +140,8 @@ def outcome_of(write, model, block=contextlib.nullcontext):
         with block():
             return f"returned {WRITES[write](model.objects)}"
     except (Error, model.DoesNotExist) as error:
-        return f"raised {type(error).__name__}: {str(error).replace(model._meta.db_table, 'row').splitlines()[0]}"
+        # Not by its text: PostgreSQL words one failure to serialize in several ways.
+        return f"raised {type(error).__name__} {getattr(error.__cause__, 'sqlstate', None) or error.args[0]}"
 
 
 def atomic():
