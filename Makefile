@@ -39,10 +39,10 @@ ecosystem: $(ECOSYSTEM)/.installed | $(PGVECTOR)
 			--ds tests.ecosystem.$$project.settings tests/ecosystem/$$project $(OPTIONS) || status=1; \
 	done; exit $$status
 
-# The tests that are written for MariaDB, on MySQL 8.
+# With MySQL 8 in MariaDB's place, so the tests named after MariaDB run on it.
 mysql: $(VENV)/.for-tests | $(MYSQL8)
 	PATH="$(MYSQL8)/bin:$$PATH" $(BIN)/python -m tests.support.private_mysql \
-		$(BIN)/pytest tests/capture $(wildcard tests/transparency) -k mariadb $(OPTIONS)
+		$(BIN)/pytest tests/capture $(wildcard tests/transparency) -k 'not postgresql and not sqlite' $(OPTIONS)
 
 bench: $(VENV)/.for-tests
 	$(BIN)/python -m benchmarks $(ONLY)
