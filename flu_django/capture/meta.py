@@ -47,8 +47,7 @@ def root_of(model: type[Model]) -> type[Model]:
 
 def columns_of(model: type[Model]) -> Sequence[AnyField]:
     """The fields that are stored in the model's own table."""
-    fields: Sequence[AnyField] = concrete(model)._meta.local_concrete_fields  # type: ignore[attr-defined]
-    return fields
+    return concrete(model)._meta.local_concrete_fields
 
 
 def pk_fields(model: type[Model]) -> list[AnyField]:

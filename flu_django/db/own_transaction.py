@@ -47,6 +47,6 @@ def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
 
 
 def reserve_sqlite(connection: BaseDatabaseWrapper) -> None:
-    """Take SQLite's one write lock before reading. It fails a reader that wants it later, instead of letting it wait."""
+    """Take SQLite's one write lock before reading. A reader that wants it later fails, and does not wait."""
     if connection.vendor == "sqlite" and in_transaction(connection) and not locks_at_begin(connection):
         raw_query(connection, "PRAGMA incremental_vacuum(1)")  # A write that changes no data, and needs no table.

@@ -10,7 +10,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 @contextlib.contextmanager
 def raw_cursor(connection: BaseDatabaseWrapper) -> Iterator[Any]:
     connection.ensure_connection()
-    with connection.wrap_database_errors, contextlib.closing(connection.create_cursor()) as cursor:  # type: ignore[attr-defined]
+    with connection.wrap_database_errors, contextlib.closing(connection.create_cursor()) as cursor:
         yield cursor
 
 

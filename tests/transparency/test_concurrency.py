@@ -204,16 +204,13 @@ def test_write_leaves_other_rows_and_the_gaps_between_them_free(arena, enter):
     arena.compare(play, [(write,) for write in WRITES if write not in scans])
 
 
-@on_each_server("direct", "outbox", "direct", "outbox")
-@pytest.mark.parametrize(
-    "block",
-    [pytest.param(contextlib.nullcontext, id="autocommit"), pytest.param(atomic, id="atomic", marks=pytest.mark.soak)],
-)
-def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, enter, block):
+@pytest.fixture
+def overlap(arena, enter):
+    """Plays a write that starts before its rival commits."""
     submit, writer = enter(sessions.thread(arena.connection))
     session = submit(sessions.session_id, writer).result()
 
-    def play(model, write, rival):
+    def play(model, write, rival, block=contextlib.nullcontext):
         arena.reset(model)
         with atomic(), flu.muted():
             RIVALS[rival](model.objects)
@@ -224,11 +221,20 @@ def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, enter, bl
         arena.check_events(model, start)
         return {arena.ending(model, outcome)}
 
-    arena.compare(play, CLASHES)
+    return play
+
+
+@on_each_server("direct", "outbox", "direct", "outbox")
+@pytest.mark.parametrize(
+    "block",
+    [pytest.param(contextlib.nullcontext, id="autocommit"), pytest.param(atomic, id="atomic", marks=pytest.mark.soak)],
+)
+def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, overlap, block):
+    arena.compare(partial(overlap, block=block), CLASHES)
 
 
 @on_each_server(None, "direct", "outbox", None)
-def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untracked(arena, enter):
+def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untracked(arena, enter, overlap):
     submit, other = enter(sessions.thread(arena.connection))
     submit(sessions.limit_lock_waits, other, 0).result()
 
@@ -253,7 +259,7 @@ def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untra
         return arena.ending(model, outcome), next(statements) > turn
 
     def play(model, write, rival):
-        endings = set()
+        endings = overlap(model, write, rival) if model is arena.pair.untracked else set()
         for turn in itertools.count():
             ending, more = play_once(model, write, rival, turn)
             endings.add(ending)

@@ -77,9 +77,7 @@ def _vetoes(when: Predicate, instance: Model, action: str) -> bool:
 def _instance(entity: Entity, change: Change, using: str) -> Model:
     """The application's own, if it stands for this row. In one that is made here, unread fields are deferred."""
     values, held = change.after or change.before, change.instance
-    if isinstance(held, entity.model) and (
-        not _has_key(held) or key_of(held) == columns_for(entity.model).key(values)  # type: ignore[arg-type]
-    ):
+    if isinstance(held, entity.model) and (not _has_key(held) or key_of(held) == columns_for(entity.model).key(values)):
         return held
     names = [field.attname for field in entity.model._meta.concrete_fields if field.attname in values]
     names = [name for name in names if type(values[name]) is not Unreadable]
@@ -96,7 +94,7 @@ def _has_key(instance: Model) -> bool:
 
 @contextlib.contextmanager
 def _as_saved(instance: Model, pk: Any, using: str) -> Iterator[None]:
-    """As the user's functions expect to find it. Django marks it so only later, and only if the whole write succeeds."""
+    """As the user's functions expect to find it. Django marks it so only after the whole write has succeeded."""
     state = instance._state
     kept = instance.pk, state.db, state.adding
     instance.pk, state.db, state.adding = instance.pk if _has_key(instance) else pk, using, False

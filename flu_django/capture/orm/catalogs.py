@@ -55,7 +55,8 @@ def present_columns(connection: BaseDatabaseWrapper, table: str) -> frozenset[st
         return frozenset(folded(column[0]) for column in cursor.description)
 
 
-# In tgtype, 4 stands for INSERT, 2 for BEFORE and 64 for INSTEAD OF. In pg_relation_is_updatable, 4 is for UPDATE.
+# In the bits of tgtype, 4 stands for INSERT, 2 for BEFORE and 64 for INSTEAD OF.
+# In those of pg_relation_is_updatable, 4 stands for UPDATE.
 _POSTGRESQL = """
 SELECT
     ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
@@ -92,8 +93,10 @@ def _postgresql(connection: BaseDatabaseWrapper, table: str) -> Traits:
 _MYSQL_NO_ACCESS = (1142, 1143, 1146)  # To the table, to a column; no such table.
 _MYSQL = """
 SELECT
-    (SELECT COALESCE(engine, 'view') FROM information_schema.tables WHERE table_schema = DATABASE() AND table_name = %s),
-    (SELECT COUNT(*) FROM information_schema.triggers WHERE event_object_schema = DATABASE() AND event_object_table = %s),
+    (SELECT COALESCE(engine, 'view') FROM information_schema.tables
+     WHERE table_schema = DATABASE() AND table_name = %s),
+    (SELECT COUNT(*) FROM information_schema.triggers
+     WHERE event_object_schema = DATABASE() AND event_object_table = %s),
 """
 
 

@@ -26,7 +26,7 @@ def get_compiler(original: Callable[..., Any], query: Any, *args: Any, **kwargs:
     elif write and not (write.connection is compiler.connection and issubclass(write.writer, table)):
         write = None
     if plan := active_plan(write.writer if write else query.model, table):
-        compiler.__class__ = _observed(type(compiler))
+        compiler.__class__ = _observed(compiler.__class__)
         compiler.flu_plan, compiler.flu_write = plan, write
     return compiler
 
@@ -71,7 +71,7 @@ class _Observed:
             self.connection.execute_wrappers.remove(wrapper)
 
     def _flu_intercept(
-        self, write: Write, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any
+        self, write: Write, execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any
     ) -> Any:
         if sql is not self.flu_sql:
             return execute(sql, params, many, context)

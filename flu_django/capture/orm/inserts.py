@@ -26,6 +26,8 @@ from flu_django.capture.orm.tables import Table
 from flu_django.db.own_transaction import OwnTransaction
 
 _MYSQL_SUBQUERY_HAS_MANY_ROWS = 1242
+_POSTGRESQL_SERIALIZATION_FAILURE = "40001"
+_MAX_FRUITLESS_TRIES = 5
 
 
 def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction) -> Iterable[list[Row]] | None:
@@ -36,13 +38,16 @@ def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction)
     # RETURNING makes the policies for reading apply, which they do already in these two cases.
     returns = bool(statement.returning) or (traits.returns and (updates or not traits.has_row_security))
     is_small = len(query.objs) <= FEW or plan.wide.isdisjoint(names)
-    if returns and is_small and statement.connection.vendor == "postgresql" and not (traits.rewrites or updates):
+    returns_rows = returns and is_small and statement.connection.vendor == "postgresql" and not traits.rewrites
+    if returns_rows and not updates:
         if plan.needs_transaction:
             own.begin()
         return _insert_returning(statement, Reader(table, names, written))
     own.begin()
     reader = Reader(table, names, written)
-    return (_Upsert if updates else _Insert)(statement, reader, returns=returns).run()
+    if updates:
+        return _Upsert(statement, reader, returns=returns, returns_rows=returns_rows).run()
+    return _Insert(statement, reader, returns=returns).run()
 
 
 def _insert_returning(statement: Statement, reader: Reader) -> Iterable[list[Row]]:
@@ -63,6 +68,8 @@ class _Insert:
         self._returns = returns
         self._table = reader.table
         self._key_reader = Reader(reader.table)
+        # What the statement is asked to return, and what it did return.
+        self._asked, self._returned = self._key_reader, dict[Key, Raw]()
         self._instances: Sequence[Model] = statement.query.objs
         self._unique_sets = (
             [list(statement.query.unique_fields)] if statement.query.unique_fields else unique_sets(reader.table.model)
@@ -85,8 +92,8 @@ class _Insert:
             held = dict(zip(keys, self._instances, strict=True))
         elif len(self._instances) == 1:
             held = dict.fromkeys(keys, self._instances[0])
-        unfindable = sum(not any(_key(each, fields) for fields in self._unique_sets) for each in self._instances)
-        expected = statement.count if ignores or not traits.diverts_inserts else max(statement.count, unfindable)
+        is_counted = ignores or not traits.diverts_inserts
+        expected = statement.count if is_counted else max(statement.count, self._unfindable())
         return self._read(keys, held, max(expected, len(keys)))
 
     def _read(self, keys: list[Key], held: dict[Key, Model], expected: int) -> Iterator[list[Row]]:
@@ -112,7 +119,9 @@ class _Insert:
         """The keys that the statement itself tells."""
         statement, keys = self._statement, self._key_reader
         if self._returns:
-            return [keys.key(raw) for raw in statement.run(instead, returning=keys.selection.columns)]
+            raws = statement.run(instead, returning=self._asked.selection.columns)
+            self._returned = {keys.key(raw): raw for raw in raws}
+            return [keys.key(raw) for raw in raws]
         statement.run(instead)
         is_one_new_row = len(self._instances) == statement.count == 1 and not statement.query.on_conflict
         if is_one_new_row and self._instances[0].pk is None and statement.connection.vendor == "mysql":
@@ -128,32 +137,44 @@ class _Insert:
                 raws += self._key_reader.find(fields, known, lock)
         return in_order(set(map(self._key_reader.key, raws)))
 
+    def _unfindable(self) -> int:
+        """How many instances have no unique value that Python knows."""
+        return sum(not any(_key(each, fields) for fields in self._unique_sets) for each in self._instances)
+
 
 class _Upsert(_Insert):
     """Updates no row whose former values are unknown: one inserted since the read, or missed by it."""
 
-    def run(self) -> Iterator[list[Row]]:
+    def __init__(self, statement: Statement, reader: Reader, *, returns: bool, returns_rows: bool) -> None:
+        super().__init__(statement, reader, returns=returns)
         self._before: dict[Key, Raw] = {}
+        if returns_rows:
+            self._asked = reader
+
+    def run(self) -> Iterator[list[Row]]:
         self._lock(self._find())
         return self._compare(self._upsert())
 
     def _upsert(self) -> list[Key]:
         statement = self._statement
-        is_known = all(_key(each, fields) for each in self._instances for fields in self._unique_sets[-1:])
         if statement.connection.vendor == "sqlite":  # Its lock keeps all other writers out.
-            if self._returns and not is_known:
+            if self._returns and self._unfindable():
                 self._lock(self._rehearse())
             return self._run()
+        fruitless = 0
         while self._table.traits.locks:
             with contextlib.suppress(_UnreadRowError), transaction.atomic(statement.connection.alias):
                 return self._run_on_locked_rows()
             count = len(self._before)
             touched = self._rehearse() if self._returns else self._find(Lock.WAIT)
             self._lock(touched)
-            # Finding no new row is not enough: the one that was in the way may have been deleted since.
-            if len(self._before) == count and (
-                len(set(touched)) < len(self._instances) if self._returns else not is_known
-            ):
+            if len(self._before) > count:
+                continue
+            if self._returns and len(set(touched)) < len(self._instances):  # It skips a row, or writes one twice.
+                break
+            # The row that was in the way may have been deleted since, or be found by an index that the model lacks.
+            if (fruitless := fruitless + 1) == _MAX_FRUITLESS_TRIES:
+                warn_of_unseen_rows(self._table.model, 1, "could not be found before an upsert changed them")
                 break
         return self._run()
 
@@ -184,17 +205,30 @@ class _Upsert(_Insert):
         return keys
 
     def _lock(self, keys: list[Key]) -> None:
-        for _, raws in self._reader.read([key for key in keys if key not in self._before], Lock.WAIT):
-            self._before |= raws
+        if not (keys := [key for key in keys if key not in self._before]):
+            return
+        connection = self._statement.connection
+        try:
+            with transaction.atomic(connection.alias, savepoint=connection.vendor == "postgresql"):
+                rows = {key: raw for _, raws in self._reader.read(keys, Lock.WAIT) for key, raw in raws.items()}
+            self._before |= rows
+        except OperationalError as error:
+            # Under REPEATABLE READ, one of them is not as the snapshot has it. If it was deleted, the upsert inserts
+            # it anew, and if it was changed, the upsert fails by itself.
+            if _sqlstate(error) != _POSTGRESQL_SERIALIZATION_FAILURE:
+                raise
+            for half in chunks(keys, (len(keys) + 1) // 2) if len(keys) > 1 else ():
+                self._lock(half)
 
     def _compare(self, keys: list[Key]) -> Iterator[list[Row]]:
         reader, before = self._reader, self._before
         if not self._returns:
             keys = self._find()
-            if lost := sum(not any(_key(each, fields) for fields in self._unique_sets) for each in self._instances):
+            if lost := self._unfindable():
                 warn_of_unseen_rows(self._table.model, lost, "cannot be found again after their insert")
         lock = Lock.WAIT if self._table.traits.reads_snapshot else Lock.NONE
-        for part, after in reader.read(dict.fromkeys([*before, *keys]), lock):
+        parts = [(part, self._returned) for part in chunks(keys)] if self._asked is reader else None
+        for part, after in parts or reader.read(dict.fromkeys([*before, *keys]), lock):
             yield [
                 Row(reader.values(before[key]) if key in before else None, reader.values(after[key]))
                 for key in part
@@ -204,6 +238,10 @@ class _Upsert(_Insert):
 
 class _UnreadRowError(Exception):
     """An upsert met a row that was not read and locked first."""
+
+
+def _sqlstate(error: OperationalError) -> str | None:
+    return getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
 
 
 def _key(instance: Model, fields: Sequence[AnyField]) -> Key | None:

@@ -96,7 +96,7 @@ class _Memory:
 def _memory_of(connection: BaseDatabaseWrapper) -> _Memory:
     if (memory := vars(connection).get("flu_tables")) is None:
         memory = vars(connection)["flu_tables"] = _Memory(connection)
-    return memory  # type: ignore[no-any-return]
+    return memory
 
 
 def _transaction_of(connection: BaseDatabaseWrapper) -> object:

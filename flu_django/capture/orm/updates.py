@@ -6,7 +6,7 @@ from django.db import transaction
 from django.db.models import Value
 
 from flu_django.capture.meta import Key, pk_fields, stored_as
-from flu_django.capture.orm.locking import can_lock, read_matching
+from flu_django.capture.orm.locking import Matches
 from flu_django.capture.orm.plans import Plan
 from flu_django.capture.orm.rows import (
     CHUNK_SIZE,
@@ -101,8 +101,8 @@ class _ReadAround:
         self._statement = statement
         self._reader = reader
         self._table = reader.table
-        self._is_locked = can_lock(statement, reader.table)
-        self.before = read_matching(statement, reader, Lock.WAIT if self._is_locked else Lock.NONE)
+        self._matches = Matches(statement, reader.table)
+        self.before = self._matches.read(reader, Lock.WAIT if self._matches.can_lock else Lock.NONE)
         # Where a plain read sees a snapshot, only a locking one sees a row as the statement did.
         self._lock_after = Lock.WAIT if reader.table.traits.reads_snapshot else Lock.NONE
 
@@ -112,9 +112,14 @@ class _ReadAround:
         vendor = statement.connection.vendor
         # Without a filter, a statement reaches rows that row security keeps from being read.
         reaches_further = self._table.traits.has_row_security and not statement.parts[1][0]
-        if not self._is_locked or reaches_further or statement.named_keys == count:
+        # MySQL may scan the table for a list of keys. Only an UPDATE under READ COMMITTED then waits for no other row.
+        scan_waits = vendor == "mysql" and (statement.deletes or self._table.traits.reads_snapshot)
+        if not self._matches.can_lock or reaches_further or statement.named_keys == count:
             statement.run()
-        elif statement.named_keys == 1 or (vendor != "mysql" and may_reorder and count <= CHUNK_SIZE):
+        elif statement.named_keys == 1 or (may_reorder and count <= CHUNK_SIZE and not scan_waits):
+            if self._matches.locks_by_key and not statement.deletes:
+                # The statement would take a row that came to match while it waited for another.
+                self.before = self._matches.read(self._reader, Lock.SKIP)
             statement.run(statement.only(self._keys()))
         elif vendor == "sqlite":  # Its lock keeps all other writers out.
             statement.run()
@@ -133,7 +138,7 @@ class _ReadAround:
             transaction.set_rollback(True, statement.connection.alias)
         # InnoDB keeps the locks of what was undone, so nothing that matters is skipped.
         lock = Lock.SKIP if statement.connection.vendor == "mysql" else Lock.WAIT
-        self.before = read_matching(statement, self._reader, lock)
+        self.before = self._matches.read(self._reader, lock)
         statement.run(statement.only(self._keys()))
 
     def compare(self) -> Iterator[list[Row]]:

@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from flu_django.capture.orm import inserts, updates
-from flu_django.capture.orm.locking import would_wait
+from flu_django.capture.orm.locking import Matches
 from flu_django.capture.orm.plans import Plan
 from flu_django.capture.orm.reporting import Observed, by_subject, report
 from flu_django.capture.orm.rows import Row, warn_of_unseen_rows
@@ -67,7 +67,7 @@ class Write:
 
     def _would_wait(self, statement: Statement, plan: Plan) -> bool:
         table = table_of(plan.table, self.connection)
-        return isinstance(statement, FilteredStatement) and table.is_readable and would_wait(statement, table)
+        return isinstance(statement, FilteredStatement) and table.is_readable and Matches(statement, table).would_wait()
 
     def _observe(self, statement: Statement, plan: Plan) -> Iterable[list[Row]] | None:
         connection = self.connection

@@ -85,7 +85,7 @@ def test_blog_page_has_one_name_for_life(events):
     Page.objects.get(pk=post.pk).move(Page.objects.get(slug="news"), pos="last-child")
     assert names() == {"update blog_page"}
     Page.objects.get(pk=post.pk).delete()
-    assert names() == {"destroy blog_page"}
+    assert names() == {"update blog_page", "destroy blog_page"}  # Django first clears its keys to its revisions.
 
 
 def test_copy_made_from_the_events_equals_the_tables(each_delivery, events, schema, check):

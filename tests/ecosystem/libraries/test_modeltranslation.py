@@ -47,7 +47,7 @@ def test_exclude_covers_the_translations(events, track, schema):
 
 
 def test_excluded_translations_are_not_among_the_nulls(events):
-    Notice.objects.create(title="title")
+    Notice.objects.create(title="title", title_de=None, draft_de=None)
     nulls = set(events.one().data["nulls"])
     assert "title_de" in nulls
     assert not nulls & columns("draft")

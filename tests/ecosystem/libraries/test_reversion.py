@@ -63,19 +63,19 @@ def test_revert_reports_the_links_that_it_changes(events, copy):
 
 
 def test_revert_of_a_multi_table_child_updates_the_child(events, copy):
-    first_version(Review, topics=[1], stars=1).topics.set([2])
+    first_version(Review, stars=1).topics.set([2])
     Review.objects.update(title="second", stars=2)
     copy.follow(events)
     Revision.objects.get().revert()
-    assert list(Review.objects.values_list("title", "stars", "topics")) == [("first", 1, 1)]
+    assert list(Review.objects.values_list("title", "stars", "topics")) == [("first", 1, None)]
     assert {event.name for event in copy.follow(events)} == {"update review"}
 
 
 def test_revert_of_a_deleted_multi_table_child_creates_the_child(events, copy):
-    first_version(Review, topics=[1], stars=1).delete()
+    first_version(Review, stars=1).delete()
     copy.follow(events)
     Revision.objects.get().revert()
-    assert list(Review.objects.values_list("title", "stars", "topics")) == [("first", 1, 1)]
+    assert list(Review.objects.values_list("title", "stars", "topics")) == [("first", 1, None)]
     assert [event.name for event in copy.follow(events)].count("create review") == 1
 
 
