@@ -4,6 +4,8 @@ from django.core.management import call_command
 from django.db import models
 
 import flu_django as flu
+from flu_django.capture.build import entities
+from flu_django.capture.orm.hooks import TESTED_DJANGO
 from flu_django.checks import check_everything
 from tests.app.models import Book
 
@@ -37,12 +39,45 @@ def test_sound_project_has_no_problem():
         ({"MODELS": {"auth.Users": {}}}, "E005", "Did you mean 'auth.User'?"),
         ({"MODELS": {"auth.User": {"mask": ["emial"]}}}, "E006", "Did you mean 'email'?"),
         ({"MODELS": {"auth.User": {"entity": "author"}}}, "E007", "auth.User and app.Author"),
+        ({"MODELS": {"auth.User": {"unmask": ["pasword"]}}}, "E006", "Did you mean 'password'?"),
+        ({"MODELS": {"auth.User": {"unmask": ["email"]}}}, "E009", "neither its name nor its type"),
+        ({"MODELS": {"auth.User": {"unmask": ["password"], "mask": ["password"]}}}, "E009", "mask names"),
+        ({"MODELS": {"auth.User": {"unmask": ["password"], "fields": ["email"]}}}, "E009", "leave that field out"),
+        ({"MODELS": {"auth.User": {"fields": ["email"], "exclude": ["email"]}}}, "W007", "it is excluded"),
+        ({"MODELS": {"app.Novel": {"mask": ["title"]}}}, "W007", "only for writes through this proxy"),
+        ({"MODELS": {"auth.User": {"when": "tests.missing"}}}, "E004", "option when of auth.User"),
+        ({"MODELS": {"auth.User": {"metadata": "tests.settings.FLU"}}}, "E004", "not callable"),
+        ({"MODELS": {"auth.User": {"metadata": {"update": "missing.describe"}}}}, "E004", "No module named"),
+        ({"MODELS": {"auth.User": {"emitter": "shop.eu"}}}, "W008", "'shopeu'"),
     ],
 )
 def test_mistake_in_the_settings(configure, keys, check_id, text):
     configure(**keys)
     ((found_id, message),) = problems()
     assert (found_id, text in message, "s3cret" in message) == (check_id, True, False), message
+
+
+def test_options_that_take_effect_are_no_problem(configure):
+    options = {"unmask": ["password"], "when": "operator.eq", "emitter": "builtins.str", "inherit": False}
+    configure(MODELS={"auth.User": options})
+    assert problems() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, ["W006"]), ({"fields": ["groups"]}, ["E009"]), ({"exclude": ["groups"]}, [])]
+)
+def test_links_that_cannot_be_observed(configure, monkeypatch, options, expected):
+    known = entities.relation_of
+    monkeypatch.setattr(entities, "relation_of", lambda field: None if field.name == "groups" else known(field))
+    configure(MODELS={"auth.User": options})
+    assert [check_id for check_id, _ in problems()] == expected
+
+
+def test_django_newer_than_the_tested_ones(monkeypatch):
+    monkeypatch.setattr(django, "VERSION", (*TESTED_DJANGO, 99, "final", 0))
+    assert problems() == []
+    monkeypatch.setattr(django, "VERSION", (TESTED_DJANGO[0], TESTED_DJANGO[1] + 1, 0, "final", 0))
+    assert [check_id for check_id, _ in problems()] == ["W009"]
 
 
 def test_required_keys_unless_disabled(settings):

@@ -31,6 +31,7 @@ def _find_problems() -> Iterator[rules.Problem]:
     yield from project.check_dotted_paths()
     yield from models.check_tracked_models()
     if get_settings().enabled:
+        yield from project.check_django()
         yield from project.check_middleware()
         yield from project.check_queues()
         yield from project.check_databases()

@@ -6,8 +6,9 @@ from django.apps import apps
 
 from flu_django.capture.build import options
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.registry import entity_of
+from flu_django.capture.build.registry import tracked_entities
 from flu_django.capture.meta import root_of
+from flu_django.checks.options import check_options
 from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 
@@ -24,8 +25,9 @@ def check_models_setting() -> Iterator[Problem]:
 
 def check_tracked_models() -> Iterator[Problem]:
     first_by_name: dict[str, Entity] = {}
-    for entity in filter(None, map(entity_of, apps.get_models())):
-        yield from _check_field_names(entity)
+    for entity in tracked_entities():
+        yield from check_options(entity)
+        yield from _check_links(entity)
         yield from _check_on_delete(entity)
         first = first_by_name.setdefault(entity.name, entity)
         if root_of(first.model) is not root_of(entity.model):
@@ -36,14 +38,13 @@ def check_tracked_models() -> Iterator[Problem]:
             )
 
 
-def _check_field_names(entity: Entity) -> Iterator[Problem]:
-    meta = entity.model._meta
-    fields = (*meta.concrete_fields, *meta.many_to_many)
-    names = list(dict.fromkeys(name for field in fields for name in (field.name, field.attname)))
-    for option in ("fields", "exclude", "mask"):
-        for name in getattr(entity.options, option) or ():
-            if name not in names:
-                yield Problem("E006", f"{meta.label} has no field {name!r}, named in {option}.", suggest(name, names))
+def _check_links(entity: Entity) -> Iterator[Problem]:
+    for field in entity.unobservable_links:
+        yield Problem(
+            "E009" if entity.options.fields else "W006",
+            f"{entity.model._meta.label}.{field.name} keeps its links in an unknown way, so they make no events.",
+            f"Leave {field.name!r} out of fields, or name it in exclude. Then track the model that stores its links.",
+        )
 
 
 def _check_on_delete(entity: Entity) -> Iterator[Problem]:

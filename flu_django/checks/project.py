@@ -3,12 +3,15 @@
 import itertools
 from collections.abc import Iterator
 
+import django
 from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
 from flu_django.capture.build.registry import entity_of
-from flu_django.conf import get_settings, resolve
+from flu_django.capture.orm.hooks import TESTED_DJANGO
+from flu_django.checks.options import why_not_callable
+from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 from flu_django.consumers import subscriptions
 from flu_django.db.own_transaction import locks_at_begin
@@ -20,16 +23,20 @@ MIDDLEWARE = "flu_django.middleware.FluMiddleware"
 
 def check_dotted_paths() -> Iterator[Problem]:
     for key in ("ON_PUBLICATION_FAILURE", "REQUEST_METADATA"):
-        if (value := getattr(get_settings(), key.lower())) is None:
-            continue
-        try:
-            why = "" if callable(resolve(value)) else "it is not callable"
-        except ImportError as error:
-            why = str(error)
-        if why:
+        if why := why_not_callable(getattr(get_settings(), key.lower())):
             yield Problem(
                 "E004", f"FLU[{key!r}] cannot be used: {why}.", "Give a path such as 'shop.events.on_failure'."
             )
+
+
+def check_django() -> Iterator[Problem]:
+    if django.VERSION[:2] > TESTED_DJANGO:
+        tested = ".".join(map(str, TESTED_DJANGO))
+        yield Problem(
+            "W009",
+            f"Capture wraps private methods of Django, and is tested up to {tested}. This is {django.get_version()}.",
+            "Upgrade flu_django. Or test that your writes make their events, and silence this warning.",
+        )
 
 
 def has_middleware() -> bool:

@@ -5,7 +5,6 @@ import dataclasses
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
-from typing import Literal, NamedTuple
 
 from django.core import checks
 from django.db import Error, connections, router
@@ -28,7 +27,9 @@ from flu_django.exceptions import FluError, OutageError
 from flu_django.models import AbandonedEvent
 from flu_django.operations.background import in_background
 from flu_django.operations.concerns import Thresholds, find_concerns
+from flu_django.operations.findings import Finding
 from flu_django.operations.status import read_status
+from flu_django.operations.tables import examine_tables
 from flu_django.operations.tailing import topic_matches
 from flu_django.workers.databases import first_line
 
@@ -54,13 +55,6 @@ _FIXES = {
 _USUAL_FIX = "Check the host and port in FLU['BROKER_URL'] (amqps:// for TLS), any firewall, and the broker's log."
 
 
-class Finding(NamedTuple):
-    level: Literal["ok", "note", "warning", "failure"]
-    subject: str
-    text: str
-    fix: str = ""
-
-
 def examine() -> Iterator[Finding]:
     problems = checks.run_checks(tags=["flu_django"])
     for problem in problems:
@@ -73,6 +67,8 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "settings", f"Application {settings.application_name!r}, {settings.delivery} delivery.")
     yield _middleware()
     yield from (databases := list(map(_migrations, _databases(settings))))
+    if is_migrated := all(finding.level == "ok" for finding in databases):
+        yield from examine_tables()
     reachable = None
     for url in settings.broker_urls:
         yield from (findings := _broker(url, settings))
@@ -81,7 +77,7 @@ def examine() -> Iterator[Finding]:
         if is_amqp(reachable):
             yield from (_queue(name, reachable, settings) for name in sorted(subscriptions.registry))
         yield _routing(reachable, settings)
-    if all(finding.level == "ok" for finding in databases):
+    if is_migrated:
         yield from _workers()
 
 

@@ -49,6 +49,59 @@ def test_masked_change_still_shows(events, track):
     assert not any(b"s3cret" in message.body for message in events.messages)
 
 
+def test_unmask_shows_a_field_whose_name_looks_secret(events, track):
+    track(Note, unmask=["password"], snapshot=True)
+    Note.objects.create(password="a", details={"password": "s3cret"})
+    Note.objects.update(password="b")
+    created, updated = events.take()
+    assert (created.after("password"), created.after("details")) == ("a", {"password": "[FILTERED]"})
+    assert (updated.changes["password"], updated.data["state"]["password"]) == (["a", "b"], "b")
+
+
+def test_create_names_its_tracked_fields_that_are_null(events, track, configure):
+    track(fields=["title", "isbn", "author"], mask=["isbn"])
+    configure(CAMELIZE_KEYS=True)
+    Book.objects.create()
+    Book.objects.update(isbn="1")
+    Book.objects.update(isbn=None)
+    Author.objects.create()
+    assert [event.data.get("nulls") for event in events.take()] == [["isbn", "authorId"], None, None, None]
+
+
+def has_pages(book, action):
+    return book.pages > 0
+
+
+def describe(book):
+    return {"pages": book.pages}
+
+
+def shelf_of(book):
+    return f"shelf-{book.pages}"
+
+
+@pytest.mark.parametrize("metadata", [f"{__name__}.describe", {"create": f"{__name__}.describe"}])
+def test_functions_by_their_dotted_paths(events, track, metadata):
+    track(when=f"{__name__}.has_pages", metadata=metadata, emitter=f"{__name__}.shelf_of")
+    Book.objects.bulk_create([Book(pages=0), Book(pages=3)])
+    event = events.one()
+    assert (event.emitter, event.data["userMetadata"]) == ("shelf-3", {"pages": 3})
+
+
+@pytest.mark.parametrize("name", ["shop.eu", "os.path"])
+def test_emitter_with_dots_that_is_no_function_is_a_name(events, track, name):
+    track(emitter=name)
+    Book.objects.create()
+    assert events.one().emitter == name.replace(".", "")
+
+
+def test_path_that_does_not_import_abandons_the_event_and_the_write_stands(events, track):
+    track(when=f"{__name__}.missing")
+    Book.objects.create()
+    assert (Book.objects.count(), events.take()) == (1, [])
+    assert "missing" in AbandonedEvent.objects.get().error
+
+
 def test_snapshot_adds_the_whole_row_to_every_action(events, track):
     track(Author, snapshot=True)
     author = Author.objects.create(name="a")
@@ -191,6 +244,8 @@ def test_event_past_a_limit_is_abandoned_and_the_write_stands(
         ({"exclude": "title"}, "a list of strings"),
         ({"masks": ["title"]}, "Did you mean 'mask'"),
         ({"metadata": {"delete": print}}, "create, update, destroy"),
+        ({"when": "has_pages"}, "a function or its dotted path"),
+        ({"inherit": "no"}, "True or False"),
         ({"entity": "a*"}, r"without \* or #"),
     ],
 )

@@ -1,12 +1,16 @@
 import json
+from unittest.mock import ANY
 
 import pytest
 from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core.files.uploadedfile import SimpleUploadedFile
+from django.http import HttpResponse
 from django.test import AsyncClient, Client
+from django.urls import URLPattern
 from rest_framework.authtoken.models import Token
 
+import flu_django as flu
 from flu_django.capture.requests.parameters import MAX_BODY_BYTES
 from flu_django.models import AbandonedEvent
 from tests.app.models import Author
@@ -135,6 +139,46 @@ def test_password_reset_url_leaks_no_token(every_view, events, client):
     assert reset.data["path"] == "/accounts/reset/MQ/[FILTERED]/?access_token=[FILTERED]&api%5Fkey=[FILTERED]&page=2"
     assert login.data["params"] == {"username": "ann", "password": "[FILTERED]"}
     assert not any(b"s3cret" in message.body for message in events.messages)
+
+
+def test_links_are_tried_only_against_routes_that_hold_a_secret(every_view, events, client, monkeypatch):
+    tried, resolve = [], URLPattern.resolve
+    monkeypatch.setattr(URLPattern, "resolve", lambda route, path: tried.append(route.name) or resolve(route, path))
+    links = {f"link{number}": f"/accounts/{number}" for number in range(100)}
+    client.post("/write/", {}, content_type="application/json")
+    for_the_view = len(tried)
+    client.post("/write/", {**links, "next": "/accounts/reset/MQ/s3cret/"}, content_type="application/json")
+    assert tried[2 * for_the_view :] == ["password_reset_confirm"] * 101
+    assert events.take()[-1].data["params"] == {**links, "next": "/accounts/reset/MQ/[FILTERED]/"}
+
+
+def test_secret_route_follows_the_masked_names(every_view, events, client, configure):
+    client.get("/tracked/", {"next": "/write/7/"})
+    configure(MASKED_NAMES=["shelf"])
+    client.get("/tracked/", {"next": "/write/7/"})
+    links = [event.data["params"]["next"] for event in events.take() if event.kind == "request"]
+    assert links == ["/write/7/", "/write/[FILTERED]/"]
+
+
+def test_links_within_links_are_hidden_past_a_depth(every_view, events, client):
+    client.get("/write/", {"near": "/?a=/?token=s3cret", "far": "/?a=" * 400 + "/?token=s3cret"})
+    assert request_event(events).data["params"] == {"near": "/?a=/%3Ftoken%3D[FILTERED]", "far": ANY}
+    assert not any(b"s3cret" in message.body for message in events.messages)
+
+
+def describe(request):
+    return {"method": request.method}
+
+
+def name_emitter(request):
+    return request.method.lower()
+
+
+def test_functions_by_their_dotted_paths(events, rf):
+    track = flu.track_requests(metadata=f"{__name__}.describe", emitter=f"{__name__}.name_emitter")
+    track(lambda request: HttpResponse())(rf.get("/"))
+    event = events.one()
+    assert (event.emitter, event.data["userMetadata"]) == ("get", {"method": "GET"})
 
 
 def test_upload_is_named_and_not_read(every_view, events, client):

@@ -24,7 +24,9 @@ class Entity:
         excluded = {*options.exclude, *get_settings().excluded_fields}
         visible = [field for field in (*meta.concrete_fields, *meta.many_to_many) if not is_named(field, excluded)]
         chosen = [field for field in visible if options.fields is None or is_named(field, options.fields)]
-        self.relations = list(filter(None, (relation_of(field) for field in chosen if field.many_to_many)))
+        links = {field: relation_of(field) for field in chosen if field.many_to_many}
+        self.relations = list(filter(None, links.values()))
+        self.unobservable_links = [field for field, relation in links.items() if not relation]
         self.tracked = [field for field in chosen if not field.many_to_many]
         self.associations = [field for field in visible if field.many_to_one or field.one_to_one]
         self.state = [field for field in visible if options.snapshot and not field.many_to_many]

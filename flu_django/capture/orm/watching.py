@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from django.db import connections, router, transaction
@@ -15,12 +15,16 @@ from flu_django.capture.meta import Key, concrete, lineage, pk_fields
 from flu_django.capture.orm.families import read_entities
 from flu_django.capture.orm.plans import Plan, active_plan, plan_of
 from flu_django.capture.orm.reporting import Subject, report, watcher
-from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, keys_of
+from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, in_order, keys_of
 from flu_django.capture.orm.tables import table_of
+from flu_django.capture.orm.writes import running
 from flu_django.db.own_transaction import reserve_sqlite
 from flu_django.exceptions import ConfigurationError
 
 Snapshot = dict[Subject, dict[Key, Values | None]]
+
+# How the statements start that Django sends between its writes.
+_HARMLESS = ("SELECT", "SAVEPOINT", "RELEASE")
 
 
 @contextlib.contextmanager
@@ -43,9 +47,11 @@ def watch(queryset: "QuerySet[Any]") -> Iterator[None]:
             return
         watching = _Watch(plan, queryset, connection)
         token = watcher.set(watching.take)
+        connection.execute_wrappers.append(watching.follow)
         try:
             yield
         finally:
+            connection.execute_wrappers.remove(watching.follow)
             watcher.reset(token)
         if not connection.needs_rollback:
             watching.report()
@@ -57,8 +63,20 @@ class _Watch:
         self._queryset = queryset
         self._connection = connection
         self._outer = watcher.get()
+        self._may_have_new_rows = False
         reserve_sqlite(connection)
         self._before = self._read(plan, self._matching())
+
+    def follow(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
+        """Sees each statement. A row that raw SQL has added must be known as new before the ORM changes it."""
+        if not running.get():
+            self._may_have_new_rows |= not (isinstance(sql, str) and sql.startswith(_HARMLESS))
+        elif self._may_have_new_rows:
+            self._may_have_new_rows = False
+            known = {key for rows in self._before.values() for key in rows}
+            for subject, rows in self._read(self._plan, [key for key in self._matching() if key not in known]).items():
+                self._before[subject] = dict.fromkeys(rows) | self._before[subject]
+        return execute(sql, *args)
 
     def take(self, connection: BaseDatabaseWrapper, subject: Subject, rows: list[Row]) -> list[Row]:
         """What the ORM changes is reported with the rest, so it is reported once, and in the right order."""
@@ -85,7 +103,7 @@ class _Watch:
                 report(self._connection, plan.writer, subject, part)
 
     def _matching(self) -> list[Key]:
-        return keys_of(self._queryset, self._connection, self._plan.table)
+        return in_order(keys_of(self._queryset, self._connection, self._plan.table))
 
     def _read(self, plan: Plan, keys: list[Key]) -> Snapshot:
         snapshot: Snapshot = defaultdict(dict)

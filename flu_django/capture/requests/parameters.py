@@ -4,14 +4,13 @@ import contextlib
 import json
 from collections.abc import Collection, Iterable
 from typing import Any
-from urllib.parse import quote, unquote_plus
 
 from django.conf import settings
 from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest, QueryDict
-from django.urls import Resolver404, ResolverMatch, resolve
 
-from flu_django.events.names import FILTERED, is_masked
+from flu_django.capture.requests.urls import Masker, captured, mask_arguments
+from flu_django.events.names import FILTERED
 from flu_django.events.values import clean_text, to_json
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -29,14 +28,15 @@ def read_params(request: HttpRequest, excluded: Collection[str]) -> dict[str, An
     params: dict[str, Any] = {}
     for source in (_query, _body, _url_arguments):
         with contextlib.suppress(Exception):  # A part that is malformed, or past a limit, is left out.
+            masker = Masker()
             given = {name: value for name, value in source(request).items() if name not in excluded}
-            params |= to_json({name: _without_secrets(request, name, value) for name, value in given.items()})
+            params |= to_json({name: _without_secrets(request, masker, name, value) for name, value in given.items()})
     return params
 
 
 def read_path(request: HttpRequest, excluded: Collection[str]) -> str:
-    path = _mask_arguments(request.path, request.resolver_match, excluded)
-    return clean_text(path + _mask_query(request.META.get("QUERY_STRING", ""), excluded))
+    path = mask_arguments(request.path, request.resolver_match, excluded)
+    return clean_text(path + Masker().query(request.META.get("QUERY_STRING", ""), excluded))
 
 
 def _query(request: HttpRequest) -> dict[str, Any]:
@@ -44,15 +44,8 @@ def _query(request: HttpRequest) -> dict[str, Any]:
 
 
 def _url_arguments(request: HttpRequest) -> dict[str, Any]:
-    arguments = _captured(request.resolver_match)
+    arguments = captured(request.resolver_match)
     return {name: value if isinstance(value, int | None) else str(value) for name, value in arguments.items()}
-
-
-def _captured(match: ResolverMatch | None) -> dict[str, Any]:
-    """The arguments from the URL itself, of every level of `include`, without those that the URLconf adds."""
-    if match is None:
-        return {}
-    return {name: value for name, value in match.kwargs.items() if name not in match.extra_kwargs}  # type: ignore[attr-defined]
 
 
 def _body(request: HttpRequest) -> dict[str, Any]:
@@ -87,41 +80,8 @@ def _is_small(request: HttpRequest) -> bool:
     return length.isdecimal() and len(length) < 12 and int(length) <= limit
 
 
-def _without_secrets(request: HttpRequest, name: str, value: Any) -> Any:
+def _without_secrets(request: HttpRequest, masker: Masker, name: str, value: Any) -> Any:
     sensitive = getattr(request, "sensitive_post_parameters", ())
     if not isinstance(sensitive, str) and name in sensitive:
         return FILTERED
-    return _mask_link(value) if isinstance(value, str) else value
-
-
-def _mask_link(value: str) -> str:
-    """A parameter such as `next` may hold one of the site's own URLs, with its token."""
-    if not value.startswith("/") or len(value) > 2048:
-        return value
-    path, _, query = value.partition("?")
-    with contextlib.suppress(Resolver404):
-        path = _mask_arguments(path, resolve(path), ())
-    return path + _mask_query(query, ())
-
-
-def _mask_arguments(path: str, match: ResolverMatch | None, excluded: Collection[str]) -> str:
-    for name, value in _captured(match).items():
-        if match and value not in (None, "") and (name in excluded or is_masked(name)):
-            # A converter may have changed the text past finding.
-            path = path.replace(str(value), FILTERED) if str(value) in path else f"/{match.route}"
-    return path
-
-
-def _mask_query(query: str, excluded: Collection[str]) -> str:
-    kept = []
-    for pair in filter(None, query.split("&")):
-        raw_name, _, raw_value = pair.partition("=")
-        name, value = unquote_plus(raw_name), unquote_plus(raw_value)
-        if name in excluded:
-            continue
-        if is_masked(name):
-            pair = f"{raw_name}={FILTERED}"
-        elif (masked := _mask_link(value)) != value:
-            pair = f"{raw_name}={quote(masked, safe='/[]')}"
-        kept.append(pair)
-    return f"?{'&'.join(kept)}" if kept else ""
+    return masker.link(value) if isinstance(value, str) else value

@@ -1,0 +1,88 @@
+"""Checks that each option of a tracked model can take effect."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from flu_django.capture.build.entities import Entity, looks_secret
+from flu_django.capture.build.options import ACTIONS, emitter_of, is_path
+from flu_django.capture.build.registry import entity_of
+from flu_django.capture.meta import concrete, is_named, pk_fields
+from flu_django.conf import resolve
+from flu_django.conf.rules import Problem, suggest
+from flu_django.events.names import segment
+
+
+def check_options(entity: Entity) -> Iterator[Problem]:
+    yield from list(_check_field_names(entity)) or (*_check_unmask(entity), *_check_fields(entity))
+    yield from _check_functions(entity)
+    yield from _check_proxy(entity)
+
+
+def why_not_callable(function: Callable[..., Any] | str | None) -> str:
+    """Empty if it is a function, the path of one, or not given."""
+    try:
+        return "" if function is None or callable(resolve(function)) else "it is not callable"
+    except ImportError as error:
+        return str(error)
+
+
+def _check_field_names(entity: Entity) -> Iterator[Problem]:
+    meta = entity.model._meta
+    fields = (*meta.concrete_fields, *meta.many_to_many)
+    names = list(dict.fromkeys(name for field in fields for name in (field.name, field.attname)))
+    for option in ("fields", "exclude", "mask", "unmask"):
+        for name in getattr(entity.options, option) or ():
+            if name not in names:
+                yield Problem("E006", f"{meta.label} has no field {name!r}, named in {option}.", suggest(name, names))
+
+
+def _check_unmask(entity: Entity) -> Iterator[Problem]:
+    shown = [*pk_fields(entity.model), *entity.tracked, *entity.associations, *entity.state]
+    shown += [relation.field for relation in entity.relations]
+    for name in entity.options.unmask:
+        if not (fields := [field for field in shown if is_named(field, [name])]):
+            why = "events leave that field out"
+        elif not any(map(looks_secret, fields)):
+            why = "neither its name nor its type masks that field"
+        elif all(map(entity.masks, fields)):
+            why = "mask names that field too"
+        else:
+            continue
+        message = f"{entity.model._meta.label} names {name!r} in unmask, but {why}."
+        yield Problem("E009", message, f"Take {name!r} out of unmask, or out of the option that overrules it.")
+
+
+def _check_fields(entity: Entity) -> Iterator[Problem]:
+    chosen = [*entity.tracked, *(relation.field for relation in entity.relations), *entity.unobservable_links]
+    for name in entity.options.fields or ():
+        if not any(is_named(field, [name]) for field in chosen):
+            message = f"{entity.model._meta.label} names {name!r} in fields, but it is excluded, and makes no events."
+            yield Problem("W007", message, "Take it out of fields, or out of exclude and FLU['EXCLUDED_FIELDS'].")
+
+
+def _check_functions(entity: Entity) -> Iterator[Problem]:
+    label, options = entity.model._meta.label, entity.options
+    metadata = [("metadata", options.metadata_for(action)) for action in ACTIONS]
+    faults = [(option, why_not_callable(function)) for option, function in [("when", options.when), *metadata]]
+    for option, why in dict.fromkeys(faults):
+        if why:
+            message = f"The option {option} of {label} cannot be used: {why}."
+            yield Problem("E004", message, "Give a path such as 'shop.events.describe'.")
+    if isinstance(name := emitter_of(options.emitter), str) and is_path(name):
+        yield Problem(
+            "W008",
+            f"The emitter {name!r} of {label} is no function's path ({why_not_callable(name)}), so it is a name.",
+            f"Mend the path. If it is meant as a name, write it as events have it: {segment(name)!r}.",
+        )
+
+
+def _check_proxy(entity: Entity) -> Iterator[Problem]:
+    """A write through the concrete model has that model's options, which may show what the proxy hides."""
+    model = entity.model
+    if model._meta.proxy and (other := entity_of(concrete(model))) and other.options != entity.options:
+        yield Problem(
+            "W007",
+            f"The options of {model._meta.label} hold only for writes through this proxy, not for those through "
+            f"{concrete(model)._meta.label}.",
+            "Give the options to the concrete model alone. Its proxies inherit them.",
+        )
