@@ -10,7 +10,7 @@ from django.db import models
 from django.test.utils import isolate_apps
 
 import flu_django as flu
-from flu_django.contract import document
+from flu_django.capture.build import registry
 from tests.app.models import PointField
 from tests.support import servers
 
@@ -23,7 +23,7 @@ def release(monkeypatch):
         with isolate_apps("tests.app") as apps:
             type("Tag", (models.Model,), {"__module__": "tests.app.models"})
             flu.track(type(name, (models.Model,), {"__module__": "tests.app.models", **fields}), **track or {})
-        monkeypatch.setattr(document, "apps", apps)
+        monkeypatch.setattr(registry, "apps", apps)
 
     return define
 
