@@ -31,7 +31,9 @@ class Column:
         return self._simplify(value) if self._simplify and value is not None else value
 
     def shown(self, value: Any) -> Any:
-        if (value := self.plain(value)) is None:
+        if self._simplify or type(value) is Unreadable:
+            value = self.plain(value)
+        if value is None:
             return None
         return FILTERED if self.masked else to_json(value)
 

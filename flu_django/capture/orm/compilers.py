@@ -43,7 +43,14 @@ class _Observed:
     # The larger write that this statement is a part of, such as a `save()`.
     flu_write: Write | None
     flu_sql: str | None = None
+    flu_where = ""
     flu_running = False
+
+    def compile(self, node: Any) -> Any:
+        compiled = super().compile(node)  # type: ignore[misc]
+        if node is self.query.where:
+            self.flu_where = compiled[0]
+        return compiled
 
     def as_sql(self, *args: Any, **kwargs: Any) -> Any:
         compiled = super().as_sql(*args, **kwargs)  # type: ignore[misc]

@@ -10,6 +10,7 @@ from django.db.models.constants import OnConflict
 from flu_django.capture.meta import AnyField, Key, pk_fields, unique_sets
 from flu_django.capture.orm.plans import Plan
 from flu_django.capture.orm.rows import (
+    CHUNK_SIZE,
     FEW,
     Clause,
     Lock,
@@ -53,7 +54,8 @@ def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction)
 def _insert_returning(statement: Statement, reader: Reader) -> Iterable[list[Row]]:
     raws, instances = statement.run(returning=reader.selection.columns), statement.query.objs
     if len(raws) == len(instances):
-        return chunks([Row(None, reader.values(raw), instance) for raw, instance in zip(raws, instances, strict=True)])
+        rows = [Row(None, reader.values(raw), instance) for raw, instance in zip(raws, instances, strict=True)]
+        return [rows] if len(rows) <= CHUNK_SIZE else chunks(rows)
     if not statement.query.on_conflict:
         warn_of_unseen_rows(reader.table.model, len(instances) - len(raws), "were taken by a new trigger")
     return list(chunks([Row(None, reader.values(raw)) for raw in raws]))

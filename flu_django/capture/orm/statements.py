@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
-from django.core.exceptions import FullResultSet
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.lookups import Exact, In
+from django.utils.functional import cached_property
 
 from flu_django.capture.meta import AnyField, Key, pk_fields
 from flu_django.capture.orm.rows import Clause, Raw, match_sql
@@ -62,7 +61,7 @@ class Statement:
 class FilteredStatement(Statement):
     """An UPDATE or a DELETE."""
 
-    @property
+    @cached_property
     def deletes(self) -> bool:
         return not hasattr(self.query, "related_updates")
 
@@ -72,15 +71,12 @@ class FilteredStatement(Statement):
         if self.deletes:
             head, _, where = self.sql.partition(" WHERE ")
             tail = ""
+        elif where := self.compiler.flu_where:
+            head, _, tail = self.sql.rpartition(f" WHERE {where}")
         else:
-            try:
-                where = self.compiler.compile(self.query.where)[0]
-                head, _, tail = self.sql.rpartition(f" WHERE {where}")
-            except FullResultSet:
-                where = ""
-                ordered = self.connection.vendor == "mysql" and self.query.order_by
-                head, order, tail = self.sql.rpartition(" ORDER BY ") if ordered else ("", "", "")
-                head, tail = (head, order + tail) if order else (self.sql, "")
+            ordered = self.connection.vendor == "mysql" and self.query.order_by
+            head, order, tail = self.sql.rpartition(" ORDER BY ") if ordered else ("", "", "")
+            head, tail = (head, order + tail) if order else (self.sql, "")
         end = len(self.params) - _placeholders(tail)
         start = end - _placeholders(where)
         return (head, self.params[:start]), (where, self.params[start:end]), (tail, self.params[end:])

@@ -1,6 +1,7 @@
 """Observes an UPDATE or a DELETE: from `save()`, `update()`, `bulk_update()`, `delete()` and its cascades."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from django.db import transaction
 from django.db.models import Value
@@ -14,6 +15,7 @@ from flu_django.capture.orm.rows import (
     Raw,
     Reader,
     Row,
+    Selection,
     chunks,
     in_order,
     match_sql,
@@ -77,16 +79,23 @@ def _can_return(statement: FilteredStatement, table: Table, *, is_narrow: bool) 
 def _update_returning(statement: FilteredStatement, reader: Reader) -> list[list[Row]]:
     """Join the row's former self to the update. The subquery waits for other writers, and then sees their values."""
     (head, head_params), (where, params), _ = statement.parts
-    table, columns = reader.table, reader.selection.columns
-    former = [f"flu_old.flu_{index}" for index in range(len(columns))]
-    same_row = " AND ".join([f"{columns[index]} = {former[index]}" for index in range(len(table.key_names))])
-    named = ", ".join([f"{column} AS flu_{index}" for index, column in enumerate(columns)])
+    named, same_row, both = _former_self(reader.selection)
     sql = (
-        f"{head} FROM (SELECT {named} FROM {table.sql} WHERE {where} FOR NO KEY UPDATE) flu_old"
+        f"{head} FROM (SELECT {named} FROM {reader.table.sql} WHERE {where} FOR NO KEY UPDATE) flu_old"
         f" WHERE ({where}) AND {same_row}"
     )
-    raws = statement.run((sql, [*head_params, *params, *params]), returning=former + columns)
-    return [[Row(reader.values(raw), reader.values(raw[len(columns) :])) for raw in raws]] if raws else []
+    raws = statement.run((sql, [*head_params, *params, *params]), returning=both)
+    return [[Row(reader.values(raw), reader.values(raw[len(both) // 2 :])) for raw in raws]] if raws else []
+
+
+@lru_cache(maxsize=4096)
+def _former_self(selection: Selection) -> tuple[str, str, list[str]]:
+    """The columns of the subquery, the condition that joins it, and the columns to return: former, then present."""
+    columns = selection.columns
+    former = [f"flu_old.flu_{index}" for index in range(len(columns))]
+    named = ", ".join(f"{column} AS flu_{index}" for index, column in enumerate(columns))
+    same_row = " AND ".join(f"{columns[index]} = {former[index]}" for index in range(len(selection.key_fields)))
+    return named, same_row, former + columns
 
 
 def _delete_returning(statement: FilteredStatement, reader: Reader) -> Iterable[list[Row]]:
