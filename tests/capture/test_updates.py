@@ -136,6 +136,8 @@ def test_large_update_adds_a_fixed_number_of_queries_for_each_chunk(each_databas
 
 
 def test_large_update_that_reads_its_own_table_stays_one_statement(each_database, events):
+    if not each_database.features.update_can_self_select:
+        pytest.skip("MySQL refuses such an update")
     with flu.muted():
         Book.objects.bulk_create(Book(pages=1) for _ in range(CHUNK_SIZE + 1))
     most = Book.objects.values("title").annotate(most=Max("pages")).values("most")

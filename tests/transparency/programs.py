@@ -55,7 +55,8 @@ class Program:
         return sorted({self._key(), *self._random.sample(KEYS, self._random.randint(1, 3))})
 
     def _new_key(self):
-        return None if self._Paper._meta.auto_field else next(self._own_keys)
+        is_told = self._connection.features.can_return_rows_from_bulk_insert  # Not on MySQL, where it has no event.
+        return None if self._Paper._meta.auto_field and is_told else next(self._own_keys)
 
     def _code(self):
         return self._random.randrange(12)

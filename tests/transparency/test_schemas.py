@@ -113,5 +113,9 @@ def test_insert_that_a_trigger_routes_is_a_create(postgresql, prepare, each_deli
         model.objects.create(pk=4, n=4)
         model(pk=6, n=6).save()
         model.objects.bulk_create([model(pk=7, n=7), model(pk=8, n=8)])
-        assert run(postgresql, f"SELECT id FROM {model._meta.db_table}_even ORDER BY id") == [(2,), (4,), (6,), (8,)]
-    assert summary(each_delivery.take(), "n") == [("create", pk, [None, pk]) for pk in (4, 6, 7, 8)]
+        model.objects.bulk_create(
+            [model(pk=10, n=10)], update_conflicts=True, update_fields=["n"], unique_fields=["pk"]
+        )
+        routed = run(postgresql, f"SELECT id FROM {model._meta.db_table}_even ORDER BY id")
+        assert routed == [(2,), (4,), (6,), (8,), (10,)]
+    assert summary(each_delivery.take(), "n") == [("create", pk, [None, pk]) for pk in (4, 6, 7, 8, 10)]

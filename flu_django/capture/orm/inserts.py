@@ -106,14 +106,17 @@ class _Insert:
             warn_of_unseen_rows(self._table.model, expected, "cannot be found again after their insert")
 
     def _ignore_blindly(self) -> list[Key]:
-        """Without RETURNING, the new rows are those that were not there before, unless someone else added one."""
-        alias = self._statement.connection.alias
+        """Without RETURNING, the new rows are those that were not there before, unless another writer came between."""
+        statement, alias = self._statement, self._statement.connection.alias
+        too_few = 0
         while True:
             existing = set(self._find())
             with transaction.atomic(alias):
                 self._run()
                 keys = [key for key in self._find() if key not in existing]
-                if len(keys) <= self._statement.count:
+                # Someone deleted a row that was in the way. Or, if it goes on, the database changes a value to find.
+                too_few = too_few + 1 if len(keys) < statement.count - self._unfindable() else 0
+                if len(keys) <= statement.count and too_few in (0, _MAX_FRUITLESS_TRIES):
                     return keys
                 transaction.set_rollback(True, alias)
 
@@ -126,7 +129,9 @@ class _Insert:
             return [keys.key(raw) for raw in raws]
         statement.run(instead)
         is_one_new_row = len(self._instances) == statement.count == 1 and not statement.query.on_conflict
-        if is_one_new_row and self._instances[0].pk is None and statement.connection.vendor == "mysql":
+        auto_field = self._table.model._meta.auto_field
+        is_numbered = auto_field is self._table.model._meta.pk and auto_field not in statement.query.fields
+        if is_one_new_row and is_numbered and statement.connection.vendor == "mysql":
             return [keys.key([statement.cursor.lastrowid])]
         return []
 
@@ -224,8 +229,8 @@ class _Upsert(_Insert):
 
     def _compare(self, keys: list[Key]) -> Iterator[list[Row]]:
         reader, before = self._reader, self._before
-        if not self._returns:
-            keys = self._find()
+        if not self._returns or (self._table.traits.diverts_inserts and len(keys) < len(self._instances)):
+            keys = [*keys, *self._find()]
             if lost := self._unfindable():
                 warn_of_unseen_rows(self._table.model, lost, "cannot be found again after their insert")
         lock = Lock.WAIT if self._table.traits.reads_snapshot else Lock.NONE
