@@ -48,6 +48,8 @@ def test_sound_project_has_no_problem():
         ({"MODELS": {"auth.User": {"when": "tests.missing"}}}, "E004", "option when of auth.User"),
         ({"MODELS": {"auth.User": {"metadata": "tests.settings.FLU"}}}, "E004", "not callable"),
         ({"MODELS": {"auth.User": {"metadata": {"update": "missing.describe"}}}}, "E004", "No module named"),
+        ({"MODELS": {"auth.User": {"when": lambda user: True}}}, "E009", "when(instance, action)"),
+        ({"MODELS": {"auth.User": {"metadata": lambda user, action: {}}}}, "E009", "metadata(instance)"),
         ({"MODELS": {"auth.User": {"emitter": "shop.eu"}}}, "W008", "'shopeu'"),
     ],
 )

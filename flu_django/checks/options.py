@@ -1,5 +1,6 @@
 """Checks that each option of a tracked model can take effect."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,18 +63,32 @@ def _check_fields(entity: Entity) -> Iterator[Problem]:
 
 def _check_functions(entity: Entity) -> Iterator[Problem]:
     label, options = entity.model._meta.label, entity.options
-    metadata = [("metadata", options.metadata_for(action)) for action in ACTIONS]
-    faults = [(option, why_not_callable(function)) for option, function in [("when", options.when), *metadata]]
-    for option, why in dict.fromkeys(faults):
-        if why:
+    calls: list[tuple[str, Any, list[str]]] = [("when", options.when, ["instance", "action"])]
+    calls += [("metadata", options.metadata_for(action), ["instance"]) for action in ACTIONS]
+    calls += [("emitter", emitter, ["instance"])] if callable(emitter := emitter_of(options.emitter)) else []
+    for option, function, arguments in [call for index, call in enumerate(calls) if call not in calls[:index]]:
+        if why := why_not_callable(function):
             message = f"The option {option} of {label} cannot be used: {why}."
             yield Problem("E004", message, "Give a path such as 'shop.events.describe'.")
-    if isinstance(name := emitter_of(options.emitter), str) and is_path(name):
+        elif function and not _accepts(resolve(function), arguments):
+            message = f"The function in the option {option} of {label} takes other arguments than it is given."
+            yield Problem("E009", message, f"It is called as {option}({', '.join(arguments)}).")
+    if isinstance(name := emitter, str) and is_path(name):
         yield Problem(
             "W008",
             f"The emitter {name!r} of {label} is no function's path ({why_not_callable(name)}), so it is a name.",
             f"Mend the path. If it is meant as a name, write it as events have it: {segment(name)!r}.",
         )
+
+
+def _accepts(function: Callable[..., Any], arguments: list[str]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not tell.
+        pass
+    return True
 
 
 def _check_proxy(entity: Entity) -> Iterator[Problem]:

@@ -1,6 +1,6 @@
 import pytest
 from asgiref.sync import async_to_sync
-from django.db.models.signals import post_delete
+from django.db.models.signals import post_delete, pre_delete
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
@@ -96,4 +96,21 @@ def test_functions_for_lost_links_run_before_any_row_goes(events, configure):
     of_book = [event for event in events.take() if event.entity_name == "book"]
     assert [(event.action, event.data["userMetadata"]) for event in of_book] == [
         (action, {"author": "Le Guin"}) for action in ("update", "destroy")
+    ]
+
+
+def test_receiver_that_clears_a_cascading_key_of_another_row_makes_an_update(book, events):
+    with flu.muted():
+        other = Book.objects.create(author=Author.objects.create())
+
+    def clear(**kwargs):
+        Book.objects.filter(pk=other.pk).update(author=None)
+
+    pre_delete.connect(clear, sender=Author)
+    try:
+        book.author.delete()
+    finally:
+        pre_delete.disconnect(clear, sender=Author)
+    assert [event.changes for event in events.take() if event.key == f"book:{other.pk}"] == [
+        {"author_id": [other.author_id, None]}
     ]

@@ -3,12 +3,13 @@ import asyncio
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import DatabaseError, connections, transaction
+from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
 from flu_django.events.wire import decode
 from flu_django.models import AbandonedEvent
-from tests.app.models import Author, Book, Note, Novel
+from tests.app.models import Author, Book, Note, Novel, Sample
 from tests.support.databases import Router
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -129,6 +130,16 @@ def test_functions_get_the_applications_own_instance_with_its_key(events, track)
     assert [(event.emitter, event.data["userMetadata"]) for event in events.take()] == [
         ("annapp", {"by": "ann", "pk": books[0].pk}),
         ("boapp", {"by": "bo", "pk": books[1].pk}),
+    ]
+
+
+def test_functions_see_what_the_database_worked_out(events, track):
+    track(Sample, metadata=lambda sample: {name: getattr(sample, name) for name in ("integer", "doubled", "preset")})
+    (sample,) = Sample.objects.bulk_create([Sample(integer=1)])
+    sample.integer = F("integer") + 1
+    sample.save()
+    assert [event.data["userMetadata"] for event in events.take()] == [
+        {"integer": number, "doubled": 2 * number, "preset": 42} for number in (1, 2)
     ]
 
 

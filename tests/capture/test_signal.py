@@ -7,6 +7,7 @@ from django.db.models.signals import ModelSignal, post_save
 
 import flu_django as flu
 from flu_django.capture.build import handlers
+from flu_django.capture.orm.rows import CHUNK_SIZE
 from flu_django.signals import rows_changed
 from tests.app.models import Author, Bistro, Book, Label, Note, Place, Seat
 
@@ -103,6 +104,16 @@ def test_what_an_earlier_receiver_writes_follows_its_cause(each_database, events
     handlers.connect()
     Book.objects.create()
     assert events.names() == ["create book", "create author"]
+
+
+def test_what_a_receiver_writes_follows_every_row_of_a_large_write(each_path, events, connect):
+    last = CHUNK_SIZE + 1
+    with flu.muted():
+        Book.objects.bulk_create(Book(pk=pk) for pk in range(1, last + 1))
+    meddling = [lambda: Book.objects.filter(pk=last).update(pages=99)]
+    connect(rows_changed, lambda **kwargs: meddling and meddling.pop()(), sender=Book)
+    Book.objects.update(pages=1)
+    assert [event.changes["pages"] for event in events.take() if event.entity_id == last] == [[0, 1], [1, 99]]
 
 
 def test_receiver_that_raises_in_a_transaction_undoes_the_write(each_database, events, connect):

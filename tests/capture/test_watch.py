@@ -78,6 +78,15 @@ def test_row_from_raw_sql_is_a_create_whatever_the_orm_then_does(sql, events):
     assert sorted(pages(events)) == [("create", 4, [None, 10]), ("create", 6, [None, 0]), ("update", 1, [1, 10])]
 
 
+def test_functions_of_a_delete_by_the_orm_run_before_any_row_goes(sql, events, configure):
+    configure(MODELS={"app.Book": {"metadata": lambda book: {"by": book.author.name}}})
+    with flu.muted():
+        Book.objects.filter(pk=1).update(author=Author.objects.create(name="ann"))
+    with flu.watch(Book.objects.all()):
+        Author.objects.all().delete()
+    assert [event.data["userMetadata"] for event in events.take() if event.name == "destroy book"] == [{"by": "ann"}]
+
+
 def test_other_models_are_reported_as_ever(sql, events):
     with flu.watch(Book.objects):
         Author.objects.create()

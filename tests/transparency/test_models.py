@@ -9,6 +9,7 @@ from psycopg.adapt import Loader
 
 import flu_django as flu
 from tests.app.models import Bistro
+from tests.transparency import twins
 from tests.transparency.copies import summary
 from tests.transparency.twins import fill, stored
 
@@ -86,3 +87,11 @@ def test_save_table_override_may_call_super_with_keywords(each_database, make_ro
         row.save()
         assert stored(each_database, model) == [(1, "draft", 1)]
     assert summary(events.take(), "n") == [("create", 1, [None, 0]), ("update", 1, [0, 1])]
+
+
+def test_diamond_is_one_row(each_database, enter, events):
+    family = twins.diamond()
+    enter(twins.tables(each_database, *family))
+    family[-1].objects.create()
+    family[0].objects.update(n=1)
+    assert events.names() == ["create both", "update both"]

@@ -21,12 +21,12 @@ def _definer():
     apps = Apps([__package__])
     prefix = f"twin_{uuid.uuid4().hex[:8]}"
 
-    def define(name, members, **options):
+    def define(name, members, bases=(), **options):
         meta = type("Meta", (), {"apps": apps, "app_label": "transparency", "db_table": f"{prefix}_{name.lower()}"})
         for option, value in options.items():
             setattr(meta, option, value)
-        key = models.AutoField(primary_key=True)
-        return type(name, (models.Model,), {"__module__": __name__, "Meta": meta, "id": key, **members})
+        key = {} if bases else {"id": models.AutoField(primary_key=True)}
+        return type(name, bases or (models.Model,), {"__module__": __name__, "Meta": meta, **key, **members})
 
     define.prefix = prefix
     return define
@@ -49,6 +49,17 @@ def rows(members=dict, **options):
 def own_key():
     """A key that the database does not assign, so that Django asks for nothing back from an insert."""
     return {"id": models.IntegerField(primary_key=True)}
+
+
+def diamond():
+    """A tracked model, two children of it, and a child of both."""
+    define = _definer()
+    root = flu.track(define("Root", {"n": models.IntegerField(default=0)}))
+    sides = tuple(
+        define(name, {f"{name.lower()}_root": models.OneToOneField(root, models.CASCADE, parent_link=True)}, (root,))
+        for name in ("Left", "Right")
+    )
+    return [root, *sides, define("Both", {}, sides)]
 
 
 def libraries(members=dict, link_constraint=True):

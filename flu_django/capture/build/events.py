@@ -62,7 +62,7 @@ def draft_event(entity: Entity, change: Change, using: str) -> Draft:
     if not options.needs_instance:
         draft.ask_emitter(options.emitter, None)
     elif (instance := draft.attempt(_instance, entity, change, using)) is not None:
-        with _as_saved(instance, change.pk, using):
+        with _as_saved(instance, change, using):
             draft.vetoed = bool(options.when and draft.attempt(_vetoes, options.when, instance, change.action))
             if not draft.vetoed:
                 draft.ask_metadata(options.metadata_for(change.action), instance)
@@ -93,14 +93,23 @@ def _has_key(instance: Model) -> bool:
 
 
 @contextlib.contextmanager
-def _as_saved(instance: Model, pk: Any, using: str) -> Iterator[None]:
+def _as_saved(instance: Model, change: Change, using: str) -> Iterator[None]:
     """As the user's functions expect to find it. Django marks it so only after the whole write has succeeded."""
-    state = instance._state
+    state, held, values = instance._state, vars(instance), change.after
     kept = instance.pk, state.db, state.adding
-    instance.pk, state.db, state.adding = instance.pk if _has_key(instance) else pk, using, False
+    instance.pk, state.db, state.adding = instance.pk if _has_key(instance) else change.pk, using, False
+    # What only the database can work out, such as `F("n") + 1`.
+    unknown = {
+        name: held[name]
+        for field in instance._meta.concrete_fields
+        if (name := field.attname) in held and name in values and type(values[name]) is not Unreadable
+        if field.generated or hasattr(held[name], "resolve_expression")
+    }
+    held |= {name: values[name] for name in unknown}
     try:
         yield
     finally:
+        held |= unknown
         instance.pk, state.db, state.adding = kept
 
 

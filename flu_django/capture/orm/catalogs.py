@@ -32,7 +32,11 @@ class Traits:
 
 def folded(column: str) -> str:
     """A column's name, as it is compared. Some databases ignore its case, and PostgreSQL cuts it short."""
-    return column.strip('"`').lower()[:63]
+    return _unquoted(column).encode()[:63].decode(errors="ignore").lower()
+
+
+def _unquoted(name: str) -> str:
+    return name.strip('"`').replace("%%", "%")  # A model doubles it, since its statements take parameters.
 
 
 def read_traits(connection: BaseDatabaseWrapper, table: str) -> Traits:
@@ -51,7 +55,7 @@ def read_traits(connection: BaseDatabaseWrapper, table: str) -> Traits:
 def present_columns(connection: BaseDatabaseWrapper, table: str) -> frozenset[str]:
     """The columns at this moment. In a transaction, the read keeps anyone from dropping one until it ends."""
     with raw_cursor(connection) as cursor:
-        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)} WHERE 1 = 0")
+        cursor.execute(f"SELECT * FROM {connection.ops.quote_name(table)} WHERE 1 = 0", [])
         return frozenset(folded(column[0]) for column in cursor.description)
 
 
@@ -74,7 +78,7 @@ FROM pg_class c WHERE c.oid = to_regclass(%s)
 
 
 def _postgresql(connection: BaseDatabaseWrapper, table: str) -> Traits:
-    if not (rows := raw_query(connection, _POSTGRESQL, [connection.ops.quote_name(table)])):
+    if not (rows := raw_query(connection, _POSTGRESQL, [connection.ops.quote_name(table).replace("%%", "%")])):
         return Traits()
     columns, computed, is_open, is_view, triggers, has_rules, has_row_security, is_updatable = rows[0]
     return Traits(
@@ -94,19 +98,19 @@ _MYSQL_NO_ACCESS = (1142, 1143, 1146)  # To the table, to a column; no such tabl
 _MYSQL = """
 SELECT
     (SELECT COALESCE(engine, 'view') FROM information_schema.tables
-     WHERE table_schema = DATABASE() AND table_name = %s),
+     WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s),
     (SELECT COUNT(*) FROM information_schema.triggers
-     WHERE event_object_schema = DATABASE() AND event_object_table = %s),
+     WHERE event_object_schema = COALESCE(%s, DATABASE()) AND event_object_table = %s),
 """
 
 
 def _mysql(connection: BaseDatabaseWrapper, table: str, columns: frozenset[str]) -> Traits:
     level = "@@tx_isolation" if connection.mysql_is_mariadb else "@@transaction_isolation"  # type: ignore[attr-defined]
-    ((engine, triggers, isolation),) = raw_query(connection, _MYSQL + level, [table, table])
-    extras = {
-        row[0]: row[5].lower() for row in raw_query(connection, f"SHOW COLUMNS FROM {connection.ops.quote_name(table)}")
-    }
-    indexes = raw_query(connection, f"SHOW INDEX FROM {connection.ops.quote_name(table)}")
+    database, _, name = _unquoted(table).rpartition("`.`")
+    ((engine, triggers, isolation),) = raw_query(connection, _MYSQL + level, [database or None, name] * 2)
+    quoted = connection.ops.quote_name(table)
+    extras = {row[0]: row[5].lower() for row in raw_query(connection, f"SHOW COLUMNS FROM {quoted}", [])}
+    indexes = raw_query(connection, f"SHOW INDEX FROM {quoted}", [])
     return Traits(
         columns,
         frozenset(folded(name) for name, extra in extras.items() if " generated" in extra or "on update" in extra),
@@ -127,7 +131,7 @@ WHERE tbl_name = %s COLLATE NOCASE
 
 
 def _sqlite(connection: BaseDatabaseWrapper, table: str, columns: frozenset[str]) -> Traits:
-    name = table.strip('"')
+    name = _unquoted(table)
     kinds = {kind for (kind,) in raw_query(connection, _SQLITE, [name])}
     computed = raw_query(connection, "SELECT name FROM pragma_table_xinfo(%s) WHERE hidden > 1", [name])
     return Traits(

@@ -3,6 +3,7 @@
 The compiler's class is extended for that one query, so whatever other packages put on the class still runs, once.
 """
 
+import logging
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -14,6 +15,8 @@ from flu_django.capture.orm.plans import Plan, active_plan
 from flu_django.capture.orm.reporting import amender
 from flu_django.capture.orm.statements import FilteredStatement, Statement
 from flu_django.capture.orm.writes import Write, running
+
+logger = logging.getLogger("flu_django")
 
 
 def get_compiler(original: Callable[..., Any], query: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +48,7 @@ class _Observed:
     flu_sql: str | None = None
     flu_where = ""
     flu_running = False
+    flu_seen = False
 
     def compile(self, node: Any) -> Any:
         compiled = super().compile(node)  # type: ignore[misc]
@@ -70,20 +74,32 @@ class _Observed:
         write = self.flu_write or Write(self.connection, self.flu_plan.writer)
         # Outermost, so that other packages' wrappers see the SQL that is really sent.
         self.connection.execute_wrappers.insert(0, wrapper := partial(self._flu_intercept, write))
-        self.flu_running = True
+        self.flu_running, self.flu_seen, self.flu_sql = True, False, None
         try:
-            return execute() if self.flu_write else write.run(execute)
+            result = execute() if self.flu_write else write.run(execute)
         finally:
             self.flu_running = False
             self.connection.execute_wrappers.remove(wrapper)
+        if self.flu_sql and not self.flu_seen:
+            label = self.flu_plan.table._meta.label
+            logger.warning("A package rewrote a statement on %s in Django's cursor, so it makes no events.", label)
+        return result
 
     def _flu_intercept(
         self, write: Write, execute: Callable[..., Any], sql: str, params: Any, many: bool, context: Any
     ) -> Any:
-        if sql is not self.flu_sql:
+        if self.flu_seen or not (own := self.flu_sql) or own not in sql:
             return execute(sql, params, many, context)
-        self.flu_sql = None
+        self.flu_seen = True
+        if sql != own:
+            before, _, after = sql.partition(own)
+            execute = partial(_execute_between, before, after, execute)
         kind = Statement if isinstance(self.query, InsertQuery) else FilteredStatement
-        statement = kind(self, execute, sql, params, context)
+        statement = kind(self, execute, own, params, context)
         write.observe(statement, self.flu_plan)
         return statement.result
+
+
+def _execute_between(before: str, after: str, execute: Callable[..., Any], sql: str, *args: Any) -> Any:
+    """With what a package has put around the statement in Django's cursor, such as comments."""
+    return execute(before + sql + after, *args)

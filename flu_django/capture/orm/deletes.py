@@ -98,6 +98,8 @@ class _Deletion:
 
     def _cleared_keys(self, entity: Entity, change: Change) -> Values:
         """The former values, if nothing happened but the clearing."""
+        if not any((table, change.pk) in self._instances for table in lineage(entity.model)):
+            return {}
         former = {name: value for name, value in change.before.items() if not same(value, change.after.get(name))}
         cleared = {field.attname for field in self._cleared if issubclass(entity.model, field.model)}
         return former if all(name in cleared and change.after[name] is None for name in former) else {}

@@ -16,6 +16,8 @@ from flu_django.capture.orm.tables import table_of
 
 # Rows that one write changed in several tables.
 RowsByTable = dict[type[Model], dict[Key, Row]]
+# Each entity's rows by their numbers, since a child of two parents is reached through both.
+_Claims = dict[Entity, dict[int, Row]]
 
 
 class Family:
@@ -30,13 +32,13 @@ class Family:
         self._lock = lock
 
     def assemble(self, plan: Plan, rows: list[Row]) -> Iterator[tuple[Entity, list[Row]]]:
-        claims: list[tuple[Entity, list[Row]]] = []
+        claims: _Claims = defaultdict(dict)
         self._claim(plan, dict(enumerate(rows)), claims)
-        for entity, claimed in claims:
-            for part in self._complete(entity, lineage(entity.model), claimed):
+        for entity, claimed in claims.items():
+            for part in self._complete(entity, lineage(entity.model), list(claimed.values())):
                 yield entity, part
 
-    def _claim(self, plan: Plan, rows: dict[int, Row], claims: list[tuple[Entity, list[Row]]]) -> set[int]:
+    def _claim(self, plan: Plan, rows: dict[int, Row], claims: _Claims) -> set[int]:
         """Give the rows to the entities at this table or below it. Returns the numbers of those that were taken."""
         taken: set[int] = set()
         for link, child in self._occupied(plan, list(rows.values())):
@@ -49,8 +51,8 @@ class Family:
                 if (values := by_parent.get(row.values[link.target_field.attname]))
             }
             taken |= self._claim(child, below, claims)
-        if plan.entity and (rest := [row for number, row in rows.items() if number not in taken]):
-            claims.append((plan.entity, rest))
+        if plan.entity and (rest := {number: row for number, row in rows.items() if number not in taken}):
+            claims[plan.entity] |= rest
             return set(rows)
         return taken
 

@@ -31,7 +31,7 @@ class Matches:
         statement, spool = self._statement, Spool()
         lock_first, recheck = lock, None
         if lock is Lock.WAIT and self.locks_by_key:
-            lock_first, recheck = Lock.NONE, None if self._joins else statement.where
+            lock_first, recheck = Lock.NONE, None if self._joins or statement.is_random else statement.where
         # MySQL's drivers hold a whole result in memory.
         may_be_large = reader.selection.wide or (self._on_mysql and not statement.named_keys)
         if (statement.named_keys == 1 or not may_be_large) and lock_first is lock:

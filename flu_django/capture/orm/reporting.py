@@ -1,5 +1,6 @@
 """Sends `rows_changed` for the rows that a write changed."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 
@@ -67,6 +68,21 @@ def by_subject(connection: BaseDatabaseWrapper, observed: list[Observed]) -> Ite
     # Children first: they take their parents' rows along.
     for table in sorted(plans, key=lambda table: -len(table._meta.all_parents)):
         yield from _of_table(connection, plans[table], chunks(written.pop(table).values()), written)
+
+
+def has_users_receiver(observed: list[Observed]) -> bool:
+    return len(rows_changed.receivers) > 1 and any(
+        sum(map(len, rows_changed._live_receivers(entity.model))) > 1
+        for plan, _ in observed
+        for entity in plan.audience
+    )
+
+
+def joined(parts: Iterable[tuple[Subject, list[Row]]]) -> Iterable[tuple[Subject, list[Row]]]:
+    whole: dict[Subject, list[Row]] = defaultdict(list)
+    for subject, rows in parts:
+        whole[subject] += rows
+    return whole.items()
 
 
 def _of_table(

@@ -102,6 +102,11 @@ def match_sql(fields: Sequence[AnyField], keys: Sequence[Key], connection: BaseD
     """A condition for the rows whose `fields` hold one of the `keys`."""
     if not keys:
         return "1 = 0", []
+    if len(fields) == 1 and _is_converted_in_sql(field := fields[0]):
+        lookup: Any = field.get_lookup("in")
+        condition = lookup(field.get_col(field.model._meta.db_table), [value for (value,) in keys])
+        clause: Clause = Query(field.model).get_compiler(connection=connection).compile(condition)
+        return clause
     columns = [qualified(field, connection) for field in fields]
     params = [
         field.get_db_prep_value(value, connection) for key in keys for field, value in zip(fields, key, strict=True)
@@ -112,6 +117,23 @@ def match_sql(fields: Sequence[AnyField], keys: Sequence[Key], connection: BaseD
         return f"{columns[0]} IN ({', '.join(['%s'] * len(keys))})", params
     tuples = ", ".join([f"({', '.join(['%s'] * len(fields))})"] * len(keys))
     return f"({', '.join(columns)}) IN ({'VALUES ' if connection.vendor == 'sqlite' else ''}{tuples})", params
+
+
+def _is_converted_in_sql(field: AnyField) -> bool:
+    """Then only its own lookup can compare it."""
+    return hasattr(field, "get_placeholder") or hasattr(field, "get_placeholder_sql")
+
+
+def inlined(clause: Clause, connection: BaseDatabaseWrapper) -> str:
+    """With its parameters written into it, for use in a statement that has others."""
+    sql, params = clause
+    if not params:
+        return sql
+    if connection.vendor == "postgresql":
+        sql = connection.ops.compose_sql(sql, params)  # type: ignore[attr-defined]
+    else:
+        sql %= tuple(map(connection.schema_editor().quote_value, params))
+    return sql.replace("%", "%%")
 
 
 def select(connection: BaseDatabaseWrapper, sql: str, params: Sequence[Any]) -> list[Raw]:
@@ -140,7 +162,7 @@ class Selection:
         fields = list(dict.fromkeys(fields))
         compiler = Query(model).get_compiler(connection=connection)
         columns = [field.get_col(model._meta.db_table) for field in fields]
-        self.columns = [column.select_format(compiler, *compiler.compile(column))[0] for column in columns]
+        self.columns = [inlined(each.select_format(compiler, *compiler.compile(each)), connection) for each in columns]
         self.sql = ", ".join(self.columns)
         self.wide = [qualified(field, connection) for field in fields[len(self.key_fields) :] if is_wide(field)]
         self._names = [field.attname for field in fields]

@@ -9,10 +9,12 @@ from django.db.models.lookups import Exact, In
 from django.utils.functional import cached_property
 
 from flu_django.capture.meta import AnyField, Key, pk_fields
-from flu_django.capture.orm.rows import Clause, Raw, match_sql
+from flu_django.capture.orm.rows import CHUNK_SIZE, Clause, Raw, inlined, match_sql
 
-# A filter with one of these may choose other rows each time.
-_UNSTEADY = re.compile(r"\bSELECT\b|\bRAND", re.IGNORECASE)
+# A filter with the first chooses other rows each time. One with the second may, as time passes and others write.
+_RANDOM = re.compile(r"\b(RAND|RANDOM|RANDOMBLOB|GEN_RANDOM_UUID|UUID|NEXTVAL)\(", re.IGNORECASE)
+_UNSTEADY = re.compile(r"\bSELECT\b|\bNOW\b|\b(CLOCK|CURRENT|STATEMENT|UTC)_TIMESTAMP\b", re.IGNORECASE)
+_TOKENS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|[()]| WHERE | ORDER BY """)
 
 
 class Statement:
@@ -51,11 +53,12 @@ class Statement:
         return int(self.cursor.rowcount)
 
     def match(self, fields: Sequence[AnyField], keys: Sequence[Key]) -> Clause:
-        """A condition to add to it. Django may have used up the parameters that server-side binding allows."""
-        sql, params = match_sql(fields, keys, self.connection)
-        if self.connection.vendor == "postgresql" and params:
-            return self.connection.ops.compose_sql(sql, params).replace("%", "%%"), []  # type: ignore[attr-defined]
-        return sql, params
+        """A condition to add to it. Django may have used up the parameters that a statement can take."""
+        clause = match_sql(fields, keys, self.connection)
+        is_limited = self.connection.vendor == "postgresql" or (
+            self.connection.vendor == "sqlite" and len(keys) > CHUNK_SIZE
+        )
+        return (inlined(clause, self.connection), []) if is_limited else clause
 
 
 class FilteredStatement(Statement):
@@ -69,14 +72,12 @@ class FilteredStatement(Statement):
     def parts(self) -> tuple[Clause, Clause, Clause]:
         """What comes before WHERE, the condition (which may be empty), and what follows it."""
         if self.deletes:
-            head, _, where = self.sql.partition(" WHERE ")
-            tail = ""
+            head, where = _split(self.sql, " WHERE ")
+            where, tail = where.removeprefix(" WHERE "), ""
         elif where := self.compiler.flu_where:
             head, _, tail = self.sql.rpartition(f" WHERE {where}")
         else:
-            ordered = self.connection.vendor == "mysql" and self.query.order_by
-            head, order, tail = self.sql.rpartition(" ORDER BY ") if ordered else ("", "", "")
-            head, tail = (head, order + tail) if order else (self.sql, "")
+            head, tail = _split(self.sql, " ORDER BY ") if self.query.order_by else (self.sql, "")
         end = len(self.params) - _placeholders(tail)
         start = end - _placeholders(where)
         return (head, self.params[:start]), (where, self.params[start:end]), (tail, self.params[end:])
@@ -85,6 +86,15 @@ class FilteredStatement(Statement):
     def where(self) -> Clause:
         sql, params = self.parts[1]
         return sql or "1 = 1", params
+
+    @cached_property
+    def is_random(self) -> bool:
+        return bool(_RANDOM.search(self.where[0]))
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether a locked row that matched is sure to match again."""
+        return not (self.is_random or _UNSTEADY.search(self.where[0]))
 
     @cached_property
     def named_keys(self) -> int | None:
@@ -104,9 +114,19 @@ class FilteredStatement(Statement):
         """The statement for these rows alone, which are locked and were seen to match."""
         (head, head_params), (where, where_params), (tail, tail_params) = self.parts
         match, params = self.match(pk_fields(self.query.model), keys)
-        if where and not _UNSTEADY.search(where):  # It may lead to the right partition.
+        if where and self.is_steady:  # It may lead to the right partition.
             match, params = f"({where}) AND {match}", [*where_params, *params]
         return f"{head} WHERE {match}{tail}", [*head_params, *params, *tail_params]
+
+
+def _split(sql: str, keyword: str) -> tuple[str, str]:
+    """Before the statement's own keyword, and from it on. One in a subquery or in quotes does not count."""
+    depth = 0
+    for token in _TOKENS.finditer(sql):
+        depth += (token[0] == "(") - (token[0] == ")")
+        if token[0] == keyword and not depth:
+            return sql[: token.start()], sql[token.start() :]
+    return sql, ""
 
 
 def _placeholders(sql: str) -> int:

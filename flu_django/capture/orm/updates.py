@@ -70,7 +70,7 @@ def _can_return(statement: FilteredStatement, table: Table, *, is_narrow: bool) 
     if statement.connection.vendor != "postgresql" or traits.rewrites or not traits.returns:
         return False
     if not statement.deletes:
-        return statement.named_keys == 1 and traits.locks
+        return statement.named_keys == 1 and traits.locks and not statement.is_random
     # RETURNING makes the policies for reading apply, as a filter on a column has done already.
     is_allowed = not traits.has_row_security or f"{table.sql}." in statement.where[0]
     return is_allowed and (is_narrow or statement.named_keys == 1)
@@ -123,7 +123,9 @@ class _ReadAround:
         reaches_further = self._table.traits.has_row_security and not statement.parts[1][0]
         # MySQL may scan the table for a list of keys. Only an UPDATE under READ COMMITTED then waits for no other row.
         scan_waits = vendor == "mysql" and (statement.deletes or self._table.traits.reads_snapshot)
-        if not self._matches.can_lock or reaches_further or statement.named_keys == count:
+        if statement.is_random:
+            statement.run(statement.only(self._keys()))
+        elif not self._matches.can_lock or reaches_further or statement.named_keys == count:
             statement.run()
         elif statement.named_keys == 1 or (may_reorder and count <= CHUNK_SIZE and not scan_waits):
             if self._matches.locks_by_key and not statement.deletes:
@@ -155,7 +157,8 @@ class _ReadAround:
         count = statement.count
         # Else a row that cannot be found is hidden by row security, or someone else has deleted it.
         is_gone = (statement.deletes and count > 0) or (traits.rewrites and not traits.has_row_security)
-        return self._compare(is_gone, all_gone=statement.deletes and count == self.before.count and not traits.rewrites)
+        all_gone = statement.deletes and count == self.before.count and statement.is_steady and not traits.rewrites
+        return self._compare(is_gone, all_gone=all_gone)
 
     def _compare(self, is_gone: bool, *, all_gone: bool) -> Iterator[list[Row]]:
         reader, hidden = self._reader, 0

@@ -14,8 +14,8 @@ from flu_django.capture.changes import Values
 from flu_django.capture.meta import Key, concrete, lineage, pk_fields
 from flu_django.capture.orm.families import read_entities
 from flu_django.capture.orm.plans import Plan, active_plan, plan_of
-from flu_django.capture.orm.reporting import Subject, report, watcher
-from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, in_order, keys_of
+from flu_django.capture.orm.reporting import Subject, amender, report, watcher
+from flu_django.capture.orm.rows import Lock, Reader, Row, in_order, keys_of
 from flu_django.capture.orm.tables import table_of
 from flu_django.capture.orm.writes import running
 from flu_django.db.own_transaction import reserve_sqlite
@@ -64,6 +64,8 @@ class _Watch:
         self._connection = connection
         self._outer = watcher.get()
         self._may_have_new_rows = False
+        # The `delete()` that took each row. It has asked the user's functions, while the row was there.
+        self._deleted_by: dict[tuple[Subject, Key], Any] = {}
         reserve_sqlite(connection)
         self._before = self._read(plan, self._matching())
 
@@ -84,6 +86,8 @@ class _Watch:
             return self._outer(connection, subject, rows) if self._outer else rows
         before, fields = self._before[subject], pk_fields(_table_of(subject))
         for row in rows:
+            if row.after is None:
+                self._deleted_by[subject, row.key(fields)] = amender.get()
             if known := before.setdefault(row.key(fields), row.before):
                 before[row.key(fields)] = (row.before or {}) | known
         return []
@@ -97,10 +101,17 @@ class _Watch:
                 after[other] |= found
         for subject in dict.fromkeys([*self._before, *after]):
             old, new = self._before[subject], after[subject]
-            rows = [Row(values, None) for key, values in old.items() if values and key not in new]
-            rows += [Row(old.get(key), values) for key, values in new.items()]
-            for part in chunks(rows) if isinstance(subject, Entity) else [rows]:
-                report(self._connection, plan.writer, subject, part)
+            by_delete = defaultdict(list)
+            for key, values in old.items():
+                if values and key not in new:
+                    by_delete[self._deleted_by.get((subject, key))].append(Row(values, None))
+            by_delete[None] += [Row(old.get(key), values) for key, values in new.items()]
+            for amend, rows in by_delete.items():
+                token = amender.set(amend or amender.get())
+                try:
+                    report(self._connection, plan.writer, subject, rows)
+                finally:
+                    amender.reset(token)
 
     def _matching(self) -> list[Key]:
         return in_order(keys_of(self._queryset, self._connection, self._plan.table))

@@ -11,7 +11,7 @@ from django.db.models import Model
 from flu_django.capture.orm import inserts, updates
 from flu_django.capture.orm.locking import Matches
 from flu_django.capture.orm.plans import Plan
-from flu_django.capture.orm.reporting import Observed, by_subject, report
+from flu_django.capture.orm.reporting import Observed, by_subject, has_users_receiver, joined, report
 from flu_django.capture.orm.rows import Row, warn_of_unseen_rows
 from flu_django.capture.orm.statements import FilteredStatement, Statement
 from flu_django.capture.orm.tables import Table, table_of
@@ -98,7 +98,9 @@ class Write:
         observed, self._observed = self._observed, []
         token = running.set(None)  # What a receiver writes is a write of its own.
         try:
-            for subject, rows in by_subject(self.connection, observed) if observed else ():
+            parts = by_subject(self.connection, observed) if observed else ()
+            # A receiver may write these rows again, which must not come between the parts of this write.
+            for subject, rows in joined(parts) if has_users_receiver(observed) else parts:
                 for row in rows if self._instance is not None else ():
                     row.instance = row.instance or self._instance
                 report(self.connection, self.writer, subject, rows)
