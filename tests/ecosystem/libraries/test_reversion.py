@@ -76,7 +76,9 @@ def test_revert_of_a_deleted_multi_table_child_creates_the_child(events, copy):
     copy.follow(events)
     Revision.objects.get().revert()
     assert list(Review.objects.values_list("title", "stars", "topics")) == [("first", 1, None)]
-    assert [event.name for event in copy.follow(events)].count("create review") == 1
+    parent, child = events.take()  # It saves the two tables' rows apart, and the first is an article until the second.
+    assert (parent.name, child.name, child.key) == ("create article", "create review", parent.key)
+    assert (child.after("title"), child.after("stars")) == ("first", 1)
 
 
 def test_loaddata_makes_no_event(each_database, events, tmp_path):
