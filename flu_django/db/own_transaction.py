@@ -1,4 +1,9 @@
-"""A transaction that the package opens around a statement that would have run in autocommit."""
+"""The transactions and savepoints that the package puts around a statement of the application's."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -38,6 +43,18 @@ class OwnTransaction:
         if block := self._block:
             self._block = None
             block.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def undoable(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], None]]:
+    """A savepoint, and the function that rolls back to it.
+
+    Unlike `atomic()`, it does not roll back after an error: a statement that fails must leave the application's
+    transaction as it would without us.
+    """
+    name: Any = connection.savepoint()
+    yield partial(connection.savepoint_rollback, name)
+    connection.savepoint_commit(name)
 
 
 def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:

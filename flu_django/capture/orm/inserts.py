@@ -1,9 +1,8 @@
 """Observes an INSERT: from `save()`, `bulk_create()`, and the adding of many-to-many links."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from django.db import OperationalError, transaction
+from django.db import OperationalError
 from django.db.models import Model
 from django.db.models.constants import OnConflict
 
@@ -24,7 +23,7 @@ from flu_django.capture.orm.rows import (
 )
 from flu_django.capture.orm.statements import Statement
 from flu_django.capture.orm.tables import Table
-from flu_django.db.own_transaction import OwnTransaction
+from flu_django.db.own_transaction import OwnTransaction, undoable
 
 _MYSQL_SUBQUERY_HAS_MANY_ROWS = 1242
 _POSTGRESQL_SERIALIZATION_FAILURE = "40001"
@@ -107,18 +106,17 @@ class _Insert:
 
     def _ignore_blindly(self) -> list[Key]:
         """Without RETURNING, the new rows are those that were not there before, unless another writer came between."""
-        statement, alias = self._statement, self._statement.connection.alias
-        too_few = 0
+        statement, too_few = self._statement, 0
         while True:
             existing = set(self._find())
-            with transaction.atomic(alias):
+            with undoable(statement.connection) as undo:
                 self._run()
                 keys = [key for key in self._find() if key not in existing]
                 # Someone deleted a row that was in the way. Or, if it goes on, the database changes a value to find.
                 too_few = too_few + 1 if len(keys) < statement.count - self._unfindable() else 0
                 if len(keys) <= statement.count and too_few in (0, _MAX_FRUITLESS_TRIES):
                     return keys
-                transaction.set_rollback(True, alias)
+                undo()
 
     def _run(self, instead: Clause | None = None) -> list[Key]:
         """The keys that the statement itself tells."""
@@ -170,8 +168,10 @@ class _Upsert(_Insert):
             return self._run()
         fruitless = 0
         while self._table.traits.locks:
-            with contextlib.suppress(_UnreadRowError), transaction.atomic(statement.connection.alias):
-                return self._run_on_locked_rows()
+            with undoable(statement.connection) as undo:
+                if (keys := self._run_on_locked_rows()) is not None:
+                    return keys
+                undo()
             count = len(self._before)
             touched = self._rehearse() if self._returns else self._find(Lock.WAIT)
             self._lock(touched)
@@ -185,7 +185,8 @@ class _Upsert(_Insert):
                 break
         return self._run()
 
-    def _run_on_locked_rows(self) -> list[Key]:
+    def _run_on_locked_rows(self) -> list[Key] | None:
+        """None if it met a row that was not read and locked first."""
         statement, fields = self._statement, pk_fields(self._table.model)
         locked, params = statement.match(fields, list(self._before))
         on_mysql = statement.connection.vendor == "mysql"
@@ -197,35 +198,34 @@ class _Upsert(_Insert):
             keys = self._run((statement.sql + guard, [*statement.params, *params]))
         except OperationalError as error:
             if error.args[:1] == (_MYSQL_SUBQUERY_HAS_MANY_ROWS,):
-                raise _UnreadRowError from None
+                return None
             raise
-        if not on_mysql and statement.count < len(self._instances):
-            raise _UnreadRowError
-        return keys
+        return keys if on_mysql or statement.count >= len(self._instances) else None
 
     def _rehearse(self) -> list[Key]:
         """Which rows the statement touches."""
-        alias = self._statement.connection.alias
-        with transaction.atomic(alias):
+        with undoable(self._statement.connection) as undo:
             keys = self._run()
-            transaction.set_rollback(True, alias)
+            undo()
         return keys
 
     def _lock(self, keys: list[Key]) -> None:
         if not (keys := [key for key in keys if key not in self._before]):
             return
-        connection = self._statement.connection
-        try:
-            with transaction.atomic(connection.alias, savepoint=connection.vendor == "postgresql"):
-                rows = {key: raw for _, raws in self._reader.read(keys, Lock.WAIT) for key, raw in raws.items()}
-            self._before |= rows
-        except OperationalError as error:
-            # Under REPEATABLE READ, one of them is not as the snapshot has it. If it was deleted, the upsert inserts
-            # it anew, and if it was changed, the upsert fails by itself.
-            if _sqlstate(error) != _POSTGRESQL_SERIALIZATION_FAILURE:
-                raise
-            for half in chunks(keys, (len(keys) + 1) // 2) if len(keys) > 1 else ():
-                self._lock(half)
+        with undoable(self._statement.connection) as undo:
+            try:
+                self._before |= {
+                    key: raw for _, raws in self._reader.read(keys, Lock.WAIT) for key, raw in raws.items()
+                }
+                return
+            except OperationalError as error:
+                if _sqlstate(error) != _POSTGRESQL_SERIALIZATION_FAILURE:
+                    raise
+                undo()
+        # Under REPEATABLE READ, one of them is not as the snapshot has it. If it was deleted, the upsert inserts it
+        # anew, and if it was changed, the upsert fails by itself.
+        for half in chunks(keys, (len(keys) + 1) // 2) if len(keys) > 1 else ():
+            self._lock(half)
 
     def _compare(self, keys: list[Key]) -> Iterator[list[Row]]:
         reader, before = self._reader, self._before
@@ -241,10 +241,6 @@ class _Upsert(_Insert):
                 for key in part
                 if key in after
             ]
-
-
-class _UnreadRowError(Exception):
-    """An upsert met a row that was not read and locked first."""
 
 
 def _sqlstate(error: OperationalError) -> str | None:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from django.db import transaction
 from django.db.models import Value
 
 from flu_django.capture.meta import Key, pk_fields, stored_as
@@ -24,7 +23,7 @@ from flu_django.capture.orm.rows import (
 )
 from flu_django.capture.orm.statements import FilteredStatement
 from flu_django.capture.orm.tables import Table
-from flu_django.db.own_transaction import OwnTransaction
+from flu_django.db.own_transaction import OwnTransaction, undoable
 
 
 def observe(statement: FilteredStatement, plan: Plan, table: Table, own: OwnTransaction) -> Iterable[list[Row]] | None:
@@ -142,11 +141,11 @@ class _ReadAround:
     def _run_and_check(self) -> None:
         """Run it as it is, with its own plan and locks. Undo that if it took more rows than were read."""
         statement = self._statement
-        with transaction.atomic(statement.connection.alias):
+        with undoable(statement.connection) as undo:
             statement.run()
             if statement.count <= self.before.count:
                 return
-            transaction.set_rollback(True, statement.connection.alias)
+            undo()
         # InnoDB keeps the locks of what was undone, so nothing that matters is skipped.
         lock = Lock.SKIP if statement.connection.vendor == "mysql" else Lock.WAIT
         self.before = self._matches.read(self._reader, lock)
