@@ -19,6 +19,7 @@ from flu_django.capture.orm.links import Links
 from flu_django.capture.orm.plans import plan_of
 from flu_django.capture.orm.rows import Lock, Row, keys_of
 from flu_django.conf import get_settings
+from flu_django.db.errors import code_of
 from flu_django.db.own_transaction import reserve_sqlite
 from flu_django.delivery.abandonment import Abandoned, abandon
 from flu_django.delivery.dispatch import dispatch, interceptors
@@ -90,7 +91,7 @@ class Export:
                     dispatch(self._connection, messages)
                     return messages
             except OperationalError as error:
-                if _code_of(error) not in _LOCK_REFUSALS:
+                if code_of(error) not in _LOCK_REFUSALS:
                     raise
             if half := len(keys) // 2:
                 return self._store(keys[:half]) + self._store(keys[half:])
@@ -117,11 +118,6 @@ class Export:
                 if (added := targets.get(row.values[relation.owner_key.attname]))
             }
             yield Change("create", pk_of(entity.model, row.key(pk_fields(entity.model))), {}, row.values, links)
-
-
-def _code_of(error: OperationalError) -> object:
-    diagnostics = getattr(error.__cause__, "diag", None)
-    return diagnostics.sqlstate if diagnostics else error.args[0]
 
 
 def _publish(publisher: Publisher, messages: list[Message]) -> list[Message]:

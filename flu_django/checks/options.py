@@ -63,22 +63,28 @@ def _check_fields(entity: Entity) -> Iterator[Problem]:
 
 def _check_functions(entity: Entity) -> Iterator[Problem]:
     label, options = entity.model._meta.label, entity.options
-    calls: list[tuple[str, Any, list[str]]] = [("when", options.when, ["instance", "action"])]
-    calls += [("metadata", options.metadata_for(action), ["instance"]) for action in ACTIONS]
-    calls += [("emitter", emitter, ["instance"])] if callable(emitter := emitter_of(options.emitter)) else []
-    for option, function, arguments in [call for index, call in enumerate(calls) if call not in calls[:index]]:
-        if why := why_not_callable(function):
-            message = f"The option {option} of {label} cannot be used: {why}."
-            yield Problem("E004", message, "Give a path such as 'shop.events.describe'.")
-        elif function and not _accepts(resolve(function), arguments):
-            message = f"The function in the option {option} of {label} takes other arguments than it is given."
-            yield Problem("E009", message, f"It is called as {option}({', '.join(arguments)}).")
-    if isinstance(name := emitter, str) and is_path(name):
+    emitter = emitter_of(options.emitter)
+    problems = [*_check_function(label, "when", options.when, ["instance", "action"])]
+    for action in ACTIONS:
+        problems += _check_function(label, "metadata", options.metadata_for(action), ["instance"])
+    if callable(emitter):
+        problems += _check_function(label, "emitter", emitter, ["instance"])
+    yield from dict.fromkeys(problems)  # One function may serve every action.
+    if isinstance(emitter, str) and is_path(emitter):
         yield Problem(
             "W008",
-            f"The emitter {name!r} of {label} is no function's path ({why_not_callable(name)}), so it is a name.",
-            f"Mend the path. If it is meant as a name, write it as events have it: {segment(name)!r}.",
+            f"The emitter {emitter!r} of {label} is no function's path ({why_not_callable(emitter)}), so it is a name.",
+            f"Mend the path. If it is meant as a name, write it as events have it: {segment(emitter)!r}.",
         )
+
+
+def _check_function(label: str, option: str, function: Any, arguments: list[str]) -> Iterator[Problem]:
+    if why := why_not_callable(function):
+        message = f"The option {option} of {label} cannot be used: {why}."
+        yield Problem("E004", message, "Give a path such as 'shop.events.describe'.")
+    elif function and not _accepts(resolve(function), arguments):
+        message = f"The function in the option {option} of {label} takes other arguments than it is given."
+        yield Problem("E009", message, f"It is called as {option}({', '.join(arguments)}).")
 
 
 def _accepts(function: Callable[..., Any], arguments: list[str]) -> bool:

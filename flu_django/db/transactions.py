@@ -14,6 +14,7 @@ from typing import Any
 from django.db import DatabaseError, InterfaceError, OperationalError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from flu_django.db.errors import code_of
 from flu_django.events.message import Message
 
 logger = logging.getLogger("flu_django")
@@ -186,7 +187,7 @@ class _TransactionBuffer:
         try:
             return execute(*args)
         except OperationalError as error:
-            if error.args[:1] == (_MYSQL_DEADLOCK,):
+            if code_of(error) == _MYSQL_DEADLOCK:
                 self._end()
             raise
 

@@ -10,13 +10,9 @@ from django.db.models.functions import Now
 
 from tests.transparency import sessions
 from tests.transparency.copies import summary
-from tests.transparency.twins import fill, run, stored
+from tests.transparency.twins import fill_with, run, stored
 
 WIDTH = 500_000
-
-
-def fill_with(connection, model, count):
-    fill(connection, model, "id, name, status, n", [(pk, "", "draft", 0) for pk in range(1, count + 1)])
 
 
 def body():

@@ -11,11 +11,7 @@ from django.db.models.functions import Random
 
 from tests.transparency import schemas, twins
 from tests.transparency.copies import summary
-from tests.transparency.twins import fill, run, stored
-
-
-def fill_with(connection, model, count):
-    fill(connection, model, "id, name, status, n", [(pk, "", "draft", 0) for pk in range(1, count + 1)])
+from tests.transparency.twins import fill_with, run, stored
 
 
 def at_random(model):

@@ -106,6 +106,10 @@ def fill(connection, model, columns, values):
     run(connection, f"INSERT INTO {model._meta.db_table} ({columns}) VALUES {listed}")
 
 
+def fill_with(connection, model, count):
+    fill(connection, model, "id, name, status, n", [(pk, "", "draft", 0) for pk in range(1, count + 1)])
+
+
 @contextlib.contextmanager
 def tables(connection, *defined):
     """Makes the models' tables. Afterwards it drops them, with whatever was named after them."""

@@ -23,6 +23,7 @@ from flu_django.capture.orm.rows import (
 )
 from flu_django.capture.orm.statements import Statement
 from flu_django.capture.orm.tables import Table
+from flu_django.db.errors import code_of
 from flu_django.db.own_transaction import OwnTransaction, undoable
 
 _MYSQL_SUBQUERY_HAS_MANY_ROWS = 1242
@@ -123,8 +124,9 @@ class _Insert:
         statement, keys = self._statement, self._key_reader
         if self._returns:
             raws = statement.run(instead, returning=self._asked.selection.columns)
-            self._returned = {keys.key(raw): raw for raw in raws}
-            return [keys.key(raw) for raw in raws]
+            told = [keys.key(raw) for raw in raws]
+            self._returned = dict(zip(told, raws, strict=True))
+            return told
         statement.run(instead)
         is_one_new_row = len(self._instances) == statement.count == 1 and not statement.query.on_conflict
         auto_field = self._table.model._meta.auto_field
@@ -197,7 +199,7 @@ class _Upsert(_Insert):
         try:
             keys = self._run((statement.sql + guard, [*statement.params, *params]))
         except OperationalError as error:
-            if error.args[:1] == (_MYSQL_SUBQUERY_HAS_MANY_ROWS,):
+            if code_of(error) == _MYSQL_SUBQUERY_HAS_MANY_ROWS:
                 return None
             raise
         return keys if on_mysql or statement.count >= len(self._instances) else None
@@ -219,7 +221,7 @@ class _Upsert(_Insert):
                 }
                 return
             except OperationalError as error:
-                if _sqlstate(error) != _POSTGRESQL_SERIALIZATION_FAILURE:
+                if code_of(error) != _POSTGRESQL_SERIALIZATION_FAILURE:
                     raise
                 undo()
         # Under REPEATABLE READ, one of them is not as the snapshot has it. If it was deleted, the upsert inserts it
@@ -241,10 +243,6 @@ class _Upsert(_Insert):
                 for key in part
                 if key in after
             ]
-
-
-def _sqlstate(error: OperationalError) -> str | None:
-    return getattr(getattr(error.__cause__, "diag", None), "sqlstate", None)
 
 
 def _key(instance: Model, fields: Sequence[AnyField]) -> Key | None:
