@@ -13,7 +13,7 @@ from flu_django.capture.orm.rows import CHUNK_SIZE, Clause, Raw, inlined, match_
 
 # A filter with the first chooses other rows each time. One with the second may, as time passes and others write.
 _RANDOM = re.compile(r"\b(RAND|RANDOM|RANDOMBLOB|GEN_RANDOM_UUID|UUID|NEXTVAL)\(", re.IGNORECASE)
-_UNSTEADY = re.compile(r"\bSELECT\b|\bNOW\b|\b(CLOCK|CURRENT|STATEMENT|UTC)_TIMESTAMP\b", re.IGNORECASE)
+_UNSTEADY = re.compile(r"\bSELECT\b|\bRAND|\bNOW\b|\b(CLOCK|CURRENT|STATEMENT|UTC)_TIMESTAMP\b", re.IGNORECASE)
 _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|[()]| WHERE | ORDER BY """)
 
 
