@@ -11,6 +11,7 @@ from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_safe
 from prometheus_client import REGISTRY, CollectorRegistry, Metric, multiprocess, start_http_server
 from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 
 from flu_django.contrib.prometheus import activity
 from flu_django.contrib.prometheus.status import StatusCollector
@@ -21,17 +22,21 @@ from flu_django.contrib.prometheus.status import StatusCollector
 def metrics(request: HttpRequest) -> HttpResponse:
     """Every metric of this host's processes, the application's own included, and the state of the whole system."""
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    return HttpResponse(encode(_Everything()), content_type=content_type)
+    return HttpResponse(encode(_registry_of(_Everything())), content_type=content_type)
 
 
 def serve(port: int, host: str = "127.0.0.1") -> None:
     """Serve the same from a daemon thread, for a process that has no web server."""
+    start_http_server(port, host, _registry_of(_OnItsOwnThread()))
+
+
+def _registry_of(collector: Collector) -> CollectorRegistry:
     registry = CollectorRegistry()
-    registry.register(_OnItsOwnThread())
-    start_http_server(port, host, registry)
+    registry.register(collector)
+    return registry
 
 
-class _Everything:
+class _Everything(Collector):
     def collect(self) -> Iterator[Metric]:
         activity.register()
         if folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
