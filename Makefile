@@ -1,5 +1,6 @@
 PYTHON ?= python3
-VENV ?= .venv
+# `make test FLOORS=1` runs on the lowest versions that setup.cfg allows, in an environment of its own.
+VENV ?= $(if $(FLOORS),.cache/floors,.venv)
 BIN := $(VENV)/bin
 RABBITMQ4 ?= $(CURDIR)/.cache/rabbitmq4
 MYSQL8 ?= $(CURDIR)/.cache/mysql8
@@ -10,6 +11,7 @@ PROJECTS ?= $(patsubst tests/ecosystem/%/settings.py,%,$(wildcard tests/ecosyste
 # Tests start many processes, which must not each compile everything anew.
 unexport PYTHONDONTWRITEBYTECODE
 
+.DELETE_ON_ERROR:
 .PHONY: demo serve test lint matrix ecosystem mysql bench faults
 
 demo: $(VENV)/.for-demo
@@ -23,6 +25,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 lint: $(VENV)/.for-tests
+	$(if $(FLOORS),$(BIN)/python .ci/floors.py check)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -74,6 +77,10 @@ $(VENV)/.for-demo: setup.cfg | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[celery,redis]'
 	touch $@
 
-$(VENV)/.for-tests: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[test,lint]'
+$(VENV)/.for-tests: setup.cfg $(if $(FLOORS),$(VENV)/floors.txt) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[test,lint]' $(if $(FLOORS),--requirement $(VENV)/floors.txt)
 	touch $@
+
+$(VENV)/floors.txt: setup.cfg .ci/floors.py | $(BIN)/python
+	$(BIN)/python -m pip install --quiet packaging
+	$(BIN)/python .ci/floors.py pins > $@
