@@ -20,7 +20,7 @@ from benchmarks import harness
 from benchmarks.servers import BROKER_URL
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
-from flu_django.delivery.forwarding import Forwarder
+from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.models import OutboxEvent
 from flu_django.workers.registry import list_workers
 from testproject.shop.models import Product

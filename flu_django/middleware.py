@@ -10,7 +10,7 @@ from django.http.response import HttpResponseBase, StreamingHttpResponse
 
 from flu_django.capture.requests.visits import RequestOptions, Visit
 from flu_django.conf import get_settings
-from flu_django.delivery.direct import scope_tally
+from flu_django.delivery.direct.process import scope_tally
 from flu_django.delivery.flushing import end_scope
 from flu_django.events.scopes import Scope, activated, active_scope
 

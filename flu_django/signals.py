@@ -11,7 +11,7 @@ event_abandoned = Signal()  # event, error
 event_parked = Signal()  # event, error
 
 # The rest is private. This one comes before a delete's first statement, with the changes that it is about to make.
-rows_doomed = ModelSignal(use_caching=True)  # using, changes
+rows_deleting = ModelSignal(use_caching=True)  # using, changes
 
 # These are sent through `notify` or `around`.
 batch_published = Signal()  # messages, outcomes, seconds

@@ -16,6 +16,7 @@ from django.utils.html import format_html
 from django.views.decorators.http import require_POST
 
 from flu_django.admin import actions, listing
+from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.exceptions import InvalidEventError
 from flu_django.operations import failures, readable
@@ -59,7 +60,7 @@ class FailedEventAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     # The list.
 
     def get_queryset(self, request: HttpRequest) -> Rows:
-        return failures.all_rows(self.model).defer("body")
+        return own_rows(self.model).defer("body")
 
     def get_ordering(self, request: HttpRequest) -> list[Any]:
         return [f"-{self.model.TIME_FIELD}", "-id"]
@@ -118,7 +119,7 @@ class FailedEventAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def retry_view(self, request: HttpRequest, number: int) -> HttpResponse:
         if not self.has_retry_permission(request):
             raise PermissionDenied
-        rows = failures.all_rows(self.model).filter(pk=number)
+        rows = own_rows(self.model).filter(pk=number)
         if rows.exists():
             actions.retry(request, rows)
         else:

@@ -8,8 +8,9 @@ from django.core.paginator import Page, Paginator
 from django.http import HttpRequest
 from django.utils import timezone
 
+from flu_django.db.tables import own_rows
 from flu_django.events.values import clean_text
-from flu_django.operations.failures import Rows, all_rows, distinct_values
+from flu_django.operations.failures import Rows, distinct_values
 from flu_django.operations.readable import printable, shorten
 
 _MAX_CHOICES = 50
@@ -21,7 +22,7 @@ class ValueFilter(admin.SimpleListFilter):
     parameter_name: str
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        values = distinct_values(all_rows(model_admin.model), self.parameter_name, _MAX_CHOICES)
+        values = distinct_values(own_rows(model_admin.model), self.parameter_name, _MAX_CHOICES)
         # Django drops a filter that has no choices, and would then list, and act on, every row.
         if (chosen := self.value()) is not None and chosen not in values:
             values.append(chosen)

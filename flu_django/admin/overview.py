@@ -14,6 +14,7 @@ from django.views.decorators.http import require_POST
 
 from flu_django.admin import actions
 from flu_django.consumers import lag, pausing
+from flu_django.db.tables import own_rows
 from flu_django.exceptions import FluError
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations import failures
@@ -112,7 +113,7 @@ def _chart(model: type[FailedEvent]) -> list[_Bar]:
     hour = timedelta(hours=1)
     last = timezone.now().replace(minute=0, second=0, microsecond=0)
     starts = [last - ago * hour for ago in reversed(range(_CHART_HOURS))]
-    rows, field = failures.all_rows(model), model.TIME_FIELD
+    rows, field = own_rows(model), model.TIME_FIELD
     counts = [rows.filter(**{f"{field}__gte": start, f"{field}__lt": start + hour}).count() for start in starts]
     heights = [count and max(2, _CHART_HEIGHT * count // max(counts)) for count in counts]
     return [

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from flu_django import signals
-from flu_django.broker import connections
-from flu_django.broker.links import BlockedError, ChannelClosedError, ExchangeMissingError, Link, open_link
+from flu_django.broker.errors import describe, display_url
+from flu_django.broker.families import broker_at
+from flu_django.broker.protocol import BatchRefusedError, BlockedError, ExchangeMissingError, PublishLink
 from flu_django.conf import Settings
 from flu_django.events.message import Message
 from flu_django.exceptions import OutageError, RefusedError
@@ -15,7 +16,6 @@ WINDOW_EVENTS = 1000
 WINDOW_BYTES = 2 * 1024 * 1024
 # A broker that is slower than TIMEOUT gets more time on each new connection, up to this.
 _MAX_PATIENCE_SECONDS = 5.0
-_MAX_RETRY_DELAY_SECONDS = 300.0
 
 
 @dataclass
@@ -25,11 +25,6 @@ class Outcomes:
     confirmed: list[Message] = field(default_factory=list)
     refused: dict[Message, RefusedError] = field(default_factory=dict)
     outage: OutageError | None = None
-
-
-def retry_delay(attempts: int, first: float = 1.0) -> float:
-    """Seconds until an event that has failed this many times is tried again."""
-    return min(first * 2.0 ** min(attempts - 1, 30), max(first, _MAX_RETRY_DELAY_SECONDS))
 
 
 def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:
@@ -52,7 +47,7 @@ class Publisher:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._urls = settings.broker_urls
-        self._link: Link | None = None
+        self._link: PublishLink | None = None
         self._patience = settings.timeout
         self._outcomes = Outcomes()
         # When the broker last settled a message, on the monotonic clock. Other threads may read it.
@@ -84,12 +79,12 @@ class Publisher:
     def close(self) -> None:
         if link := self._link:
             self._link = None
-            connections.close(link.connection)
+            link.close()
 
     def _drop(self) -> None:
         if link := self._link:
             self._link = None
-            connections.drop(link.connection)
+            link.drop()
 
     def _send_anywhere(self, messages: Sequence[Message]) -> None:
         failures: dict[str, str] = {}
@@ -97,14 +92,14 @@ class Publisher:
         for _ in range(len(self._urls) + (self._link is not None)):
             url, was_open = self._urls[0], self._link is not None
             try:
-                self._link = self._link or open_link(url, self._settings, self._patience)
+                self._link = self._link or broker_at(url, self._settings).open_publishing(self._patience)
                 self._send(self._link, self._unsettled(messages) if failures else messages)
                 return
             except BlockedError:
                 raise
             except Exception as error:  # By now no message is to blame, whatever the library calls the error.
                 self._drop()
-                failures[connections.display_url(url)] = connections.describe(error, self._settings)
+                failures[display_url(url)] = describe(error, self._settings)
                 if timed_out := isinstance(error, TimeoutError):
                     self._patience = max(self._patience, min(2 * self._patience, _MAX_PATIENCE_SECONDS))
                 if timed_out or not was_open:
@@ -113,10 +108,10 @@ class Publisher:
                         break
         raise OutageError("Cannot publish to " + "; nor to ".join(f"{url} ({why})" for url, why in failures.items()))
 
-    def _send(self, link: Link, messages: Sequence[Message], *, redeclared: bool = False) -> None:
+    def _send(self, link: PublishLink, messages: Sequence[Message], *, redeclared: bool = False) -> None:
         try:
             link.send(messages, self._settle)
-        except ChannelClosedError as error:
+        except BatchRefusedError as error:
             unsettled = self._unsettled(messages)
             if isinstance(error, ExchangeMissingError) and not redeclared:
                 self._send(link, unsettled, redeclared=True)

@@ -26,7 +26,7 @@ class Change:
     links: dict[str, tuple[list[Any], list[Any]]] | None = field(default=None, repr=False)
     # The application's own instance, where the write had one.
     instance: Model | None = field(default=None, repr=False)
-    # What the handler of `rows_doomed` left for the handler of `rows_changed`.
+    # What the handler of `rows_deleting` left for the handler of `rows_changed`.
     note: Any = field(default=None, repr=False)
 
 

@@ -8,10 +8,11 @@ from typing import Any
 from flu_django.consumers import crashes, inbox, subscriptions
 from flu_django.consumers.lag import LagRegistry
 from flu_django.consumers.runner import QueueLoop
+from flu_django.db.tables import require_tables
+from flu_django.db.trouble import Trouble
 from flu_django.models.consumers import HandledEvent, PausedQueue
 from flu_django.models.failures import ParkedEvent
 from flu_django.models.workers import WorkerRecord
-from flu_django.workers.databases import Trouble, require_tables
 from flu_django.workers.drain import WorkLoop
 from flu_django.workers.registry import DEAD_AFTER_SECONDS, Worker
 

@@ -4,17 +4,17 @@ The broker's count of deliveries cannot: it rises for every prefetched event ali
 row while its handler runs. One that finds its row still there runs alone, and is then the only one to blame.
 """
 
+import contextlib
 import threading
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
-from django.db import router
-from django.db.models import QuerySet
 from django.utils import timezone
 
 from flu_django.conf import QueueOptions
 from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.models.consumers import UnfinishedAttempt, digest
 
@@ -24,7 +24,8 @@ CLEARING_SECONDS, SOLITUDE_SECONDS = 3.0, 30.0
 
 def count_deaths(subscription: Subscription, event: Event) -> int:
     """Not counting the first, which left no row."""
-    return _rows().filter(pk=_name(subscription, event)).values_list("count", flat=True).first() or 0
+    row = own_rows(UnfinishedAttempt).filter(pk=_name(subscription, event))
+    return row.values_list("count", flat=True).first() or 0
 
 
 def is_proven(deaths: int, options: QueueOptions) -> bool:
@@ -32,26 +33,28 @@ def is_proven(deaths: int, options: QueueOptions) -> bool:
     return deaths >= max(2, options.max_attempts - 1)
 
 
-def suspect(subscription: Subscription, event: Event, deaths: int) -> None:
+@contextlib.contextmanager
+def attempting(subscription: Subscription, event: Event, deaths: int) -> Iterator[None]:
+    """Keep a row while the block runs. Only the death of the worker leaves it behind."""
     name, news = _name(subscription, event), {"count": deaths + 1, "started_at": timezone.now()}
-    if not (deaths and _rows().filter(pk=name).update(**news)):
-        _rows().bulk_create([UnfinishedAttempt(digest=name, **news)], ignore_conflicts=True)
+    try:
+        if not (deaths and own_rows(UnfinishedAttempt).filter(pk=name).update(**news)):
+            own_rows(UnfinishedAttempt).bulk_create([UnfinishedAttempt(digest=name, **news)], ignore_conflicts=True)
+        yield
+    finally:
+        forget(subscription, event)
 
 
-def acquit(subscription: Subscription, event: Event) -> None:
-    _rows().filter(pk=_name(subscription, event)).delete()
+def forget(subscription: Subscription, event: Event) -> None:
+    own_rows(UnfinishedAttempt).filter(pk=_name(subscription, event)).delete()
 
 
 def prune() -> None:
-    _rows().filter(started_at__lt=inbox.horizon()).delete()
+    own_rows(UnfinishedAttempt).filter(started_at__lt=inbox.horizon()).delete()
 
 
 def _name(subscription: Subscription, event: Event) -> str:
     return digest(subscription.queue, subscription.id, event.id)
-
-
-def _rows() -> QuerySet[UnfinishedAttempt]:
-    return UnfinishedAttempt.objects.using(router.db_for_write(UnfinishedAttempt))
 
 
 class Gate:

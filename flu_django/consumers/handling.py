@@ -10,13 +10,13 @@ from django.db import DatabaseError, Error, connections, transaction
 from flu_django import signals
 from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.errors import first_line
 from flu_django.db.transactions import after_commit
 from flu_django.delivery.flushing import end_scope
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.scopes import Scope, active_scope
 from flu_django.exceptions import FluError
-from flu_django.workers.databases import first_line
 
 logger = logging.getLogger("flu_django")
 
@@ -48,21 +48,21 @@ def run(subscription: Subscription, event: Event, body: bytes = b"") -> bool:
 
 def _call_once(subscription: Subscription, event: Event) -> bool:
     using, connection = subscription.using, connections[subscription.using]
-    driver = witness = None
+    driver = commit = None
     try:
         with transaction.atomic(using):
             if not inbox.claim(connection, subscription, event.id):
                 return False
-            # Django leaves this block in silence after some rollbacks. What holds events back knows of them all.
-            driver, witness = connection.connection, after_commit(connection, _ignore, [])
+            # Django leaves this block in silence after some rollbacks. An empty batch of events learns of them all.
+            driver, commit = connection.connection, after_commit(connection, _ignore, [])
             _call(subscription, event)
     except Exception as error:
-        if witness and witness.messages is None and not witness.rolled_back:
+        if commit and commit.messages is None and not commit.rolled_back:
             logger.exception("%s has handled event %r, but an on_commit hook failed.", subscription.id, event.id)
             return True
         if not isinstance(error, Error):
             raise
-        if witness is None:
+        if commit is None:
             raise InboxError(
                 f"Cannot write to the inbox of database {using!r} ({first_line(error)}). "
                 f"If its table is missing, run: manage.py migrate flu_django --database {using}"
@@ -70,7 +70,7 @@ def _call_once(subscription: Subscription, event: Event) -> bool:
         if connection.connection is not driver:
             raise ConnectionLostError(f"The connection to database {using!r} ended ({first_line(error)}).") from error
         raise
-    if witness.rolled_back:
+    if commit.rolled_back:
         raise RolledBackError(
             f"{subscription.id} returned, but its transaction was rolled back. "
             "To carry on after a database error, catch it outside an inner transaction.atomic()."

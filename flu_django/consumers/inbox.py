@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from flu_django.conf import get_settings
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.tables import own_rows
 from flu_django.models.consumers import HandledEvent, digest
 
 PRUNED_TOGETHER = 900  # Within SQLite's 999 parameters.
@@ -34,7 +35,7 @@ def horizon() -> datetime:
 
 def prune(using: str) -> int:
     """Forget one batch of old rows. Returns how many."""
-    rows = HandledEvent.objects.using(using)
+    rows = own_rows(HandledEvent, using)
     if digests := list(rows.filter(handled_at__lt=horizon()).values_list("pk", flat=True)[:PRUNED_TOGETHER]):
         rows.filter(pk__in=digests).delete()
     return len(digests)

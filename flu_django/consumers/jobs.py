@@ -1,22 +1,23 @@
 """A delivered message on its way to an ack: attempts, retries and parking."""
 
+import contextlib
 import logging
 import time
 from dataclasses import dataclass
 
 from django.db import Error, connections, router
 
-from flu_django.broker.publisher import retry_delay
-from flu_django.broker.queues import Delivery
+from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions
 from flu_django.consumers import crashes, handling, subscriptions
 from flu_django.consumers.parking import CrashedError, UnmatchedError, park
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.trouble import close_connections
+from flu_django.delivery.retries import retry_delay
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.exceptions import InvalidEventError
 from flu_django.models.failures import ParkedEvent
-from flu_django.workers.databases import close_connections
 
 logger = logging.getLogger("flu_django")
 
@@ -86,31 +87,26 @@ class Job:
 
     def _settle(self, task: _Task, event: Event, options: QueueOptions) -> bool:
         """Says whether this handler is done with the event."""
-        subscription, marked = task.subscription, self.delivery.redelivered
+        subscription, redelivered = task.subscription, self.delivery.redelivered
         name, task.due_at = (subscription, event.id), time.monotonic() + _GATE_SECONDS
         if crashes.gate.is_running(name):  # For an earlier delivery, whose row would look like a death.
             return False
         if task.deaths is None:
-            task.deaths = crashes.count_deaths(subscription, event) if marked else 0
+            task.deaths = crashes.count_deaths(subscription, event) if redelivered else 0
         if crashes.is_proven(task.deaths, options):
             error = CrashedError(f"{task.deaths + 1} workers ended while {subscription.id} was handling this event.")
             self._park(task, Reason.CRASHED, error, task.deaths + 1)
-            crashes.acquit(subscription, event)
+            crashes.forget(subscription, event)
             return True
         if not crashes.gate.enter(name, alone=task.deaths > 0):
             return False
-        try:
-            if marked:
-                crashes.suspect(subscription, event, task.deaths)
+        with contextlib.ExitStack() as afterwards:
+            afterwards.callback(crashes.gate.leave, name)
+            if redelivered:
+                afterwards.enter_context(crashes.attempting(subscription, event, task.deaths))
+                task.deaths = 0
             if not task.succeeded and task.attempts < options.max_attempts:
                 self._attempt(task, event, options)
-        finally:
-            try:
-                if marked:
-                    crashes.acquit(subscription, event)
-                    task.deaths = 0
-            finally:
-                crashes.gate.leave(name)
         if task.error and task.attempts >= options.max_attempts:
             self._park(task, Reason.FAILED, task.error, task.attempts)
         return task.error is None or task.attempts >= options.max_attempts

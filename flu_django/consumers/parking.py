@@ -3,10 +3,12 @@
 import logging
 import traceback
 
-from django.db import connections, router, transaction
+from django.db import connections, transaction
+from django.db.models import QuerySet
 
 from flu_django import signals
-from flu_django.delivery import packets
+from flu_django.db import packets
+from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.events.values import clean_text
 from flu_django.exceptions import FluError
@@ -70,17 +72,18 @@ def park(
 
 
 def _store(row: ParkedEvent) -> None:
-    using = router.db_for_write(ParkedEvent)
-    rows, body = ParkedEvent.objects.using(using), bytes(row.body)
+    rows, body = own_rows(ParkedEvent), bytes(row.body)
     same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler).values_list("pk", "body")
     # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
     earlier = [number for number, stored in same if bytes(stored) == body] if row.event_id else []
-    with transaction.atomic(using):
-        if not (fits := packets.fits(connections[using], len(body))):
-            row.body = b""
-        row.save(using=using)
-        if not fits:
-            packets.write_in_pieces(rows.filter(pk=row.pk), body)
+
+    def insert(start: bytes) -> QuerySet[ParkedEvent]:
+        row.body = start
+        row.save(using=rows.db)
+        return rows.filter(pk=row.pk)
+
+    with transaction.atomic(rows.db):
+        packets.write_in_pieces(connections[rows.db], body, insert)
         rows.filter(pk__in=earlier).delete()
 
 

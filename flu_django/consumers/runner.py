@@ -10,14 +10,15 @@ from datetime import datetime
 
 from django.db import close_old_connections, connections
 
-from flu_django.broker.queues import QueueLink, open_queue
+from flu_django.broker.families import open_queue
+from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings
 from flu_django.consumers import pausing, subscriptions, topology
 from flu_django.consumers.jobs import Job
 from flu_django.consumers.lag import LagRegistry
 from flu_django.consumers.schedule import Schedule
+from flu_django.db.trouble import Trouble
 from flu_django.exceptions import OutageError
-from flu_django.workers.databases import Trouble
 from flu_django.workers.lease import Lease
 from flu_django.workers.registry import Worker
 
@@ -46,10 +47,10 @@ class QueueLoop:
         self._urls = self._settings.broker_urls
         self._lease = Lease(worker, name, interval=TURN_SECONDS) if self._options.ordered else None
         self._link: QueueLink | None = None
-        self._bell, self._clapper = socket.socketpair()
-        self._bell.setblocking(False)
-        self._clapper.setblocking(False)
-        self._schedule = Schedule(self._options, self._has_the_right, self._ring)
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
+        self._schedule = Schedule(self._options, self._may_handle, self._wake)
         self._own_trouble = Trouble(f"Looking after queue {name!r}")
         self._handler_trouble = Trouble(f"Handling an event of queue {name!r}")
         self._paused_at: datetime | None = None
@@ -84,22 +85,22 @@ class QueueLoop:
             # A slow handler's event then goes back with the others. If it does finish, the inbox skips the repeat.
             self._hold_until = time.monotonic() + _HOLD_SECONDS
         self._stopping.set()
-        self._ring()
+        self._wake()
 
     def stranded(self) -> Mapping[str, int]:
         return {self.name: self._schedule.running}
 
     def release(self) -> None:
         self._released = True
-        self._ring()
+        self._wake()
         with self._running:  # The loop closes its own connection.
-            self._bell.close()
-            self._clapper.close()
+            self._wakeup_reader.close()
+            self._wakeup_writer.close()
 
     def _take_turn(self) -> bool:
         """Says whether the loop is over."""
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._wakeup_reader.recv(4096)
         stopping = self._stopping.is_set()
         if stopping and not self._link and not self._schedule.running:
             return True
@@ -146,7 +147,7 @@ class QueueLoop:
         if running and not self._options.ordered:
             link.cancel()
             link.give_back([job.delivery for job in self._schedule.take_unstarted()])
-        elif not running or not self._has_the_right() or time.monotonic() > self._hold_until:
+        elif not running or not self._may_handle() or time.monotonic() > self._hold_until:
             # Order survives only if all go back together: a quorum queue lines events up as they return, and on a
             # cancel it returns those in transit first.
             link.start_over()
@@ -163,7 +164,7 @@ class QueueLoop:
             link = open_queue(self._urls, self._settings, self.name)
             unfinished.callback(link.drop)
             topology.declare(link)
-            link.wake_on(self._bell)
+            link.wake_on(self._wakeup_reader)
             unfinished.pop_all()
             self._link, self.outage = link, None
             logger.info("Serving queue %r with priority %d.", self.name, self.worker.priority)
@@ -191,12 +192,12 @@ class QueueLoop:
                 logger.info("Queue %r is %s.", self.name, "paused" if paused_at else "resumed")
             self._paused_at, self._pause_is_known = paused_at, True
 
-    def _has_the_right(self) -> bool:
+    def _may_handle(self) -> bool:
         return self._lease is None or self._lease.held
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # It rings already, or the loop has been released.
-            self._clapper.send(b"!")
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # A wake-up is pending already, or the loop has been released.
+            self._wakeup_writer.send(b"!")
 
     def _handle_jobs(self) -> None:
         recycled_at = time.monotonic()

@@ -17,10 +17,10 @@ _RECHECK_SECONDS = 0.25
 class Schedule:
     """Jobs stand in lanes, and only the first of a lane is started or waits for its retry."""
 
-    def __init__(self, options: QueueOptions, may_start: Callable[[], bool], ring: Callable[[], None]) -> None:
+    def __init__(self, options: QueueOptions, may_start: Callable[[], bool], wake_loop: Callable[[], None]) -> None:
         self._options = options
         self._may_start = may_start
-        self._ring = ring
+        self._wake_loop = wake_loop
         self._changed = threading.Condition(threading.Lock())
         self._tiebreak = itertools.count()
         self._running: set[Job] = set()
@@ -123,7 +123,7 @@ class Schedule:
             # While work is at hand, acks wait to go together.
             if self._open and self._ready and 2 * len(self._finished) < self._options.prefetch:
                 return
-        self._ring()
+        self._wake_loop()
 
     def _add(self, job: Job) -> None:
         self._held[job] = None

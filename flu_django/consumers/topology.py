@@ -1,17 +1,16 @@
 """Declares a queue as its handlers need it, and remembers the bindings."""
 
-from django.db import router
-from django.db.models import QuerySet
-
-from flu_django.broker.queues import QueueLink
+from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
+from flu_django.db.tables import own_rows
 from flu_django.models.consumers import QueueBinding, digest
 
 
 def declare(link: QueueLink) -> None:
     """It unbinds nothing: during a deploy, an older worker may still want what this one does not."""
-    _bindings().bulk_create(_wanted(link.name), ignore_conflicts=True)  # First, so that no binding goes unrecorded.
+    # First, so that no binding goes unrecorded.
+    own_rows(QueueBinding).bulk_create(_wanted(link.name), ignore_conflicts=True)
     with link.guarded():
         link.declare(subscriptions.patterns(link.name))
 
@@ -20,8 +19,8 @@ def unwanted_bindings() -> list[QueueBinding]:
     """Those that this application made, and that none of its handlers wants any more."""
     application = get_settings().application_name
     wanted = {binding.digest for queue in subscriptions.registry for binding in _wanted(queue)}
-    others = [binding for binding in _bindings().order_by("queue", "pattern") if binding.digest not in wanted]
-    return [binding for binding in others if binding.application == application]
+    recorded = own_rows(QueueBinding).order_by("queue", "pattern")
+    return [binding for binding in recorded if binding.application == application and binding.digest not in wanted]
 
 
 def unbind(link: QueueLink, binding: QueueBinding) -> None:
@@ -37,7 +36,3 @@ def _wanted(queue: str) -> list[QueueBinding]:
         QueueBinding(digest=digest(*names.values(), pattern), pattern=pattern, **names)
         for pattern in subscriptions.patterns(queue)
     ]
-
-
-def _bindings() -> QuerySet[QueueBinding]:
-    return QueueBinding.objects.using(router.db_for_write(QueueBinding))

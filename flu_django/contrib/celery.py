@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 from celery import signals
 
-from flu_django.delivery import direct
+from flu_django.delivery.direct.process import shut_down
 from flu_django.delivery.flushing import scope
 from flu_django.events.scopes import current_scope
 from flu_django.events.values import to_json
@@ -46,4 +46,4 @@ def _leave_scope(task: Any, **kwargs: Any) -> None:
 
 
 def _shut_down(**kwargs: Any) -> None:
-    direct.shut_down()
+    shut_down()

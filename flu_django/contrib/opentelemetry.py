@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import orjson
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from flu_django import signals
+from flu_django.broker.families import broker_at
 from flu_django.broker.publisher import Outcomes
 from flu_django.conf import get_settings
 from flu_django.events import wire
@@ -31,21 +31,14 @@ def connect() -> None:
     signals.handler_running.connect(_trace_handler)
 
 
-def _context_in(body: bytes) -> Context | None:
-    if b'"traceparent"' not in body:
-        return None
-    try:
-        meta = orjson.loads(body)["meta"]
-        carrier = {name: meta[name] for name in _propagator.fields if isinstance(meta.get(name), str)}
-    except (ValueError, LookupError, TypeError, AttributeError):  # A parked message that is sent again can be anything.
-        return None
-    return _propagator.extract(carrier) or None
+def _context_in(headers: dict[str, str]) -> Context | None:
+    return (_propagator.extract(headers) or None) if headers else None
 
 
 def _attributes(operation: str, destination: str, event_id: str, routing_key: str) -> dict[str, str]:
-    scheme = get_settings().broker_urls[0].partition(":")[0]
+    settings = get_settings()
     return {
-        "messaging.system": "rabbitmq" if "amqp" in scheme else scheme,
+        "messaging.system": broker_at(settings.broker_urls[0], settings).system,
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": destination,
@@ -58,7 +51,7 @@ def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> Non
     """A span for each event that the broker has answered for. An outage makes none, however long it lasts."""
     ended = time.time_ns()
     for message in (*outcomes.confirmed, *outcomes.refused):
-        if parent := _context_in(message.body):
+        if parent := _context_in(message.headers):
             destination = message.queue or get_settings().exchange
             span = _tracer.start_span(
                 f"send {destination}",
@@ -76,7 +69,7 @@ def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> Non
 def _trace_handler(queue: str, handler: str, event: Event, body: bytes, **kwargs: Any) -> Iterator[None]:
     with _tracer.start_as_current_span(
         f"process {queue}",
-        _context_in(body),
+        _context_in(wire.headers_of(body)),
         trace.SpanKind.CONSUMER,
         {**_attributes("process", queue, event.id, event.routing_key), "flu.handler": handler},
         record_exception=False,

@@ -3,17 +3,24 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from django.db import connections, router, transaction
+from django.db import connections, transaction
+from django.db.models import QuerySet
 
 from flu_django import signals
 from flu_django.conf import Settings, resolve
+from flu_django.db import packets
+from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.message import Fault, Message, failure_depth
 from flu_django.events.values import clean_text
 from flu_django.exceptions import FluError
+
+if TYPE_CHECKING:
+    from flu_django.models.failures import AbandonedEvent
 
 logger = logging.getLogger("flu_django")
 
@@ -32,25 +39,23 @@ def describe_error(error: BaseException) -> str:
     return clean_text(text[:_MAX_ERROR_LENGTH])
 
 
-def log_refusal(message: Message, attempts: int, refusal: Exception, settings: Settings) -> None:
-    logger.warning(
-        "Broker refused event %s (attempt %d of %d); it will be sent again. %s",
-        message.id,
-        attempts,
-        settings.max_attempts,
-        refusal,
-        extra={"event_id": message.id, "routing_key": message.routing_key},
-    )
-
-
 def abandon(events: Sequence[Abandoned], settings: Settings) -> None:
     """Take every step for every event. A step that fails is logged, and stops no other."""
-    for abandoned in events:
-        log(abandoned)
-    if settings.store_abandoned_events:
-        _store_what_can_be(events)
+    record(events, settings)
     for abandoned in events:
         announce(abandoned, settings)
+
+
+def record(events: Sequence[Abandoned], settings: Settings) -> set[Message]:
+    """Log and store events of which there is no other copy. Returns those that have a row now."""
+    for abandoned in events:
+        log(abandoned)
+    if not settings.store_abandoned_events:
+        return set()
+    failures = store(events)
+    for message, error in failures.items():
+        _log_failure("Storing", message, error)
+    return {abandoned.message for abandoned in events} - failures.keys()
 
 
 def log(abandoned: Abandoned) -> None:
@@ -66,13 +71,46 @@ def log(abandoned: Abandoned) -> None:
     signals.notify(signals.message_abandoned, reason=fault.reason)
 
 
-def store(events: Sequence[Abandoned]) -> None:
-    """Write the rows, or raise. An event that is abandoned again keeps one row."""
-    from flu_django.models.failures import AbandonedEvent, stored_key
+def store(events: Sequence[Abandoned]) -> dict[Message, Exception]:
+    """Write a row for each. Returns the messages whose row cannot be written, and why."""
+    if len(events) > 1 and sum(len(event.message.body) for event in events) <= _STORED_TOGETHER_BYTES:
+        with contextlib.suppress(Exception):  # Singly, then: one row must not cost the others.
+            _upsert(events)
+            return {}
+    failures = {}
+    for event in events:
+        try:
+            _store_whatever_its_size(event)
+        except Exception as error:
+            failures[event.message] = error
+    return failures
 
-    using = router.db_for_write(AbandonedEvent)
+
+def _store_whatever_its_size(event: Abandoned) -> None:
+    connection = connections[_rows().db]
+    message = packets.storable(connection, event.message)
+    fault = event.fault if message is event.message else message.fault or event.fault
+
+    def insert(start: bytes) -> "QuerySet[AbandonedEvent]":
+        _upsert([Abandoned(replace(message, body=start), fault, event.attempts)])
+        return _rows().filter(event_id=message.id)
+
+    packets.write_in_pieces(connection, message.body, insert)
+
+
+def _rows() -> "QuerySet[AbandonedEvent]":
+    from flu_django.models.failures import AbandonedEvent  # Not at the top: this module is imported as apps load.
+
+    return own_rows(AbandonedEvent)
+
+
+def _upsert(events: Sequence[Abandoned]) -> None:
+    """An event that is abandoned again keeps one row."""
+    from flu_django.models.failures import stored_key
+
+    table = _rows()
     rows = [
-        AbandonedEvent(
+        table.model(
             event_id=message.id,
             name=message.routing_key.split(".", 3)[-1][:255],
             key=stored_key(message.key),
@@ -85,24 +123,14 @@ def store(events: Sequence[Abandoned]) -> None:
         )
         for message, fault, attempts in events
     ]
-    names_conflict = connections[using].features.supports_update_conflicts_with_target
-    with transaction.atomic(using):
-        AbandonedEvent.objects.using(using).bulk_create(
+    names_conflict = connections[table.db].features.supports_update_conflicts_with_target
+    with transaction.atomic(table.db):
+        table.bulk_create(
             rows,
             update_conflicts=True,
-            update_fields=["reason", "error", "attempts", "abandoned_at"],
+            update_fields=["body", "reason", "error", "attempts", "abandoned_at"],
             unique_fields=["event_id"] if names_conflict else None,
         )
-
-
-def _store_what_can_be(events: Sequence[Abandoned]) -> None:
-    if len(events) > 1 and sum(len(event.message.body) for event in events) <= _STORED_TOGETHER_BYTES:
-        with contextlib.suppress(Exception):  # Singly, then: one row must not cost the others.
-            return store(events)
-    for event in events:
-        with _logged("Storing", event.message):
-            store([event])
-    return None
 
 
 def announce(abandoned: Abandoned, settings: Settings) -> None:
@@ -126,5 +154,9 @@ def announce(abandoned: Abandoned, settings: Settings) -> None:
 def _logged(step: str, message: Message) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit):
-        logger.exception("%s abandoned event %s failed.", step, message.id, extra={"event_id": message.id})
+    except (Exception, SystemExit) as error:
+        _log_failure(step, message, error)
+
+
+def _log_failure(step: str, message: Message, error: BaseException) -> None:
+    logger.error("%s abandoned event %s failed.", step, message.id, exc_info=error, extra={"event_id": message.id})

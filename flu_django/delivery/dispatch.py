@@ -6,7 +6,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.conf import get_settings
 from flu_django.db.transactions import after_commit
-from flu_django.delivery import direct, outbox
+from flu_django.delivery.direct import process
+from flu_django.delivery.outbox import storing
 from flu_django.events.message import Message
 
 # While there is one, events go to the last of these and nowhere else. The test kit adds them.
@@ -20,6 +21,6 @@ def dispatch(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
     if interceptors:
         interceptors[-1](connection, messages)
     elif get_settings().delivery == "outbox":
-        outbox.store(connection, messages)
+        storing.store(connection, messages)
     else:
-        after_commit(connection, direct.send, messages)
+        after_commit(connection, process.send, messages)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from asgiref.sync import sync_to_async
 
-from flu_django.delivery import direct
+from flu_django.delivery.direct import process
 from flu_django.events import wire
 from flu_django.events.blocks import Block
 from flu_django.events.scopes import Scope, Tally, active_scope
@@ -18,15 +18,15 @@ def flush(timeout: float | None = None) -> int:
 
     Waits through an outage too, at most `timeout` seconds (default: TIMEOUT). Returns how many events still wait.
     """
-    if (sender := direct.running_sender()) is None:
+    if (sender := process.running_sender()) is None:
         return 0
-    return sender.flush(direct.scope_tally(), sender.settings.timeout if timeout is None else timeout)
+    return sender.flush(process.scope_tally(), sender.settings.timeout if timeout is None else timeout)
 
 
 async def aflush(timeout: float | None = None) -> int:
     """The async twin of `flush`."""
     # Outside a scope the events are those of the thread that runs this task's synchronous code.
-    return await sync_to_async(flush, thread_sensitive=direct.scope_tally() is None)(timeout)
+    return await sync_to_async(flush, thread_sensitive=process.scope_tally() is None)(timeout)
 
 
 def open_scope(
@@ -44,13 +44,13 @@ def open_scope(
         {**outer.given_metadata, **(metadata or {})},
         late_metadata or outer.late_metadata,
         causation_id or outer.causation_id,
-        direct.scope_tally() or Tally(),
+        process.scope_tally() or Tally(),
     )
 
 
 def end_scope(tally: Tally) -> None:
     tally.closed = True
-    if tally.awaited and (sender := direct.running_sender()):
+    if tally.awaited and (sender := process.running_sender()):
         sender.await_confirms(tally)
 
 
@@ -70,7 +70,7 @@ class scope(Block[Scope]):
         return type(self)(self._metadata, request_id=self._request_id)
 
     def __enter__(self) -> Scope:
-        outermost = direct.scope_tally() is None
+        outermost = process.scope_tally() is None
         opened = open_scope(self._metadata, self._request_id)
         self._entered.append((active_scope.set(opened), opened if outermost else None))
         return opened

@@ -23,6 +23,8 @@ class Message:
     routing_key: str
     body: bytes = field(repr=False)
     key: str | None = None
+    # They travel beside the body, so they can be read, or differ in a repeat, while its bytes stay as they are.
+    headers: dict[str, str] = field(default_factory=dict)
     # Goes to this queue alone, past the exchange.
     queue: str = ""
     # Set on an event that is abandoned without a try.

@@ -1,5 +1,6 @@
 """The wire format: the one writer and the one reader."""
 
+import contextlib
 import json
 import sys
 import time
@@ -28,6 +29,9 @@ MAX_ID_LENGTH = 255
 meta_contributors: list[Callable[[dict[str, Any]], None]] = []
 
 _OPENING = b'{"meta":{'
+_CORE_META = ("id", "name", "emitter", "timestamp", "kind", "status")
+_TRACE_CONTEXT = ("traceparent", "tracestate")
+_MAX_HEADER_LENGTH = 1024
 
 
 def new_id() -> str:
@@ -58,7 +62,8 @@ def encode(
         contribute(meta)
     # orjson's result keeps the whole of its first allocation, which is several times a usual event.
     body = bytes(memoryview(orjson.dumps({"meta": meta, "data": data})))
-    message = Message(event_id, f"{status}.{emitter}.{kind}.{name}", body, key, failure_depth=failure_depth.get())
+    routing_key = f"{status}.{emitter}.{kind}.{name}"
+    message = Message(event_id, routing_key, body, key, _headers(meta), failure_depth=failure_depth.get())
     message.fault = find_fault(message) or (None if error is None else Fault("unbuildable", error))
     return message
 
@@ -86,6 +91,12 @@ def with_sequence(body: bytes, sequence: int) -> bytes:
     return b'%b"sequence":%d,%b' % (_OPENING, sequence, body[len(_OPENING) :])
 
 
+def without_data(body: bytes) -> bytes:
+    """The smallest event that still says which one this was."""
+    meta = parse(body)["meta"]
+    return orjson.dumps({"meta": {name: meta[name] for name in _CORE_META}, "data": {}})
+
+
 def _now() -> str:
     seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
     return f"{_format_second(seconds)}.{microseconds:06}Z"
@@ -96,12 +107,32 @@ def _format_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def decode(body: bytes | str) -> Event:
-    """Read one of our events, or one of flu-rails. Raises InvalidEventError."""
+def parse(body: bytes | str) -> Any:
+    """A body as plain JSON, whether or not it is an event. Raises InvalidEventError."""
     try:
-        document = json.loads(body)  # orjson would round an integer past 64 bits.
+        return json.loads(body)  # orjson would round an integer past 64 bits.
     except (ValueError, RecursionError) as error:
         raise InvalidEventError(f"The message is not JSON: {error}") from None
+
+
+def headers_of(body: bytes) -> dict[str, str]:
+    """The keys of `meta` that a message has as headers too. A body that is no event has none."""
+    if b'"traceparent"' in body:
+        with contextlib.suppress(InvalidEventError, LookupError, TypeError, AttributeError):
+            return _headers(parse(body)["meta"])
+    return {}
+
+
+def _headers(meta: dict[str, Any]) -> dict[str, str]:
+    if "traceparent" not in meta:
+        return {}
+    texts = {name: text for name in _TRACE_CONTEXT if isinstance(text := meta.get(name), str)}
+    return {name: text for name, text in texts.items() if text.isascii() and len(text) <= _MAX_HEADER_LENGTH}
+
+
+def decode(body: bytes | str) -> Event:
+    """Read one of our events, or one of flu-rails. Raises InvalidEventError."""
+    document = parse(body)
     if not isinstance(document, dict) or not isinstance(meta := document.get("meta"), dict):
         raise InvalidEventError("The message is not an event: it has no 'meta' object.")
     data = _optional(document, "data", dict) or {}

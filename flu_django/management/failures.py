@@ -12,9 +12,10 @@ from django.core.management.base import CommandError
 from django.db.models import Q
 from django.utils import timezone
 
+from flu_django.db.tables import own_rows
 from flu_django.events.values import clean_text, format_instant
 from flu_django.exceptions import OutageError
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.management.terminal import positive_count, table
 from flu_django.models.failures import AbandonedEvent, ParkedEvent
 from flu_django.operations import failures, retrying
@@ -72,7 +73,7 @@ class FailuresCommand(Subcommand):
 
     def handle(self, **options: Any) -> None:
         action, conditions = options["action"], self._conditions(options)
-        rows = failures.all_rows(self.model).filter(*conditions)
+        rows = own_rows(self.model).filter(*conditions)
         if action == "list":
             self._list(rows, options["limit"], as_json=options["json"])
             return
@@ -100,7 +101,7 @@ class FailuresCommand(Subcommand):
         return conditions
 
     def _require(self, ids: list[str]) -> None:
-        rows = failures.all_rows(self.model)
+        rows = own_rows(self.model)
         if unknown := [typed for typed in ids if not rows.filter(failures.with_ids([typed])).exists()]:
             raise CommandError(
                 f"No {self.model._meta.verbose_name} has the id {', '.join(map(repr, unknown))}, so nothing was done. "
@@ -158,7 +159,7 @@ class FailuresCommand(Subcommand):
     def _mention_other_table(self, key: str | None) -> None:
         """An erasure is complete only once both tables are clear of the key."""
         other, command = (ParkedEvent, "parked") if self.model is AbandonedEvent else (AbandonedEvent, "abandoned")
-        if key and (count := failures.all_rows(other).filter(failures.with_key(key)).count()):
+        if key and (count := own_rows(other).filter(failures.with_key(key)).count()):
             self.stdout.write(
                 f"This key still has {counted(count, f'{command} event')}. "
                 f"To erase those too: flu {command} purge --key {printable(shlex.quote(key))}"

@@ -11,12 +11,12 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from flu_django.conf import get_settings
-from flu_django.delivery import direct
+from flu_django.db.errors import first_line
+from flu_django.delivery.direct.process import shut_down
 from flu_django.exceptions import FluError
 from flu_django.management import metrics
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.workers import drain, probe
-from flu_django.workers.databases import first_line
 
 logger = logging.getLogger("flu_django")
 
@@ -80,7 +80,7 @@ class WorkerCommand(Subcommand):
 
 def _exit_soon() -> None:
     """Before it exits, Python waits for the threads of a stuck async handler, and for any of a handler's own."""
-    direct.shut_down()
+    shut_down()
     watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [1])
     watchdog.daemon = True
     watchdog.start()

@@ -17,7 +17,7 @@ class OutboxEvent(models.Model):
     body = models.BinaryField()
     # Of the body, which MySQL would read whole to measure.
     size = models.IntegerField(db_default=0)
-    # What few events have: see `delivery.outbox`.
+    # What few events have: see `delivery.outbox.rows`.
     notes = models.JSONField(null=True)
     created_at = models.DateTimeField(db_default=UtcNow())
     attempts = models.PositiveIntegerField(db_default=0)

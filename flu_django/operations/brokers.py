@@ -2,11 +2,10 @@
 
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import partial
 
 from flu_django import conf
-from flu_django.broker.connections import display_url
-from flu_django.broker.inspection import greet
+from flu_django.broker.errors import display_url
+from flu_django.broker.families import broker_at
 from flu_django.operations.background import in_background
 
 # One question at a time for each URL, so that pages that refresh leave no pile of threads on a broker that hangs.
@@ -26,7 +25,7 @@ def ask_brokers(patience: float) -> list[BrokerStatus]:
     answers = {}
     for url in settings.broker_urls:
         if (earlier := _asked.get(url)) is None or earlier.done():
-            earlier = _asked[url] = in_background(partial(greet, url, settings))
+            earlier = _asked[url] = in_background(broker_at(url, settings).greet)
         answers[url] = earlier
     wait(answers.values(), patience)
     return [_read(display_url(url), answer, patience) for url, answer in answers.items()]

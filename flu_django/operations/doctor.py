@@ -10,16 +10,16 @@ from django.core import checks
 from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
 
-from flu_django.broker import inspection
-from flu_django.broker.connections import display_url, is_amqp
+from flu_django.broker.errors import display_url
+from flu_django.broker.families import broker_at
+from flu_django.broker.protocol import Broker, Tap
 from flu_django.broker.publisher import Publisher
-from flu_django.broker.queues import open_queue
-from flu_django.broker.taps import Tap
 from flu_django.capture.build.options import ACTIONS, emitter_of
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
+from flu_django.db.errors import first_line
 from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE
 from flu_django.events.names import segment
@@ -31,7 +31,6 @@ from flu_django.operations.findings import Finding
 from flu_django.operations.status import read_status
 from flu_django.operations.tables import examine_tables
 from flu_django.operations.tailing import topic_matches
-from flu_django.workers.databases import first_line
 
 # Logging in, declaring, publishing and receiving may each take TIMEOUT.
 _WAITS_PER_URL = 6
@@ -72,10 +71,10 @@ def examine() -> Iterator[Finding]:
     reachable = None
     for url in settings.broker_urls:
         yield from (findings := _broker(url, settings))
-        reachable = reachable or (url if findings[-1].level == "ok" else None)
+        reachable = reachable or (broker_at(url, settings) if findings[-1].level == "ok" else None)
     if reachable:
-        if is_amqp(reachable):
-            yield from (_queue(name, reachable, settings) for name in sorted(subscriptions.registry))
+        if reachable.capabilities.checks_queues:
+            yield from (_queue(name, reachable) for name in sorted(subscriptions.registry))
         yield _routing(reachable, settings)
     if is_migrated:
         yield from _workers()
@@ -120,22 +119,22 @@ def _broker(url: str, settings: Settings) -> list[Finding]:
 
 
 def _try_broker(url: str, settings: Settings) -> Iterator[Finding]:
-    subject = "broker"
+    subject, broker = "broker", broker_at(url, settings)
     try:
-        yield Finding("ok", subject, f"Logged in at {display_url(url)} ({inspection.greet(url, settings)}).")
-        if url.lower().startswith(("amqps", "rediss")) or settings.broker_options.get("ssl"):
+        yield Finding("ok", subject, f"Logged in at {display_url(url)} ({broker.greet()}).")
+        if broker.is_encrypted:
             yield Finding("ok", "TLS", "The connection is encrypted.")
         subject = "exchange"
-        with Tap(url, settings, "flu-doctor") as tap:
+        with broker.tap("flu-doctor") as tap:
             yield Finding("ok", subject, f"{settings.exchange!r} is a topic exchange, and a queue can be bound to it.")
             subject = "round trip"
-            yield Finding("ok", subject, _round_trip(url, tap, settings))
+            yield Finding("ok", subject, _round_trip(broker, tap, settings))
     except FluError as error:
         fix = next((fix for sign, fix in _FIXES.items() if sign in str(error)), _USUAL_FIX)
         yield Finding("failure", subject, str(error), fix)
 
 
-def _round_trip(url: str, tap: Tap, settings: Settings) -> str:
+def _round_trip(broker: Broker, tap: Tap, settings: Settings) -> str:
     message = wire.encode("doctor", "manual", segment(settings.application_name), {}, {})
     message.queue = tap.queue  # Past the exchange, so that no other queue can take it.
     publisher, started = Publisher(settings), time.monotonic()
@@ -148,13 +147,13 @@ def _round_trip(url: str, tap: Tap, settings: Settings) -> str:
     while (sighting := tap.receive(settings.timeout)) is None or sighting.body != message.body:
         if time.monotonic() > started + 2 * settings.timeout:
             raise OutageError("The broker took an event, but did not deliver it.")
-    sent = "confirmed" if is_amqp(url) else "sent (this transport has no confirms)"
+    sent = "confirmed" if broker.capabilities.confirms else "sent (this transport has no confirms)"
     return f"An event was {sent} and received in {1000 * (time.monotonic() - started):.0f} ms."
 
 
-def _queue(name: str, url: str, settings: Settings) -> Finding:
+def _queue(name: str, broker: Broker) -> Finding:
     try:
-        with contextlib.closing(open_queue([url], settings, name)) as link, link.guarded():
+        with contextlib.closing(broker.open_queue(name)) as link, link.guarded():
             if not link.exists():
                 text = f"{name!r} does not exist, so the broker keeps no events for it."
                 return Finding("warning", "queue", text, "Run `flu declare`.")
@@ -164,9 +163,9 @@ def _queue(name: str, url: str, settings: Settings) -> Finding:
     return Finding("ok", "queue", f"{name!r} exists, with the arguments of FLU['QUEUES'].")
 
 
-def _routing(url: str, settings: Settings) -> Finding:
+def _routing(broker: Broker, settings: Settings) -> Finding:
     try:
-        bound = inspection.bound_patterns(url, settings)
+        bound = broker.bound_patterns()
     except OutageError:
         bound = None
     ours = [pattern for queue in subscriptions.registry for pattern in subscriptions.patterns(queue)]

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from django.db import router
 from django.db.models import Max, Q, QuerySet
 
+from flu_django.db.tables import own_rows
 from flu_django.events.values import clean_text
-from flu_django.models.failures import ROW_PREFIX, FailedEvent, stored_key
+from flu_django.models.failures import ROW_PREFIX, stored_key
 
 Rows = QuerySet[Any]
 
@@ -25,11 +25,6 @@ ADVICE = {
 }
 
 _DELETED_TOGETHER = 5000
-
-
-def all_rows(model: type[FailedEvent]) -> Rows:
-    """From the primary: a replica may still hold what was retried a moment ago."""
-    return model._default_manager.using(router.db_for_write(model))
 
 
 def with_ids(references: Iterable[str]) -> Q:
@@ -72,4 +67,4 @@ def purge(rows: Rows) -> Iterator[int]:
     """Delete in short transactions, and tell how many rows each one took."""
     for batch in in_batches(rows, _DELETED_TOGETHER):
         # A listener for every model's deletes makes Django load the rows.
-        yield all_rows(rows.model).filter(pk__in=batch).only("pk").delete()[0]
+        yield own_rows(rows.model).filter(pk__in=batch).only("pk").delete()[0]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from django.utils import timezone
 
+from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE, Event
 
 # Control characters, line separators, surrogates, and the marks that reorder text.
@@ -61,7 +62,7 @@ def format_value(value: Any) -> str:
 def format_body(body: bytes) -> str:
     """Indented where it is JSON. Otherwise as it is, with escapes for bytes that are not text."""
     try:
-        text = json.dumps(json.loads(body), indent=2, ensure_ascii=False)
+        text = json.dumps(wire.parse(body), indent=2, ensure_ascii=False)
     except (ValueError, RecursionError):
         text = body.decode(errors="backslashreplace")
     return printable_lines(text)

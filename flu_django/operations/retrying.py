@@ -11,13 +11,14 @@ from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_BYTES, Outcomes, Publisher
 from flu_django.conf import Settings, get_settings, require_enabled
-from flu_django.delivery import outbox
+from flu_django.db.tables import own_rows
+from flu_django.delivery.outbox import storing
 from flu_django.events import wire
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import OutageError
 from flu_django.models.failures import AbandonedEvent, FailedEvent
 from flu_django.operations.background import in_background
-from flu_django.operations.failures import Rows, all_rows, in_batches
+from flu_django.operations.failures import Rows, in_batches
 
 _READ_TOGETHER = 500
 _MAX_MESSAGE_ID_BYTES = 255
@@ -32,7 +33,7 @@ class Retried(NamedTuple):
 def retry(rows: Rows) -> Generator[list[Retried], None, None]:
     """In batches, oldest first. Raises OutageError where the broker stops answering, and leaves the rest alone."""
     require_enabled()
-    courier = _Courier(get_settings())
+    publisher = _TimedPublisher(get_settings())
     try:
         for batch in _read(rows):
             messages = {_to_message(row): row for row in batch}
@@ -40,11 +41,11 @@ def retry(rows: Rows) -> Generator[list[Retried], None, None]:
             sound = [message for message in messages if message not in faulty]
             if uses_outbox(rows.model):
                 outcomes = Outcomes(confirmed=sound)
-                with transaction.atomic(using := all_rows(rows.model).db):
+                with transaction.atomic(using := own_rows(rows.model).db):
                     removed = _remove([messages[message] for message in sound])
-                    outbox.store(connections[using], [message for message in sound if messages[message].pk in removed])
+                    storing.store(connections[using], [message for message in sound if messages[message].pk in removed])
             else:
-                outcomes = courier.publish(sound)
+                outcomes = publisher.publish(sound)
                 _remove([messages[message] for message in outcomes.confirmed])
             errors: dict[Message, Exception | None] = {
                 **dict.fromkeys(outcomes.confirmed),
@@ -55,7 +56,7 @@ def retry(rows: Rows) -> Generator[list[Retried], None, None]:
             if outcomes.outage:
                 raise outcomes.outage
     finally:
-        courier.close()
+        publisher.close()
 
 
 def uses_outbox(model: type[FailedEvent]) -> bool:
@@ -66,7 +67,7 @@ def uses_outbox(model: type[FailedEvent]) -> bool:
 
 def _read(rows: Rows) -> Iterator[list[Any]]:
     """Runs of rows whose bodies fit in memory together."""
-    table = all_rows(rows.model).order_by("pk")
+    table = own_rows(rows.model).order_by("pk")
     for batch in in_batches(rows, _READ_TOGETHER):
         runs: list[list[int]] = [[]]
         size = 0
@@ -83,7 +84,8 @@ def _read(rows: Rows) -> Iterator[list[Any]]:
 def _to_message(row: Any) -> Message:
     fits = 0 < len(row.event_id.encode()) <= _MAX_MESSAGE_ID_BYTES
     message_id = row.event_id if fits else f"parked-{row.pk}"
-    return Message(message_id, row.routing_key, bytes(row.body), row.key or None, queue=row.queue, repeat=True)
+    body = bytes(row.body)
+    return Message(message_id, row.routing_key, body, row.key or None, wire.headers_of(body), row.queue, repeat=True)
 
 
 def _fault(message: Message, row: FailedEvent) -> Fault | None:
@@ -95,7 +97,7 @@ def _remove(rows: list[Any]) -> set[int]:
     """Delete the rows, but for one that records a new failure by now. Returns the numbers of those deleted."""
     if not rows:
         return set()
-    table, as_read = all_rows(type(rows[0])), {row.pk: row.failed_at for row in rows}
+    table, as_read = own_rows(type(rows[0])), {row.pk: row.failed_at for row in rows}
     with transaction.atomic(table.db):
         locked = table.filter(pk__in=as_read).order_by("pk").select_for_update()
         unchanged = {number for number, at in locked.values_list("pk", rows[0].TIME_FIELD) if at == as_read[number]}
@@ -103,7 +105,7 @@ def _remove(rows: list[Any]) -> set[int]:
     return unchanged
 
 
-class _Courier:
+class _TimedPublisher:
     """The publisher, on a thread that is left behind if the broker goes quiet."""
 
     def __init__(self, settings: Settings) -> None:

@@ -7,11 +7,12 @@ from django.db.models import Count
 
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus, list_queues
-from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog
+from flu_django.db.errors import first_line
+from flu_django.db.tables import own_rows
+from flu_django.delivery.outbox.backlog import Backlog, outbox_databases, read_backlog
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers
-from flu_django.operations.failures import all_rows
-from flu_django.workers.databases import first_line
+from flu_django.operations.failures import Rows
 from flu_django.workers.registry import WorkerStatus, list_workers
 
 PENDING_IS_UNKNOWN = (
@@ -57,4 +58,5 @@ def read_status(broker_patience: float | None) -> Status:
 
 
 def _by_reason(model: type[FailedEvent]) -> dict[str, int]:
-    return dict(all_rows(model).values_list("reason").annotate(count=Count("*")).order_by("-count", "reason"))
+    rows: Rows = own_rows(model)
+    return dict(rows.values_list("reason").annotate(count=Count("*")).order_by("-count", "reason"))

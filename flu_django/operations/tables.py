@@ -9,8 +9,8 @@ from flu_django.capture.build.registry import tracked_entities
 from flu_django.capture.meta import lineage
 from flu_django.capture.orm.plans import plan_of
 from flu_django.capture.orm.tables import Table, table_of
+from flu_django.db.errors import first_line
 from flu_django.operations.findings import Finding
-from flu_django.workers.databases import first_line
 
 _WATCH = "Put such writes in flu.watch(), with a queryset of the rows that they change."
 

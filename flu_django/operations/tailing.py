@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Generator
 from fnmatch import fnmatchcase
 
-from flu_django.broker.connections import display_url
-from flu_django.broker.taps import Sighting, Tap
+from flu_django.broker.errors import display_url
+from flu_django.broker.families import broker_at
+from flu_django.broker.protocol import Sighting
 from flu_django.conf import get_settings, require_enabled
 from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
 from flu_django.exceptions import ConfigurationError, OutageError
@@ -25,7 +26,7 @@ def follow(pattern: str, note: Callable[[str], None]) -> Generator[Sighting, Non
     urls, listened, listening = settings.broker_urls, False, False
     for tries, url in enumerate(itertools.cycle(urls), 1):
         try:
-            with Tap(url, settings, binding) as tap:
+            with broker_at(url, settings).tap(binding) as tap:
                 listened = listening = True
                 note(f"Listening to {pattern.strip()!r} on exchange {settings.exchange!r} at {display_url(url)}")
                 while True:

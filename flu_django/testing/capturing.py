@@ -34,7 +34,7 @@ class _Batch:
     def __init__(self, connection: BaseDatabaseWrapper, messages: list[Message], outer_blocks: list[Any]) -> None:
         self.events = [_decode(message) for message in messages if not message.fault]
         self.failures = [Failure(_decode(message), *message.fault) for message in messages if message.fault]
-        self._doomed = [Abandoned(message, message.fault) for message in messages if message.fault]
+        self._faulty = [Abandoned(message, message.fault) for message in messages if message.fault]
         self._connection = connection
         self._released = False
         # The test's own blocks never commit. Inside them, the end of the application's outermost one stands for it.
@@ -52,7 +52,7 @@ class _Batch:
         return self._transaction is None or self._transaction != self._open_transaction()
 
     def settle(self) -> None:
-        if self._doomed and self.committed:
+        if self._faulty and self.committed:
             self._abandon()
 
     def _open_transaction(self) -> tuple[object, object] | None:
@@ -68,8 +68,8 @@ class _Batch:
         self._abandon()
 
     def _abandon(self) -> None:
-        doomed, self._doomed = self._doomed, []
-        abandon(doomed, get_settings())
+        faulty, self._faulty = self._faulty, []
+        abandon(faulty, get_settings())
 
 
 def _decode(message: Message) -> Event:

@@ -7,12 +7,13 @@ import threading
 import time
 from datetime import timedelta
 
-from django.db import IntegrityError, router
+from django.db import IntegrityError
 from django.db.models import Q, QuerySet
 
+from flu_django.db.tables import own_rows
+from flu_django.db.trouble import Trouble
 from flu_django.models.clock import UtcNow
 from flu_django.models.workers import LeaseRecord
-from flu_django.workers.databases import Trouble
 from flu_django.workers.priority import STANDBY_SLOWDOWN, Precedence
 from flu_django.workers.registry import DEAD_AFTER_SECONDS, HEARTBEAT_SECONDS, Worker
 
@@ -79,7 +80,7 @@ class Lease:
                     self._row().filter(holder=self._worker.id).update(holder="", expires_at=UtcNow())
 
     def _row(self) -> QuerySet[LeaseRecord]:
-        return LeaseRecord.objects.using(self._database or router.db_for_write(LeaseRecord)).filter(digest=self._digest)
+        return own_rows(LeaseRecord, self._database).filter(digest=self._digest)
 
     def _is_ours_to_take(self) -> bool:
         if self._row().filter(expires_at__gt=UtcNow()).exclude(holder=self._worker.id).exists():

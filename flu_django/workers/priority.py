@@ -2,7 +2,7 @@
 
 import time
 
-from flu_django.workers.databases import Trouble
+from flu_django.db.trouble import Trouble
 from flu_django.workers.registry import Worker, healthy_records
 
 CACHE_SECONDS = 5.0

@@ -8,17 +8,14 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
-from django.db import router
 from django.db.models import QuerySet
 
+from flu_django.db.tables import own_rows
+from flu_django.db.trouble import Trouble
 from flu_django.models.clock import UtcNow, age_of
 from flu_django.models.workers import WorkerRecord
-from flu_django.workers.databases import Trouble
-
-if TYPE_CHECKING:
-    from flu_django.workers.lease import Lease
 
 Role = Literal["relay", "consumer"]
 
@@ -29,13 +26,22 @@ FORGOTTEN_AFTER_SECONDS = 3600.0
 _SWEEP_SECONDS = 300.0
 
 
-def records() -> QuerySet[WorkerRecord]:
-    """The registry, on the primary: a replica's copy is stale."""
-    return WorkerRecord.objects.using(router.db_for_write(WorkerRecord))
-
-
 def healthy_records() -> QuerySet[WorkerRecord]:
-    return records().filter(heartbeat_at__gt=UtcNow() - timedelta(seconds=DEAD_AFTER_SECONDS))
+    return own_rows(WorkerRecord).filter(heartbeat_at__gt=UtcNow() - timedelta(seconds=DEAD_AFTER_SECONDS))
+
+
+class LeaseState(Protocol):
+    """What a worker needs to know of each of its leases."""
+
+    name: str
+
+    @property
+    def held(self) -> bool: ...
+
+    @property
+    def unreachable(self) -> bool: ...
+
+    def release(self) -> None: ...
 
 
 class Worker:
@@ -46,7 +52,7 @@ class Worker:
         self.role = role
         self.serves = list(serves)
         self.priority = priority
-        self.leases: list[Lease] = []
+        self.leases: list[LeaseState] = []
         # When its loop last came round, on the monotonic clock. The liveness probe reads it.
         self.alive_at = time.monotonic()
         self.has_left = False
@@ -80,11 +86,11 @@ class Worker:
         for lease in self.leases:
             lease.release()
         with self._writing, self._trouble.survived():
-            _delete(records().filter(id=self.id))
+            _delete(own_rows(WorkerRecord).filter(id=self.id))
 
     def _write(self, news: dict[str, Any]) -> None:
-        if not records().filter(id=self.id).update(**news):
-            records().create(
+        if not own_rows(WorkerRecord).filter(id=self.id).update(**news):
+            own_rows(WorkerRecord).create(
                 id=self.id,
                 host=socket.gethostname()[:255],
                 pid=os.getpid(),
@@ -97,7 +103,8 @@ class Worker:
     def _sweep(self, now: float) -> None:
         if now >= self._swept_at + _SWEEP_SECONDS:
             self._swept_at = now
-            _delete(records().filter(heartbeat_at__lt=UtcNow() - timedelta(seconds=FORGOTTEN_AFTER_SECONDS)))
+            horizon = UtcNow() - timedelta(seconds=FORGOTTEN_AFTER_SECONDS)
+            _delete(own_rows(WorkerRecord).filter(heartbeat_at__lt=horizon))
 
 
 def _delete(rows: QuerySet[WorkerRecord]) -> None:
@@ -130,7 +137,7 @@ class WorkerStatus:
 
 def list_workers() -> list[WorkerStatus]:
     """Every entry, by role and then by falling priority, in one query."""
-    rows = records().order_by("role", "-priority", "started_at")
+    rows = own_rows(WorkerRecord).order_by("role", "-priority", "started_at")
     return [
         WorkerStatus(
             row.id,

@@ -8,7 +8,7 @@ import pytest
 from django.db import IntegrityError, OperationalError, connections, transaction
 from django.db.models import F
 
-from flu_django.delivery import outbox
+from flu_django.delivery.outbox.rows import to_message
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.app.models import Author, Bistro, Book, Country, Label, Novel
@@ -162,7 +162,7 @@ WRITES = [name for name in vars(Program) if not name.startswith("_")]
 
 
 def stored_events():
-    return [decode(outbox.to_message(row).body) for row in OutboxEvent.objects.order_by("id")]
+    return [decode(to_message(row).body) for row in OutboxEvent.objects.order_by("id")]
 
 
 def replay(events):

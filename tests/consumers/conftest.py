@@ -4,7 +4,7 @@ import pytest
 from django.db import connections, transaction
 
 import flu_django as flu
-from flu_django.broker.queues import open_queue
+from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
 from tests.app.models import Effect

@@ -5,7 +5,7 @@ import pytest
 from django.db import transaction
 
 import flu_django as flu
-from flu_django.broker.connections import connect
+from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
 from flu_django.models import AbandonedEvent
 from tests.app.models import Book
@@ -79,7 +79,7 @@ def test_redis_works_as_a_broker(use_broker):
 def test_filesystem_broker_keeps_order(tmp_path, configure):
     folder = tmp_path / "a broker"
     configure(BROKER_URL=f"filesystem://{folder}")
-    with connect(f"filesystem://{folder}", get_settings(), 1) as connection:
+    with broker_at(f"filesystem://{folder}", get_settings()).connected() as connection:
         queue = kombu.Queue("all", kombu.Exchange("events", "topic"), "#")(connection.channel())
         queue.declare()
         with transaction.atomic():

@@ -6,7 +6,7 @@ import pytest
 from django.db import transaction
 
 import flu_django as flu
-from flu_django.delivery import direct
+from flu_django.delivery.direct import process
 from flu_django.events.wire import decode
 from flu_django.models import AbandonedEvent
 from tests.support.waiting import run_in_threads, wait_until
@@ -33,7 +33,7 @@ def waits(monkeypatch):
     waits, wait = [], threading.Condition.wait
 
     def record(condition, timeout=None):
-        sender = direct.running_sender()
+        sender = process.running_sender()
         if threading.current_thread() is threading.main_thread() and sender and condition is sender._settled:
             waits.append(timeout)
         return wait(condition, timeout)
@@ -107,7 +107,7 @@ def test_hung_broker_is_left_for_the_next_url(proxy, rabbit, configure):
 def test_heartbeats_keep_an_idle_connection(proxy, rabbit, configure):
     configure(BROKER_OPTIONS={"heartbeat": 2})
     count([0])
-    connection = direct.running_sender()._publisher._link.connection.connection
+    connection = process.running_sender()._publisher._link.connection.connection
     frames = connection.bytes_sent
     wait_until(lambda: connection.bytes_sent >= frames + 4)  # Longer than the broker tolerates silence.
     count([1])

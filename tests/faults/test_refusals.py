@@ -4,7 +4,7 @@ import pytest
 from django.db import transaction
 
 import flu_django as flu
-from flu_django.broker import links
+from flu_django.broker.amqp import frames
 from flu_django.models import AbandonedEvent
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -70,14 +70,14 @@ def test_event_that_closes_the_channel_is_found_and_alone_abandoned(rabbit, conf
 
 def test_batch_on_a_closed_channel_is_sent_again_singly(rabbit, configure, monkeypatch):
     configure(MAX_ATTEMPTS=1)
-    publish_frame = links._publish_frame
+    publish_frame = frames._publish_frame
 
     def misdirect(channel, exchange, routing_key, mandatory):
         # No small event of ours offends the broker, so this one is pointed at an exchange that is closed to clients.
         exchange = "amq.rabbitmq.trace" if routing_key.endswith("offending") else exchange
         return publish_frame(channel, exchange, routing_key, mandatory)
 
-    monkeypatch.setattr(links, "_publish_frame", misdirect)
+    monkeypatch.setattr(frames, "_publish_frame", misdirect)
     guilty = publish_around("offending")
     assert flu.flush(30) == 0
     row = AbandonedEvent.objects.get()

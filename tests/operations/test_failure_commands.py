@@ -10,7 +10,7 @@ from django.utils import timezone
 
 import flu_django as flu
 from flu_django.broker.publisher import Publisher
-from flu_django.delivery import outbox
+from flu_django.delivery.outbox.rows import to_message
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.operations import failures, retrying
 from tests.operations.rows import CONTROLS, abandoned, has_controls, parked
@@ -88,14 +88,14 @@ def test_retry_does_not_wait_for_a_name_that_never_resolves(database, configure,
 
 
 def test_row_that_fails_again_during_its_retry_is_kept(database, events, flu_command, monkeypatch):
-    row, publish = abandoned(), retrying._Courier.publish
+    row, publish = abandoned(), retrying._TimedPublisher.publish
 
     def publish_and_fail_again(courier, messages):
         AbandonedEvent.objects.update(abandoned_at=timezone.now())
         abandoned("a newcomer")
         return publish(courier, messages)
 
-    monkeypatch.setattr(retrying._Courier, "publish", publish_and_fail_again)
+    monkeypatch.setattr(retrying._TimedPublisher, "publish", publish_and_fail_again)
     flu_command("abandoned", "retry", "--all")
     assert [kept.name for kept in left()] == [row.name, "a newcomer"]
 
@@ -105,7 +105,7 @@ def test_retry_under_outbox_delivery_needs_no_broker(each_database, configure, f
     monkeypatch.delattr(Publisher, "publish")
     row = abandoned(key="invoice:1")
     assert "through the outbox" in flu_command("abandoned", "retry", "--all")
-    waiting = outbox.to_message(OutboxEvent.objects.get())
+    waiting = to_message(OutboxEvent.objects.get())
     assert (waiting.id, waiting.body, waiting.key, left()) == (row.event_id, bytes(row.body), "invoice:1", [])
 
 

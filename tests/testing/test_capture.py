@@ -8,7 +8,7 @@ from django.db import DatabaseError, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase, override_settings
 
 import flu_django as flu
-from flu_django.delivery import direct
+from flu_django.delivery.direct import process
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.testing import capture
 from tests.app.models import Book, Label
@@ -49,7 +49,7 @@ class Promises:
         assert self.events[1].changes == {"pages": [0, 3]}
         assert self.events[2].id == sent.id
         assert flu.flush() == 0
-        assert direct.running_sender() is None and set(threading.enumerate()) <= threads
+        assert process.running_sender() is None and set(threading.enumerate()) <= threads
         assert not OutboxEvent.objects.exists()
 
     def test_sequence_is_there_under_outbox_delivery_alone(self):

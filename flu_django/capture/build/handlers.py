@@ -9,7 +9,7 @@ from flu_django.capture.build.events import build_event, draft_event
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.changes import Change
 from flu_django.delivery.dispatch import dispatch
-from flu_django.signals import rows_changed, rows_doomed
+from flu_django.signals import rows_changed, rows_deleting
 
 
 def enqueue_events(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
@@ -26,7 +26,7 @@ def draft_ahead(sender: type[Model], using: str, changes: list[Change], **kwargs
 
 
 def connect() -> None:
-    rows_doomed.connect(draft_ahead)
+    rows_deleting.connect(draft_ahead)
     rows_changed.connect(enqueue_events)
     # Ahead of receivers that were connected as the models loaded: what those write must follow its cause.
     with rows_changed.lock:

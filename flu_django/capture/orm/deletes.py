@@ -15,12 +15,12 @@ from flu_django.capture.orm.reporting import amender, by_subject, changes_of
 from flu_django.capture.orm.rows import Reader, Row, keys_of
 from flu_django.capture.orm.tables import table_of
 from flu_django.db.own_transaction import reserve_sqlite
-from flu_django.signals import rows_doomed
+from flu_django.signals import rows_deleting
 
 
 def delete(original: Callable[..., Any], collector: Any) -> Any:
-    doomed = [*collector.data.items(), *((queryset.model, queryset) for queryset in collector.fast_deletes)]
-    plans = [(plan, rows) for model, rows in doomed if (plan := active_plan(model, concrete(model)))]
+    collected = [*collector.data.items(), *((queryset.model, queryset) for queryset in collector.fast_deletes)]
+    plans = [(plan, rows) for model, rows in collected if (plan := active_plan(model, concrete(model)))]
     if not plans:
         return original(collector)
     deletion = _Deletion(connections[collector.using], collector)
@@ -45,26 +45,26 @@ class _Deletion:
         self._uncleared: dict[tuple[Entity, Any], Values] = {}
         self._instances = {(concrete(type(each)), each.pk): each for group in collector.data.values() for each in group}
 
-    def announce(self, plan: Plan, doomed: Any) -> None:
-        """Send `rows_doomed` for some instances, or for a queryset."""
+    def announce(self, plan: Plan, collected: Any) -> None:
+        """Send `rows_deleting` for some instances, or for a queryset."""
         connection = self.connection
         reserve_sqlite(connection)
-        for subject, rows in by_subject(connection, [(plan, self._read(plan, doomed))]):
+        for subject, rows in by_subject(connection, [(plan, self._read(plan, collected))]):
             for entity, changes in changes_of(connection, subject, rows, done=False):
                 changes = [change for change in changes if _name(entity, change) not in self._notes]
                 for change in changes:
                     change.instance = self._instances.get((concrete(entity.model), change.pk))
-                rows_doomed.send(entity.model, using=connection.alias, changes=changes)
+                rows_deleting.send(entity.model, using=connection.alias, changes=changes)
                 self._notes |= {_name(entity, change): change.note for change in changes}
 
-    def _read(self, plan: Plan, doomed: Any) -> Iterator[list[Row]]:
+    def _read(self, plan: Plan, collected: Any) -> Iterator[list[Row]]:
         if not (table := table_of(plan.table, self.connection)).is_readable:
             return
         fields = pk_fields(plan.table)
-        if hasattr(doomed, "query"):
-            keys = keys_of(doomed, self.connection, plan.table)
+        if hasattr(collected, "query"):
+            keys = keys_of(collected, self.connection, plan.table)
         else:
-            keys = [tuple(getattr(instance, field.attname) for field in fields) for instance in doomed]
+            keys = [tuple(getattr(instance, field.attname) for field in fields) for instance in collected]
         reader = Reader(table, plan.needs["destroy"])
         for _, raws in reader.read(keys):
             yield [Row(reader.values(raw), None) for raw in raws.values()]

@@ -8,7 +8,7 @@ from django.db import Error
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from flu_django.workers.databases import first_line
+from flu_django.db.errors import first_line
 
 logger = logging.getLogger("flu_django")
 

@@ -6,13 +6,14 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
+from flu_django.db.errors import first_line
 from flu_django.exceptions import FluError
 from flu_django.management import subcommands
-from flu_django.workers.databases import first_line
+from flu_django.management.base import Subcommand
 
 
-def _load(name: str) -> type[subcommands.Subcommand]:
-    command: type[subcommands.Subcommand] = import_module(f"{subcommands.__name__}.{name}").Command
+def _load(name: str) -> type[Subcommand]:
+    command: type[Subcommand] = import_module(f"{subcommands.__name__}.{name}").Command
     return command
 
 

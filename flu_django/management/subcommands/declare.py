@@ -3,13 +3,14 @@ from argparse import ArgumentParser
 from collections.abc import Iterator
 from typing import Any
 
-from flu_django.broker.queues import QueueLink, open_queue
+from flu_django.broker.families import open_queue
+from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers import subscriptions, topology
-from flu_django.management.subcommands import Subcommand
+from flu_django.db.tables import require_tables
+from flu_django.management.base import Subcommand
 from flu_django.models.consumers import QueueBinding
 from flu_django.operations.readable import counted, printable
-from flu_django.workers.databases import require_tables
 
 
 class Command(Subcommand):

@@ -2,7 +2,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.operations.doctor import examine
 from flu_django.operations.readable import counted, printable
 

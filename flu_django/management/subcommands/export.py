@@ -21,7 +21,7 @@ from flu_django.conf import require_enabled
 from flu_django.conf.rules import NAME, suggest
 from flu_django.consumers import subscriptions
 from flu_django.exceptions import FluError
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.management.terminal import interruptible
 
 _WORDS = {"true": True, "false": False}

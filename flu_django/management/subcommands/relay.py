@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from flu_django.conf import get_settings, require_enabled
-from flu_django.delivery.relay import make_relays
+from flu_django.delivery.outbox.relay import make_relays
 from flu_django.exceptions import ConfigurationError
 from flu_django.management.serving import WorkerCommand
 

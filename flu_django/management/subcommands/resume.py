@@ -2,7 +2,7 @@ from argparse import ArgumentParser
 from typing import Any
 
 from flu_django.consumers import lag, pausing
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 
 
 class Command(Subcommand):

@@ -8,7 +8,7 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from flu_django.conf import get_settings
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.management.terminal import table
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns
 from flu_django.operations.readable import counted, duration, printable

@@ -6,11 +6,11 @@ import sys
 from argparse import ArgumentParser
 from typing import Any
 
-from flu_django.broker.taps import Sighting
+from flu_django.broker.protocol import Sighting
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.exceptions import InvalidEventError
-from flu_django.management.subcommands import Subcommand
+from flu_django.management.base import Subcommand
 from flu_django.management.terminal import interruptible, positive_count
 from flu_django.operations.readable import format_event, printable
 from flu_django.operations.tailing import follow
@@ -50,7 +50,7 @@ class Command(Subcommand):
             self._note(f"Skipped {len(sighting.body):,} bytes sent to {sighting.routing_key!r}. {error}")
             return
         if as_json:
-            self.stdout.write(json.dumps(json.loads(sighting.body), separators=(",", ":")))
+            self.stdout.write(json.dumps(wire.parse(sighting.body), separators=(",", ":")))
         else:
             heading, *details = format_event(event).split("\n")
             styles = {"+": self.style.SUCCESS, "-": self.style.ERROR, "~": self.style.WARNING}

@@ -12,8 +12,8 @@ from django.db.models import F
 from django.test import override_settings
 
 import flu_django as flu
-from flu_django.broker.connections import display_url
-from flu_django.broker.taps import Tap
+from flu_django.broker.errors import display_url
+from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
 from flu_django.consumers.consumer import Consumer
 from flu_django.events import wire
@@ -38,7 +38,7 @@ class Command(BaseCommand):
         url = get_settings().broker_urls[0]
         self.stdout.write(f"Broker: {display_url(url)}")
         try:
-            with _flu_settings(DELIVERY="direct"), Tap(url, get_settings(), "#") as self._tap:
+            with _flu_settings(DELIVERY="direct"), broker_at(url, get_settings()).tap("#") as self._tap:
                 self._flu("declare")
                 beans = self._show_changes()
                 self._show_rollback(beans)

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from django.db import connections
 
 from flu_django import signals
-from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes, Publisher, retry_delay, windows
+from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes, Publisher, windows
 from flu_django.conf import Settings
-from flu_django.delivery.abandonment import Abandoned, abandon, log_refusal
-from flu_django.delivery.pending import Buffer, Pending, PendingEvents
+from flu_django.delivery.abandonment import Abandoned, abandon
+from flu_django.delivery.direct.pending import Buffer, Pending, PendingEvents
+from flu_django.delivery.retries import Backoff, delay_after_refusal, log_refusal
 from flu_django.events.message import Fault, Message
 from flu_django.events.scopes import Tally
 from flu_django.exceptions import OutageError
@@ -23,7 +24,6 @@ logger = logging.getLogger("flu_django")
 
 # While nobody waits, batches are spaced: the broker's disk syncs compete with the database's.
 _BATCH_SPACING_SECONDS = 0.05
-_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 1.0
 _TICK_SECONDS = 1.0
 _ABANDONED_TOGETHER = 100
 
@@ -41,7 +41,7 @@ class Sender:
         self._doomed: deque[tuple[Pending, Fault]] = deque()
         self._threads: dict[str, threading.Thread] = {}
         self._outage: OutageError | None = None
-        self._backoff = 0.0
+        self._backoff = Backoff()
         self._last_batch_at = float("-inf")
         self._waiters = 0
         self._idle = False
@@ -166,10 +166,10 @@ class Sender:
                 wake_at = min(tick_at, self.pending.requeue_retries(now) or tick_at)
                 if queued := self.pending.queued:
                     hurried = self._waiters or len(queued) >= WINDOW_EVENTS // 2
-                    send_at = self._last_batch_at + (self._backoff or (0 if hurried else _BATCH_SPACING_SECONDS))
+                    pause = self._backoff.seconds or (0 if hurried else _BATCH_SPACING_SECONDS)
+                    send_at = self._last_batch_at + pause
                     if send_at <= now:
-                        # After a failure one event probes the broker, so each try repeats one at most.
-                        return next(windows(itertools.islice(queued, 1 if self._backoff else None)))
+                        return next(windows(itertools.islice(queued, self._backoff.batch_size)))
                     wake_at = min(wake_at, send_at)
                 if tick_at <= now:
                     return []
@@ -187,22 +187,22 @@ class Sender:
             for message, refusal in outcomes.refused.items():
                 if pending := self.pending.take(message):
                     self._spend_attempt(pending, refusal)
+            self._backoff.note(outage=outcomes.outage is not None)
             if outcomes.outage:
-                self._backoff = min(2 * self._backoff or _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
                 self._begin_outage(outcomes.outage)
                 self._shed_overflow()
             elif self._outage:
-                self._outage, self._backoff = None, 0.0
+                self._outage = None
                 logger.info("The broker answers again; sending %d waiting events.", len(self.pending.queued))
             self._settled.notify_all()
 
     def _spend_attempt(self, pending: Pending, refusal: Exception) -> None:
         pending.attempts += 1
-        if pending.attempts >= self.settings.max_attempts:
+        if (delay := delay_after_refusal(pending.attempts, self.settings)) is None:
             self._doom([pending], Fault("refused", refusal))
             return
         log_refusal(pending.message, pending.attempts, refusal, self.settings)
-        self.pending.retry_at(time.monotonic() + retry_delay(pending.attempts), pending)
+        self.pending.retry_at(time.monotonic() + delay, pending)
 
     def _begin_outage(self, outage: OutageError) -> None:
         first, self._outage = self._outage is None, outage

@@ -8,7 +8,7 @@ import threading
 from flu_django import conf
 from flu_django.broker.publisher import Publisher
 from flu_django.delivery.abandonment import Abandoned, abandon
-from flu_django.delivery.sender import Sender
+from flu_django.delivery.direct.sender import Sender
 from flu_django.events.message import Message
 from flu_django.events.scopes import Tally, active_scope
 

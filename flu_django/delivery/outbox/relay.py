@@ -10,12 +10,14 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Max, Min
 
 from flu_django.conf import get_settings
-from flu_django.delivery.backlog import outbox_databases
-from flu_django.delivery.forwarding import Forwarder
+from flu_django.db.errors import first_line
+from flu_django.db.tables import has_table, require_tables
+from flu_django.db.trouble import Trouble
+from flu_django.delivery.outbox.backlog import outbox_databases
+from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.exceptions import ConfigurationError, FluError, OutageError
 from flu_django.models.outbox import OutboxEvent
 from flu_django.models.workers import LeaseRecord
-from flu_django.workers.databases import Trouble, first_line, has_table, require_tables
 from flu_django.workers.lease import LEASE_SECONDS, Lease
 from flu_django.workers.priority import STANDBY_SLOWDOWN
 from flu_django.workers.registry import Worker
@@ -43,7 +45,6 @@ class Relay:
         self._stopping = threading.Event()
         self._running = threading.Lock()
         self._has_outbox = False
-        self._backoff = 0.0
         self._ticked_at = 0.0
 
     def run(self) -> None:
@@ -69,9 +70,8 @@ class Relay:
 
     def _take_turn(self) -> float:
         """Returns how long to rest."""
-        self.worker.alive_at = (
-            time.monotonic()
-        )  # The probe holds neither a database's outage nor its lack of an outbox.
+        # The probe must pass also while the database is down or has no outbox, when no heartbeat is written.
+        self.worker.alive_at = time.monotonic()
         with self._trouble.survived():
             return self._relay_or_stand_by() if self._find_outbox() else TABLE_CHECK_SECONDS
         return _MAX_REST_SECONDS
@@ -101,10 +101,8 @@ class Relay:
         if forwarder.outage:
             if not earlier_outage:
                 logger.warning("%s Events wait in the outbox of %r.", forwarder.outage, self.database)
-            self._backoff = min(2 * (self._backoff or POLL_SECONDS), _MAX_REST_SECONDS)
-            return self._backoff
+            return forwarder.backoff.seconds
         if earlier_outage:
-            self._backoff = 0.0
             logger.info("The broker answers again; relaying the outbox of %r.", self.database)
         # Looking past many rows that wait for a retry takes time, and is done more rarely.
         return 0.0 if more else min(max(POLL_SECONDS, 2 * forwarder.table.poll_seconds), _MAX_REST_SECONDS)

@@ -12,7 +12,7 @@ from django.db import connections
 from flu_django.broker.publisher import windows
 from flu_django.conf import get_settings
 from flu_django.db.transactions import Release, in_transaction
-from flu_django.delivery.forwarding import Forwarder
+from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.events.message import Message
 
 logger = logging.getLogger("flu_django")
@@ -20,7 +20,7 @@ logger = logging.getLogger("flu_django")
 
 class _Process:
     def __init__(self) -> None:
-        # In the lease's stead.
+        # One thread relays at a time, as a lease has one relay work at a time.
         self.lock = threading.RLock()
         self.commits: deque[tuple[str, list[Message]]] = deque()
 

@@ -4,10 +4,9 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from django.db import Error, connections, router
-from django.db.models import Model
+from django.db import Error, connections
 
-from flu_django.exceptions import ConfigurationError
+from flu_django.db.errors import first_line
 
 logger = logging.getLogger("flu_django")
 
@@ -34,28 +33,9 @@ class Trouble:
             self.error = None
 
 
-def first_line(error: BaseException) -> str:
-    """The later lines of a database's error quote the statement and its values."""
-    return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
-
-
 def close_connections() -> None:
     """Django connects again only once it is told that a connection is over."""
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:
             with contextlib.suppress(Error):
                 connection.close()
-
-
-def has_table(model: type[Model], using: str) -> bool:
-    return model._meta.db_table in connections[using].introspection.table_names()
-
-
-def require_tables(*models: type[Model], using: str | None = None) -> None:
-    """Raise if a table is missing, which no retry would mend. A database that is down raises its own error."""
-    for model in models:
-        if not has_table(model, alias := using or router.db_for_write(model)):
-            raise ConfigurationError(
-                f"Database {alias!r} has no table {model._meta.db_table}. "
-                f"Run: manage.py migrate flu_django --database {alias}"
-            )

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from django.db import connections
 from django.db.models import Max, Q, QuerySet
 
+from flu_django.db.tables import own_rows
+from flu_django.delivery.outbox.rows import Row
 from flu_django.models.clock import UtcNow
 from flu_django.models.outbox import OutboxEvent
 
@@ -21,16 +23,6 @@ class Head(NamedTuple):
     key: str | None
     size: int
     put_off: bool
-
-
-class Row(NamedTuple):
-    id: int
-    event_id: str
-    routing_key: str
-    key: str | None
-    body: bytes
-    attempts: int
-    notes: dict[str, Any] | None
 
 
 class Delay(NamedTuple):
@@ -50,7 +42,7 @@ class OutboxTable:
         self._last_put_off: int | None = None
 
     def rows(self) -> QuerySet[OutboxEvent]:
-        return OutboxEvent.objects.using(self.database)
+        return own_rows(OutboxEvent, self.database)
 
     def forget(self) -> None:
         """Another relay may have been at work."""

@@ -1,29 +1,22 @@
-"""Outbox delivery, on the application's side: an event is a row in the transaction that caused it."""
+"""The application's side of the outbox. It is imported as apps load, so it imports models late."""
 
-import json
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from django.db import DatabaseError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import QuerySet
 
 from flu_django.broker.publisher import windows
 from flu_django.conf import get_settings
+from flu_django.db import packets
+from flu_django.db.tables import own_rows
 from flu_django.db.transactions import after_commit
-from flu_django.delivery import packets
-from flu_django.delivery.abandonment import describe_error
-from flu_django.events import wire
-from flu_django.events.message import Fault, Message
-from flu_django.exceptions import FluError, InvalidEventError, RefusedError
+from flu_django.delivery.outbox.rows import COLUMNS, to_values
+from flu_django.events.message import Message
+from flu_django.exceptions import FluError
 
-if TYPE_CHECKING:
-    from flu_django.delivery.outbox_table import Row
-    from flu_django.models import OutboxEvent
-
-_COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes")
 _ROWS_PER_INSERT = 160  # Within SQLite's 999 parameters.
-_SHORT_KEY = 200  # Spares the usual write an import.
-_ERRORS = {"refused": RefusedError, "oversized": InvalidEventError}
 
 
 class OutboxError(FluError, DatabaseError):
@@ -45,7 +38,7 @@ def store(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
             raise  # A deadlock or a lost connection keeps the type that callers retry on.
         raise OutboxError(_explain(connection.alias, error)) from error
     if get_settings().inline:
-        from flu_django.delivery import inline
+        from flu_django.delivery.outbox import inline
 
         after_commit(connection, inline.relay_for(connection.alias), messages)
 
@@ -54,7 +47,7 @@ def _insert(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
     values: list[Any] = []
     size = 0
     for message in messages:
-        values += _to_values(message, message.body)
+        values += to_values(message, message.body)
         size += len(message.body)
     if len(messages) == 1 and (kept := _kept_cursor(connection)):
         kept.execute(_insert_sql(connection.alias, 1), values)
@@ -83,12 +76,14 @@ def _insert_in_pieces(connection: BaseDatabaseWrapper, message: Message) -> None
     from flu_django.models import OutboxEvent
 
     message = packets.storable(connection, message)
-    if packets.fits(connection, len(message.body)):
-        return _insert(connection, [message])
-    with transaction.atomic(connection.alias), connection.cursor() as cursor:
-        cursor.execute(_insert_sql(connection.alias, 1), _to_values(message, b""))
-        row = OutboxEvent.objects.using(connection.alias).filter(id=cursor.lastrowid)
-        return packets.write_in_pieces(row, message.body)
+
+    def insert(start: bytes) -> QuerySet[OutboxEvent]:
+        with connection.cursor() as cursor:
+            cursor.execute(_insert_sql(connection.alias, 1), to_values(message, start))
+            # The row is wanted only on MySQL. Other drivers may lack `lastrowid`.
+            return own_rows(OutboxEvent, connection.alias).filter(id=getattr(cursor, "lastrowid", 0))
+
+    packets.write_in_pieces(connection, message.body, insert)
 
 
 def _explain(alias: str, error: DatabaseError) -> str:
@@ -106,43 +101,6 @@ def _insert_sql(alias: str, rows: int) -> str:
     from flu_django.models import OutboxEvent
 
     quote = connections[alias].ops.quote_name
-    row = f"({', '.join(['%s'] * len(_COLUMNS))})"
-    columns = ", ".join(map(quote, _COLUMNS))
+    row = f"({', '.join(['%s'] * len(COLUMNS))})"
+    columns = ", ".join(map(quote, COLUMNS))
     return f"INSERT INTO {quote(OutboxEvent._meta.db_table)} ({columns}) VALUES {', '.join([row] * rows)}"
-
-
-def _to_values(message: Message, body: bytes) -> tuple[Any, ...]:
-    notes: dict[str, Any] = {}
-    if message.queue:
-        notes["queue"] = message.queue
-    if message.fault:
-        notes |= fault_notes(message.fault)
-    if message.failure_depth:
-        notes["failure_depth"] = message.failure_depth
-    if message.repeat:
-        notes["repeat"] = True
-    if (key := message.key) and len(key) > _SHORT_KEY:
-        from flu_django.models.failures import stored_key
-
-        key = stored_key(key)
-    return message.id, message.routing_key, key, body, len(message.body), json.dumps(notes) if notes else None
-
-
-def fault_notes(fault: Fault) -> dict[str, str]:
-    return {"reason": fault.reason, "error": describe_error(fault.error)}
-
-
-def to_message(row: "OutboxEvent | Row") -> Message:
-    """The message that a row stands for: the same bytes however often it is read."""
-    notes, body = row.notes or {}, bytes(row.body)
-    return Message(
-        row.event_id,
-        row.routing_key,
-        body if notes.get("repeat") else wire.with_sequence(body, row.id),
-        row.key,
-        queue=notes.get("queue", ""),
-        fault=Fault(notes["reason"], _ERRORS.get(notes["reason"], FluError)(notes["error"]))
-        if "reason" in notes
-        else None,
-        failure_depth=notes.get("failure_depth", 0),
-    )

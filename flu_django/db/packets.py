@@ -1,20 +1,20 @@
 """MySQL hangs up on a statement over `max_allowed_packet`, which by default the largest allowed event would be."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
-import orjson
-from django.db import connections
+from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import BinaryField, F, Func, QuerySet, Value
 
+from flu_django.events import wire
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import InvalidEventError
 
 # No server is set so low that this many bytes are worth a question.
 _ALWAYS_FITS = 128 * 1024
 _REST_OF_STATEMENT = 256 * 1024
-_CORE_META = ("id", "name", "emitter", "timestamp", "kind", "status")
 # PostgreSQL and SQLite end at 1 GB, and PostgreSQL sends bytes in hexadecimal.
 _LIMIT_ELSEWHERE = 500_000_000
 
@@ -24,27 +24,29 @@ def fits(connection: BaseDatabaseWrapper, size: int) -> bool:
     return size <= _ALWAYS_FITS or size <= _piece_size(connection)
 
 
-def write_in_pieces(row: QuerySet[Any], body: bytes) -> None:
-    """Set one row's `body`. Call it in a transaction."""
-    step = _piece_size(connections[row.db])
-    row.update(body=body[:step])
-    for start in range(step, len(body), step):
-        piece = Value(body[start : start + step], BinaryField())
-        row.update(body=Func(F("body"), piece, function="CONCAT", output_field=BinaryField()))
+def write_in_pieces(connection: BaseDatabaseWrapper, body: bytes, insert: Callable[[bytes], QuerySet[Any]]) -> None:
+    """Store a row whose `body` may not fit one statement.
+
+    `insert` stores the row with as much of the body as it is given, and returns a queryset of that row.
+    """
+    step = _ALWAYS_FITS if len(body) <= _ALWAYS_FITS else _piece_size(connection)
+    with transaction.atomic(connection.alias):
+        row = insert(body[:step])
+        for start in range(step, len(body), step):
+            piece = Value(body[start : start + step], BinaryField())
+            row.update(body=Func(F("body"), piece, function="CONCAT", output_field=BinaryField()))
 
 
 def storable(connection: BaseDatabaseWrapper, message: Message) -> Message:
     """The message; or, if no column can hold it, one without its data that is abandoned and says so."""
-    if len(message.body) <= (limit := _value_limit(connection)):
+    if len(message.body) <= _ALWAYS_FITS or len(message.body) <= (limit := _value_limit(connection)):
         return message
-    meta = orjson.loads(message.body)["meta"]
-    body = orjson.dumps({"meta": {name: meta[name] for name in _CORE_META}, "data": {}})
     way_out = "Raise max_allowed_packet, or leave" if connection.vendor == "mysql" else "Leave"
     error = InvalidEventError(
         f"The event takes {len(message.body):,} bytes and database {connection.alias!r} can store {limit:,}, "
         f"so its data was dropped and a retry would send it empty. {way_out} the large value out; then export the row."
     )
-    return dataclasses.replace(message, body=body, fault=Fault("oversized", error))
+    return dataclasses.replace(message, body=wire.without_data(message.body), fault=Fault("oversized", error))
 
 
 def _piece_size(connection: BaseDatabaseWrapper) -> int:

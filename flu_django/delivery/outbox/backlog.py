@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from django.db import connections, router
 from django.db.models import Max
 
+from flu_django.db.tables import has_table, own_rows
 from flu_django.models.clock import age_of
 from flu_django.models.outbox import OutboxEvent
-from flu_django.workers.databases import has_table
 
 COUNTED_UP_TO = 10_000
 
@@ -37,7 +37,7 @@ def read_backlog(database: str) -> Backlog | None:
     """At the same cost however many events wait. None if there is no outbox table; raises if the database is down."""
     if not has_table(OutboxEvent, database):
         return None
-    rows = OutboxEvent.objects.using(database).order_by("id")
+    rows = own_rows(OutboxEvent, database).order_by("id")
     if (oldest := rows.values_list(age_of("created_at"), flat=True).first()) is None:
         return Backlog(database, 0, True, None)
     age = max(0.0, oldest.total_seconds())

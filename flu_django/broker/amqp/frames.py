@@ -1,0 +1,88 @@
+"""Reads and writes AMQP's frames where py-amqp would be slow, or would hang."""
+
+import struct
+from functools import lru_cache
+from typing import Any
+
+from amqp.serialization import dumps
+
+from flu_django.conf import Settings
+from flu_django.events.message import Message
+
+# A frame's type, channel and size come before its payload, and an end mark after it.
+_FRAME_OVERHEAD = 8
+_METHOD_FRAME, _HEADER_FRAME, _BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
+_BASIC_CLASS, _PUBLISH_METHOD = 60, 40
+# Which properties follow: content-type, content-encoding, delivery-mode and message-id; and headers.
+_USUAL_FLAGS, _HEADERS_FLAG = 0xD080, 0x2000
+_CONTENT, _PERSISTENT = b"\x10application/json" + b"\x05utf-8", b"\x02"
+_READ_BYTES = 16 * 1024
+
+
+def publish_frames(message: Message, channel: int, frame_max: int, settings: Settings) -> bytes:
+    """The frames of basic.publish. py-amqp would read and write the socket once for each message."""
+    body = message.body
+    if message.queue:
+        method = _publish_frame(channel, "", message.queue, True)
+    else:
+        method = _publish_frame(channel, settings.exchange, message.routing_key, settings.mandatory)
+    table = dumps("F", [message.headers]) if message.headers else b""
+    flags = _USUAL_FLAGS | _HEADERS_FLAG if table else _USUAL_FLAGS
+    header = struct.pack(">HHQH", _BASIC_CLASS, 0, len(body), flags)
+    properties = _CONTENT + table + _PERSISTENT + _short_string(message.id)
+    frames = [method, _frame(_HEADER_FRAME, channel, header + properties)]
+    step = frame_max - _FRAME_OVERHEAD
+    frames += [_frame(_BODY_FRAME, channel, body[start : start + step]) for start in range(0, len(body), step)]
+    return b"".join(frames)
+
+
+@lru_cache(maxsize=2048)
+def _publish_frame(channel: int, exchange: str, routing_key: str, mandatory: bool) -> bytes:
+    method = struct.pack(">HHH", _BASIC_CLASS, _PUBLISH_METHOD, 0)
+    arguments = _short_string(exchange) + _short_string(routing_key) + bytes([mandatory])
+    return _frame(_METHOD_FRAME, channel, method + arguments)
+
+
+def _frame(kind: int, channel: int, payload: bytes) -> bytes:
+    return struct.pack(">BHI", kind, channel, len(payload)) + payload + _FRAME_END
+
+
+def _short_string(text: str) -> bytes:
+    encoded = text.encode()
+    return bytes([len(encoded)]) + encoded
+
+
+def read_arrived(amqp: Any) -> None:
+    """Handle every frame that has arrived whole, and wait for none.
+
+    Asked not to wait, py-amqp spins for ever on half a frame. It also calls recv() three times for each. So its
+    buffer is filled here, and it is asked only for what that holds.
+    """
+    transport = amqp.transport
+    while True:
+        while _holds_a_frame(transport._read_buffer):
+            amqp.on_inbound_frame(transport.read_frame())
+        try:
+            with transport.having_timeout(0) as sock:
+                chunk = sock.recv(max(_READ_BYTES, len(transport._read_buffer)))
+        except TimeoutError:
+            return
+        if not chunk:
+            raise ConnectionResetError("the broker closed the connection")
+        transport._read_buffer += chunk
+
+
+def ignore_properties(amqp: Any) -> None:
+    """A reader needs none, and one that py-amqp cannot parse would end each connection that it is delivered on."""
+    handle = amqp.on_inbound_frame
+
+    def handle_bare(frame: tuple[int, int, bytes]) -> Any:
+        kind, channel, payload = frame
+        # A header frame holds the class, a weight and the body's size, and then flags for its properties.
+        return handle((kind, channel, payload[:12] + b"\0\0") if kind == _HEADER_FRAME else frame)
+
+    amqp.on_inbound_frame = handle_bare
+
+
+def _holds_a_frame(buffer: bytes) -> bool:
+    return len(buffer) >= _FRAME_OVERHEAD + int.from_bytes(buffer[3:7])

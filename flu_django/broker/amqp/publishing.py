@@ -1,0 +1,100 @@
+"""Publishing with confirms."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from amqp.exceptions import ChannelError, NotFound
+
+from flu_django.broker.amqp import frames
+from flu_django.broker.amqp.exchanges import declare_exchange
+from flu_django.broker.connections import KombuBroker, KombuLink
+from flu_django.broker.protocol import BatchRefusedError, BlockedError, ExchangeMissingError, Settle
+from flu_django.events.message import Message
+from flu_django.exceptions import RefusedError
+
+
+class AmqpPublishLink(KombuLink):
+    """Pipelines a batch in one write, and then collects its confirms."""
+
+    def __init__(self, broker: KombuBroker, timeout: float) -> None:
+        self._settings = broker.settings
+        self._timeout = timeout
+        self._blocked = False
+        self._channel: Any = None
+        self._last_tag = 0
+        self._unconfirmed: dict[int, Message] = {}
+        self._returned: set[str] = set()
+        self._settle: Settle = lambda message, refusal: None
+        self.connection = broker.connect(
+            timeout,
+            on_blocked=lambda reason: setattr(self, "_blocked", True),
+            on_unblocked=lambda: setattr(self, "_blocked", False),
+        )
+        # Kept apart from kombu's wrapper, whose methods reconnect unasked.
+        self._amqp = self.connection.connection
+
+    def send(self, messages: Sequence[Message], settle: Settle) -> None:
+        self.tick()
+        self._raise_if_blocked()
+        if self._channel is None:
+            self._open_channel()
+        self._settle = settle
+        self._unconfirmed = dict(enumerate(messages, self._last_tag + 1))
+        self._last_tag += len(messages)
+        channel_id, frame_max = self._channel.channel_id, self._amqp.frame_max
+        try:
+            batch = [frames.publish_frames(message, channel_id, frame_max, self._settings) for message in messages]
+            self._amqp.transport.write(b"".join(batch))
+            self._amqp.bytes_sent += 1
+            self._await_confirms()
+        except ChannelError as error:
+            # py-amqp reopens the channel by itself, but not in confirm mode.
+            channel, self._channel = self._channel, None
+            channel.close()
+            closed = ExchangeMissingError if isinstance(error, NotFound) else BatchRefusedError
+            raise closed(f"The broker closed the channel: {error}") from None
+        finally:
+            self._unconfirmed = {}
+            self._returned.clear()
+
+    def tick(self) -> None:
+        """Read what the broker has sent meanwhile, and keep the heartbeat."""
+        frames.read_arrived(self._amqp)
+        self._amqp.heartbeat_tick()
+
+    def _open_channel(self) -> None:
+        declare_exchange(self._amqp, self._settings)
+        channel = self._amqp.channel()
+        channel.confirm_select()
+        channel.events["basic_ack"].add(lambda tag, multiple: self._on_confirm(tag, multiple, nacked=False))
+        channel.events["basic_nack"].add(lambda tag, multiple: self._on_confirm(tag, multiple, nacked=True))
+        channel.events["basic_return"].add(lambda error, exchange, key, sent: self._returned.add(sent.message_id))
+        self._channel, self._last_tag = channel, 0
+
+    def _await_confirms(self) -> None:
+        deadline, waiting = time.monotonic() + self._timeout, len(self._unconfirmed)
+        while self._unconfirmed:
+            self._raise_if_blocked()
+            if len(self._unconfirmed) < waiting:
+                deadline, waiting = time.monotonic() + self._timeout, len(self._unconfirmed)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(f"no confirm in {self._timeout:g} s")
+            with contextlib.suppress(TimeoutError):
+                self._amqp.blocking_read(left)
+
+    def _raise_if_blocked(self) -> None:
+        if self._blocked:
+            raise BlockedError("The broker blocks publishers: it is short of memory or disk space.")
+
+    def _on_confirm(self, tag: int, multiple: bool, *, nacked: bool) -> None:
+        for settled in [open_tag for open_tag in self._unconfirmed if open_tag <= tag] if multiple else [tag]:
+            if (message := self._unconfirmed.pop(settled, None)) is None:
+                continue  # Of a batch that was given up while the broker was blocked.
+            if nacked:
+                self._settle(message, RefusedError("The broker nacked the event: a queue is full, or has failed."))
+            elif message.id in self._returned:
+                self._settle(message, RefusedError("The broker returned the event: no queue takes it (NO_ROUTE)."))
+            else:
+                self._settle(message, None)

@@ -1,0 +1,42 @@
+"""Publishing without confirms: a publish that returns counts as one."""
+
+import time
+from collections.abc import Sequence
+
+import kombu
+
+from flu_django.broker.connections import KombuBroker, KombuLink
+from flu_django.broker.protocol import Settle
+from flu_django.broker.virtual.exchanges import declare_exchange
+from flu_django.events.message import Message
+
+_PERSISTENT = 2
+
+
+class VirtualPublishLink(KombuLink):
+    def __init__(self, broker: KombuBroker, timeout: float) -> None:
+        self._settings = broker.settings
+        self._on_disk = broker.url.startswith("filesystem:")
+        self.connection = broker.connect(timeout)
+        self._producer = kombu.Producer(self.connection.channel(), auto_declare=False)
+
+    def send(self, messages: Sequence[Message], settle: Settle) -> None:
+        # A transport that was cleared since would lose topic messages in silence.
+        declare_exchange(self._producer.channel, self._settings)
+        for message in messages:
+            self._producer.publish(
+                message.body,
+                exchange="" if message.queue else self._settings.exchange,
+                routing_key=message.queue or message.routing_key,
+                content_type="application/json",
+                content_encoding="utf-8",
+                delivery_mode=_PERSISTENT,
+                headers=dict(message.headers),
+                message_id=message.id,
+            )
+            settle(message, None)
+            if self._on_disk:
+                time.sleep(0.001)  # Its files are ordered by the millisecond in their names.
+
+    def tick(self) -> None:
+        """These transports have no heartbeat."""

@@ -1,0 +1,82 @@
+"""Declaring and polling a durable queue."""
+
+import contextlib
+from collections.abc import Collection, Iterable, Sequence
+
+from amqp.exceptions import ChannelError
+
+from flu_django.broker.connections import body_of
+from flu_django.broker.protocol import Delivery
+from flu_django.broker.queues import KombuQueue
+from flu_django.broker.virtual.exchanges import declare_exchange, read_bindings
+from flu_django.exceptions import ConfigurationError
+
+_POLL_SECONDS = 0.02
+
+
+class VirtualQueue(KombuQueue):
+    """Takes no more than it can start, since these transports give a message back to the end of its queue."""
+
+    _allowance = 0
+
+    def declare(self, patterns: Iterable[str]) -> None:
+        declare_exchange(self._channel, self._settings)
+        self._channel.queue_declare(self.name, durable=True, auto_delete=False)
+        for pattern in patterns:
+            self._channel.queue_bind(self.name, self._settings.exchange, pattern)
+
+    def exists(self) -> bool:
+        """On Redis and on disk, an empty queue leaves no trace but its bindings."""
+        return any(queue == self.name for _, queue in read_bindings(self._channel, self._settings)) or self.depth() > 0
+
+    def unbind(self, exchange: str, pattern: str) -> None:
+        raise ConfigurationError("Only RabbitMQ can remove a binding. Elsewhere, subscribe under a new queue's name.")
+
+    def consume(self, priority: int, *, idle: int = 0) -> None:
+        self.consuming, self._allowance = True, self._options.concurrency + idle
+
+    def depth(self) -> int:
+        self._channel.qos.restore_visible(interval=1)  # On Redis: what a killed consumer held.
+        try:
+            return super().depth()
+        except ChannelError:  # Redis has no key for an empty list.
+            return 0
+
+    def cancel(self) -> None:
+        self.consuming = False
+
+    def receive(self, timeout: float) -> list[Delivery]:
+        arrived = []
+        while self.consuming and len(self._unacked) < self._allowance:
+            if (message := self._channel.basic_get(self.name)) is None:
+                break
+            info = message.delivery_info
+            self._unacked[message.delivery_tag] = message
+            body, redelivered = body_of(message), bool(info.get("redelivered"))
+            arrived.append(Delivery(message.delivery_tag, info.get("routing_key", ""), body, redelivered))
+        if not arrived:
+            self._selector.select(min(timeout, _POLL_SECONDS))
+        return arrived
+
+    def ack(self, deliveries: Collection[Delivery]) -> None:
+        for delivery in deliveries:
+            self._unacked.pop(delivery.receipt).ack()
+
+    def give_back(self, deliveries: Sequence[Delivery]) -> None:
+        self._put_back([delivery.receipt for delivery in deliveries])
+
+    def start_over(self) -> None:
+        self.cancel()
+        self._put_back(list(self._unacked))
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):
+            self.start_over()
+        super().close()
+
+    def _put_back(self, receipts: Iterable[str]) -> None:
+        for receipt in receipts:
+            message = self._unacked.pop(receipt)
+            # kombu would route it again, to every queue that is bound.
+            self._channel.basic_publish(self._channel.prepare_message(body_of(message)), "", self.name)
+            message.ack()

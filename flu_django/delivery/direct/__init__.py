@@ -1,0 +1,1 @@
+"""Direct delivery: committed events wait in the memory of the process that made them."""

@@ -1,0 +1,63 @@
+"""A message as a row of the outbox, and back."""
+
+import json
+from typing import Any, NamedTuple
+
+from flu_django.delivery.abandonment import describe_error
+from flu_django.events import wire
+from flu_django.events.message import Fault, Message
+from flu_django.exceptions import FluError, InvalidEventError, RefusedError
+
+# Those that `to_values` fills. The database fills the rest.
+COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes")
+
+_SHORT_KEY = 200  # Spares the usual write an import.
+_ERRORS = {"refused": RefusedError, "oversized": InvalidEventError}
+
+
+class Row(NamedTuple):
+    id: int
+    event_id: str
+    routing_key: str
+    key: str | None
+    body: bytes
+    attempts: int
+    notes: dict[str, Any] | None
+
+
+def to_values(message: Message, body: bytes) -> tuple[Any, ...]:
+    notes: dict[str, Any] = {}
+    if message.queue:
+        notes["queue"] = message.queue
+    if message.fault:
+        notes |= fault_notes(message.fault)
+    if message.failure_depth:
+        notes["failure_depth"] = message.failure_depth
+    if message.repeat:
+        notes["repeat"] = True
+    if (key := message.key) and len(key) > _SHORT_KEY:
+        from flu_django.models.failures import stored_key
+
+        key = stored_key(key)
+    return message.id, message.routing_key, key, body, len(message.body), json.dumps(notes) if notes else None
+
+
+def fault_notes(fault: Fault) -> dict[str, str]:
+    return {"reason": fault.reason, "error": describe_error(fault.error)}
+
+
+def to_message(row: Row) -> Message:
+    """The message that a row stands for: the same bytes however often it is read."""
+    notes, body = row.notes or {}, bytes(row.body)
+    return Message(
+        row.event_id,
+        row.routing_key,
+        body if notes.get("repeat") else wire.with_sequence(body, row.id),
+        row.key,
+        wire.headers_of(body),
+        queue=notes.get("queue", ""),
+        fault=Fault(notes["reason"], _ERRORS.get(notes["reason"], FluError)(notes["error"]))
+        if "reason" in notes
+        else None,
+        failure_depth=notes.get("failure_depth", 0),
+    )
