@@ -14,7 +14,7 @@ from flu_django.conf import get_settings
 from flu_django.delivery.dispatch import dispatch
 from flu_django.events import wire
 from flu_django.events.event import Event
-from flu_django.events.values import clean_text, to_json
+from flu_django.events.values import AROUND_DATA, clean_text, to_json
 from flu_django.exceptions import InvalidEventError
 
 
@@ -35,7 +35,7 @@ def publish(
         raise InvalidEventError(f"There is no database {using!r}. Choose from: {', '.join(connections)}.")
     draft = Draft()
     draft.emitter = (draft.emitter or "disabled") if emitter is None else checked_segment("emitter", emitter)
-    message = draft.encode(name, kind, to_json(data), _key(key))
+    message = draft.encode(name, kind, to_json(data, AROUND_DATA), _key(key))
     if len(message.routing_key.encode()) > wire.MAX_ROUTING_KEY_BYTES:
         raise InvalidEventError(f"The routing key is over {wire.MAX_ROUTING_KEY_BYTES} bytes. Shorten the name.")
     event = wire.decode(message.body)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from flu_django.capture.build.columns import wire_names
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.meta import AnyField, pk_fields
 from flu_django.contract.values import Schema, value_schema
 from flu_django.events.event import ENTITY_CHANGE, STATUSES
-from flu_django.events.names import spelled
 
 _NULL = {"type": "null"}
 
@@ -67,7 +67,7 @@ def data_schema(entities: Sequence[Entity], action: str) -> Schema:
 
 def _changes(entities: Sequence[Entity], action: str) -> Schema:
     if action == "destroy":
-        keys = _section(entities, lambda entity: {spelled(entity.model._meta.pk.attname): _entity_id(entity)})
+        keys = _section(entities, lambda entity: {_name(entity, entity.model._meta.pk): _entity_id(entity)})
         return keys | {"properties": {name: _array([key, _NULL], 2) for name, key in keys["properties"].items()}}
     tracked = _section(entities, lambda entity: _values(entity, entity.tracked))
     values = tracked["properties"]
@@ -78,6 +78,10 @@ def _changes(entities: Sequence[Entity], action: str) -> Schema:
     return _object({name: _array([_NULL, value], 2) for name, value in values.items()}, never_null)
 
 
+def _name(entity: Entity, field: AnyField) -> str:
+    return wire_names(entity.model)[field.attname]
+
+
 def _entity_id(entity: Entity) -> Schema:
     parts = [value_schema(field, masked=entity.masks(field)) for field in pk_fields(entity.model)]
     return _array(parts, len(parts)) if entity.model._meta.is_composite_pk else parts[0]
@@ -85,7 +89,7 @@ def _entity_id(entity: Entity) -> Schema:
 
 def _values(entity: Entity, fields: Iterable[AnyField]) -> dict[str, Schema]:
     return {
-        spelled(field.attname): value_schema(field, masked=entity.masks(field))
+        _name(entity, field): value_schema(field, masked=entity.masks(field))
         | ({"description": str(field.help_text)} if field.help_text else {})
         for field in fields
     }
@@ -93,7 +97,9 @@ def _values(entity: Entity, fields: Iterable[AnyField]) -> dict[str, Schema]:
 
 def _links(entity: Entity) -> dict[str, Schema]:
     return {
-        spelled(relation.field.name): value_schema(relation.target, masked=entity.masks(relation.field), nullable=False)
+        _name(entity, relation.field): value_schema(
+            relation.target, masked=entity.masks(relation.field), nullable=False
+        )
         for relation in entity.relations
     }
 

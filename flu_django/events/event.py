@@ -1,10 +1,11 @@
 """The event, as handlers, callbacks and tests see it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Final
 
-from flu_django.events.names import camelize
+from flu_django.events.names import camelize, formerly_camelized
 from flu_django.exceptions import MissingFieldError
 
 ENTITY_CHANGE: Final = "entity_change"
@@ -56,7 +57,7 @@ class Event:
 
     def changed(self, field: str) -> bool:
         relations = self._of_change("relations") or ()
-        return self._find(field) is not None or camelize(field) in map(camelize, relations)
+        return self._find(field) is not None or _spelling_of(field, relations) is not None
 
     def before(self, field: str, default: Any = _NO_DEFAULT) -> Any:
         return self._side(field, 0, default)
@@ -69,10 +70,8 @@ class Event:
 
     def _find(self, field: str) -> list[Any] | None:
         changes = self.changes
-        if field in changes:
-            return changes[field]
-        spelled = {camelize(name): pair for name, pair in changes.items()}
-        return spelled.get(camelize(field)) or spelled.get(camelize(f"{field}_id"))
+        name = _spelling_of(field, changes) or _spelling_of(f"{field}_id", changes)
+        return None if name is None else changes[name]
 
     def _side(self, field: str, side: int, default: Any) -> Any:
         if (pair := self._find(field)) is not None:
@@ -83,3 +82,11 @@ class Event:
                 "Ask changed() first, or pass default=."
             )
         return default
+
+
+def _spelling_of(field: str, names: Collection[str]) -> str | None:
+    """The name that stands for this field, whether or not its sender camelizes keys."""
+    if field in names:
+        return field
+    camelized = {camelize(name): name for name in names}
+    return camelized.get(camelize(field)) or camelized.get(formerly_camelized(field))

@@ -1,9 +1,13 @@
 """How names are spelled on the wire, and which of them hide their values."""
 
 import re
+from collections import Counter
 from functools import lru_cache
+from typing import TypeVar
 
 from flu_django import conf
+
+Value = TypeVar("Value")
 
 FILTERED = "[FILTERED]"
 
@@ -28,12 +32,24 @@ def snake_case(name: str) -> str:
 
 
 def camelize(name: str) -> str:
+    """Raises the first letter of each later word, and changes no other letter."""
+    return name[:1] + re.sub(r"_+(.?)", lambda start: start[1].upper(), name[1:])
+
+
+def formerly_camelized(name: str) -> str:
+    """As the first release spelled it, in events that may still wait in a queue."""
     return name[:1].lower() + re.sub(r"_([A-Za-z\d]*)", lambda word: word[1].capitalize(), name[1:])
 
 
-def spelled(name: str) -> str:
-    """A key of the user's, as it goes on the wire."""
-    return camelize(name) if conf.get_settings().camelize_keys else name
+def spell_keys(mapping: dict[str, Value]) -> dict[str, Value]:
+    """With the user's keys as they go on the wire. Keys that would become one stay as they are written."""
+    if not conf.get_settings().camelize_keys:
+        return mapping
+    spellings = list(map(camelize, mapping))
+    if len(set(spellings)) < len(spellings):
+        uses = Counter(spellings)
+        spellings = [new if uses[new] == 1 else name for name, new in zip(mapping, spellings, strict=True)]
+    return dict(zip(spellings, mapping.values(), strict=True))
 
 
 def is_masked(name: str) -> bool:

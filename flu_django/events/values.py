@@ -18,11 +18,14 @@ from django.utils import timezone
 from django.utils.duration import duration_iso_string
 from django.utils.functional import Promise
 
-from flu_django.conf import get_settings
-from flu_django.events.names import FILTERED, camelize, is_masked
+from flu_django.events.names import FILTERED, is_masked, spell_keys
 from flu_django.exceptions import InvalidEventError
 
+# Of a whole body: Ruby's JSON reads no more.
 MAX_DEPTH = 100
+# How many objects and lists of a body stand around its data, around a part of its data or meta, and around a value
+# of `changes`, as in {"data": {"changes": {"title": [null, "Dune"]}}}.
+AROUND_DATA, AROUND_PART, AROUND_COLUMN = 1, 2, 4
 MAX_VALUES = 1_000_000
 
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
@@ -39,11 +42,11 @@ def format_instant(instant: datetime.datetime) -> str:
     return instant.astimezone(datetime.UTC).isoformat(timespec="microseconds")[:-6] + "Z"
 
 
-def to_json(value: object) -> Any:
+def to_json(value: object, around: int = AROUND_PART) -> Any:
     """A copy of `value` that orjson writes faithfully. Raises InvalidEventError, and quotes no value."""
     if convert := _COMMON_SCALARS.get(type(value)):
         return convert(value)
-    return _Walk(verbatim=False).convert(value, 0)
+    return _Walk(verbatim=False).convert(value, around)
 
 
 def fingerprint(value: object) -> bytes:
@@ -82,7 +85,9 @@ class _Walk:
     def _enter(self, size: int, depth: int) -> None:
         self.values_seen += size
         if depth >= MAX_DEPTH:
-            raise InvalidEventError(f"The data contains itself, or nests deeper than {MAX_DEPTH} levels. Flatten it.")
+            raise InvalidEventError(
+                f"The data contains itself, or makes the event nest deeper than {MAX_DEPTH} levels. Flatten it."
+            )
         if self.values_seen > MAX_VALUES:
             raise InvalidEventError(f"The data holds over {MAX_VALUES:,} values. Send a reference to it instead.")
 
@@ -94,9 +99,7 @@ class _Walk:
                 raise InvalidEventError(f"Two keys of one dict are both written {name!r}. Rename one.")
             hidden = value is not None and not self.verbatim and is_masked(name)
             converted[name] = FILTERED if hidden else self.convert(value, depth)
-        if get_settings().camelize_keys and not self.verbatim:
-            return {camelize(name): value for name, value in converted.items()}
-        return converted
+        return converted if self.verbatim else spell_keys(converted)
 
     def _convert_key(self, key: object, depth: int) -> str:
         converted = self.convert(key, depth)

@@ -10,7 +10,7 @@ from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE, Event
 from flu_django.events.names import segment
-from flu_django.events.values import to_json
+from flu_django.events.values import AROUND_COLUMN, AROUND_DATA, AROUND_PART, to_json
 from flu_django.exceptions import InvalidEventError
 
 
@@ -47,7 +47,7 @@ def make_event(
             f"{name!r} of kind {kind!r} is no model event, and only those have entity_id, changes and associations. "
             f"Name it as 'update order_line', of kind {ENTITY_CHANGE!r}."
         )
-    body = _json_object("data", data)
+    body = _json_object("data", data, AROUND_DATA)
     metadata = _json_object("request_metadata", request_metadata)
     if kind == ENTITY_CHANGE:
         entity_id = body.get("entityId", 1) if entity_id is None else to_json(entity_id)
@@ -82,10 +82,10 @@ def make_event(
     return wire.decode(message.body)
 
 
-def _json_object(what: str, value: object) -> dict[str, Any]:
+def _json_object(what: str, value: object, around: int = AROUND_PART) -> dict[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise InvalidEventError(f"An event's {what} is a dict, not a {type(value).__name__}.")
-    converted: dict[str, Any] = to_json(value or {})
+    converted: dict[str, Any] = to_json(value or {}, around)
     return converted
 
 
@@ -95,5 +95,6 @@ def _pairs(changes: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
     ):
         raise InvalidEventError("Changes map each field to [before, after]. Write changes={'title': [None, 'Dune']}.")
     # Each side apart, so that masking hides the values and not the pair.
-    before, after = (to_json({field: pair[side] for field, pair in changes.items()}) for side in (0, 1))
+    sides = ({field: pair[side] for field, pair in changes.items()} for side in (0, 1))
+    before, after = (to_json(values, AROUND_COLUMN - 1) for values in sides)
     return {field: [before[field], after[field]] for field in before}

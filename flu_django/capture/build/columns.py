@@ -12,15 +12,22 @@ from flu_django.capture.build.options import TrackOptions
 from flu_django.capture.build.registry import derived, entity_name, entity_of
 from flu_django.capture.changes import Unreadable, Values
 from flu_django.capture.meta import AnyField, pk_fields, root_of
-from flu_django.events.names import FILTERED, spelled
-from flu_django.events.values import fingerprint, to_json
+from flu_django.events.names import FILTERED, spell_keys
+from flu_django.events.values import AROUND_COLUMN, fingerprint, to_json
 from flu_django.exceptions import InvalidEventError
 
 
+def wire_names(model: type[Model]) -> dict[str, str]:
+    """How events spell each column's attribute and each many-to-many field. Tracking options do not change it."""
+    fields = [*model._meta.fields, *model._meta.many_to_many]
+    spelled = spell_keys({field.attname: field.attname for field in fields})
+    return {attname: name for name, attname in spelled.items()}
+
+
 class Column:
-    def __init__(self, field: AnyField, *, masked: bool) -> None:
+    def __init__(self, field: AnyField, name: str, *, masked: bool) -> None:
         self.attname = field.attname
-        self.name = spelled(field.attname)
+        self.name = name
         self.masked = masked
         self.automatic = bool(getattr(field, "auto_now", False))
         self._simplify = simplifier(field)
@@ -35,7 +42,7 @@ class Column:
             value = self.plain(value)
         if value is None:
             return None
-        return FILTERED if self.masked else to_json(value)
+        return FILTERED if self.masked else to_json(value, AROUND_COLUMN)
 
     def change(self, before: Any, after: Any) -> list[Any] | None:
         old, new = self.shown(before), self.shown(after)
@@ -49,16 +56,19 @@ class Columns:
     """The columns of each part of an entity's events."""
 
     def __init__(self, entity: Entity) -> None:
-        def columns(fields: list[AnyField]) -> list[Column]:
-            return [Column(field, masked=entity.masks(field)) for field in fields]
+        names = wire_names(entity.model)
 
-        self.pk_name = spelled(entity.model._meta.pk.attname)
+        def columns(fields: list[AnyField]) -> list[Column]:
+            return [Column(field, names[field.attname], masked=entity.masks(field)) for field in fields]
+
+        self.pk_name = names[entity.model._meta.pk.attname]
         self.pk = columns(pk_fields(entity.model))
         self.tracked = columns(entity.tracked)
         self.associations = columns(entity.associations)
         self.state = columns(entity.state)
         self.links = {
-            each.field.name: Column(each.target, masked=entity.masks(each.field)) for each in entity.relations
+            each.field.name: Column(each.target, names[each.field.name], masked=entity.masks(each.field))
+            for each in entity.relations
         }
         self._root_name = entity.root_name
         self._root_key = columns(entity.root_key)

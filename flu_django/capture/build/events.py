@@ -16,7 +16,6 @@ from flu_django.conf import resolve
 from flu_django.db.guard import call_guarded
 from flu_django.events.event import ENTITY_CHANGE
 from flu_django.events.message import Message
-from flu_django.events.names import spelled
 
 
 def build_event(entity: Entity, change: Change, using: str, status: str = "new") -> Message | None:
@@ -141,7 +140,7 @@ def _show(columns: Sequence[Column], values: Values, draft: Draft) -> dict[str, 
 
 def _show_links(columns: Columns, links: dict[str, tuple[list[Any], list[Any]]]) -> dict[str, Any]:
     return {
-        spelled(name): {
+        columns.links[name].name: {
             "added": list(map(columns.links[name].shown, added)),
             "removed": list(map(columns.links[name].shown, removed)),
         }

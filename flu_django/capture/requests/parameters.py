@@ -10,7 +10,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest, QueryDict
 
 from flu_django.capture.requests.urls import Masker, captured, mask_arguments
-from flu_django.events.names import FILTERED
+from flu_django.events.names import FILTERED, spell_keys
 from flu_django.events.values import clean_text, to_json
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -30,8 +30,9 @@ def read_params(request: HttpRequest, excluded: Collection[str]) -> dict[str, An
         with contextlib.suppress(Exception):  # A part that is malformed, or past a limit, is left out.
             masker = Masker()
             given = {name: value for name, value in source(request).items() if name not in excluded}
-            params |= to_json({name: _without_secrets(request, masker, name, value) for name, value in given.items()})
-    return params
+            shown = to_json({name: _without_secrets(request, masker, name, value) for name, value in given.items()})
+            params.update(zip(map(clean_text, given), shown.values(), strict=True))
+    return spell_keys(params)  # Together, since a name in the query may be spelled like another in the body.
 
 
 def read_path(request: HttpRequest, excluded: Collection[str]) -> str:
