@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -35,6 +36,7 @@ from flu_django.operations.tailing import topic_matches
 # Logging in, declaring, publishing and receiving may each take TIMEOUT.
 _WAITS_PER_URL = 6
 
+_TAP_RIGHTS = "Run doctor as a user who may read the exchange, write amq.default, and has all rights on flu.tap.*."
 # By a part of the library's error. The first that matches is given.
 _FIXES = {
     "CERTIFICATE_VERIFY_FAILED": "Use the host name on the broker's certificate, and name its authority in "
@@ -43,7 +45,8 @@ _FIXES = {
     "inequivalent arg": "The exchange exists with other arguments. Match them with FLU['EXCHANGE_DURABLE'], or choose "
     "another FLU['EXCHANGE'].",
     "Login was refused": "Check the user and password in FLU['BROKER_URL']. The user guest may only log in locally.",
-    "ACCESS_REFUSED": "Let the user configure, write and read the exchange, amq.default, the queues and flu.tap.*.",
+    "may not make it": "Make it a topic exchange as an administrator, or let the user configure it.",
+    "ACCESS_REFUSED": _TAP_RIGHTS,
     "NOT_ALLOWED": "Check the virtual host, which is the URL's path, and that the user may enter it. // stands for /.",
     "blocks publishers": "Free memory or disk space on the broker: `rabbitmq-diagnostics alarms` says which.",
     "gaierror": "Check the host's name in FLU['BROKER_URL'].",
@@ -130,6 +133,10 @@ def _try_broker(url: str, settings: Settings) -> Iterator[Finding]:
             subject = "round trip"
             yield Finding("ok", subject, _round_trip(broker, tap, settings))
     except FluError as error:
+        if "ACCESS_REFUSED" in str(error) and re.search(r"'(flu\.tap\.\w+|amq\.default)'", str(error)):
+            text = "The exchange is there, but this user may not send an event through a temporary queue."
+            yield Finding("warning", "round trip", text, _TAP_RIGHTS)
+            return
         fix = next((fix for sign, fix in _FIXES.items() if sign in str(error)), _USUAL_FIX)
         yield Finding("failure", subject, str(error), fix)
 

@@ -53,6 +53,8 @@ class AmqpPublishLink(KombuLink):
             # py-amqp reopens the channel by itself, but not in confirm mode.
             channel, self._channel = self._channel, None
             channel.close()
+            if f"access to exchange '{self._settings.exchange}'" in str(error):
+                raise  # The user may publish nothing there, so no event is to blame.
             closed = ExchangeMissingError if isinstance(error, NotFound) else BatchRefusedError
             raise closed(f"The broker closed the channel: {error}") from None
         finally:

@@ -51,8 +51,11 @@ class VirtualBroker(KombuBroker):
             url, own = _FILESYSTEM, _folders(Path(url.removeprefix(_FILESYSTEM)))
         if self.system in ("memory", "filesystem"):
             own["polling_interval"] = 0.01
-        elif self.system.startswith("redis"):
+        elif self.system.startswith(("redis", "sentinel")):
             own = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+            # A sentinel is asked with the same timeouts only while it has no options of its own.
+            if (for_sentinels := options["transport_options"].get("sentinel_kwargs")) is not None:
+                options["transport_options"]["sentinel_kwargs"] = own | for_sentinels
             # Apart from Celery's, whose tasks must not be restored after our visibility timeout.
             own |= {f"{name}_key": f"flu_{name}" for name in ("unacked", "unacked_index", "unacked_mutex")}
             if self.system == "rediss" and "ssl_" not in urlsplit(url).query:

@@ -1,0 +1,124 @@
+"""Exchanges that somebody else has made, and users with only the permissions that the manual lists."""
+
+import json
+from urllib.parse import urlsplit
+
+import pytest
+from django.core.management import CommandError
+
+import flu_django as flu
+from flu_django.models import AbandonedEvent, OutboxEvent
+from tests.app.models import Book
+from tests.consumers.conftest import Consumers
+from tests.support.private_rabbitmq import PrivateRabbitMQ
+from tests.support.waiting import wait_until
+
+pytestmark = [pytest.mark.usefixtures("database"), pytest.mark.timeout(400)]
+
+EXCHANGE, QUEUES, TAPS, DEFAULT = r"^flu-test-\w+$", r"\.work$", r"^flu\.tap\.", r"^amq\.default$"
+# What each may configure, write and read.
+USERS = {
+    "guest": (".*", ".*", ".*"),
+    "nobody": ("^$", "^$", "^$"),
+    "publisher": ("^$", EXCHANGE, "^$"),
+    "exporter": ("^$", DEFAULT, "^$"),
+    "consumer": (QUEUES, QUEUES, f"{EXCHANGE}|{QUEUES}"),
+    "watcher": (TAPS, f"{TAPS}|{DEFAULT}", f"{EXCHANGE}|{TAPS}"),
+}
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rights")
+    definitions = {
+        "vhosts": [{"name": "/"}],
+        "users": [{"name": user, "password": "guest", "tags": ""} for user in USERS],
+        "permissions": [
+            {"user": user, "vhost": "/", **dict(zip(["configure", "write", "read"], rights, strict=True))}
+            for user, rights in USERS.items()
+        ],
+    }
+    (folder / "definitions.json").write_text(json.dumps(definitions))
+    with PrivateRabbitMQ(folder) as group:
+        yield group.node(f"load_definitions = {folder / 'definitions.json'}").start()
+
+
+@pytest.fixture
+def broker(node, use_broker, configure):
+    broker = use_broker(node.url, removed=False)
+    broker.log_in = lambda user: configure(BROKER_URL=f"amqp://{user}:guest@127.0.0.1:{urlsplit(node.url).port}//")
+    configure(TIMEOUT=10, MAX_ATTEMPTS=1)
+    return broker
+
+
+def test_each_role_works_with_its_own_permissions(broker, processes, configure, flu_command, tmp_path, caplog):
+    """In one test, so that one node is started however the tests are spread over processes."""
+    consumers = Consumers(broker, processes, configure, tmp_path)
+    broker.log_in("consumer")
+    queue = consumers.queue()
+    consumers.start()
+
+    broker.log_in("publisher")
+    consumers.send()
+    configure(DELIVERY="outbox")
+    consumers.send()
+    flu_command("relay", "--once", "--database", "default")
+    assert (consumers.handled(2), broker.names(2), caplog.text) == ([0, 1], ["work", "work"], "")
+    configure(DELIVERY="direct")
+    assert "flu.tap" in flu_command("doctor")
+
+    broker.log_in("watcher")
+    assert "An event was confirmed" in flu_command("doctor")
+
+    broker.log_in("exporter")
+    flu.subscribe(queue, status="replayed")(print)
+    with flu.muted():
+        Book.objects.create()
+    assert "Exported 1 of 1" in flu_command("export", "app.Book", "--queue", broker.queue)
+    assert broker.names(1) == ["create book"]
+
+    # No event is to blame for a missing permission, so none is given up.
+    broker.log_in("nobody")
+    configure(DELIVERY="outbox")
+    flu.publish("waiting", {})
+    with pytest.raises(CommandError, match=r"ACCESS_REFUSED.*exchange"):
+        flu_command("relay", "--once", "--database", "default")
+    broker.log_in("publisher")
+    configure(EXCHANGE="flu-test-missing")
+    with pytest.raises(CommandError, match="does not exist, and this user may not make it"):
+        flu_command("relay", "--once", "--database", "default")
+    assert (OutboxEvent.objects.get().attempts, AbandonedEvent.objects.count()) == (0, 0)
+
+
+def remake_exchange(rabbit, kind="topic", **options):
+    rabbit.channel.exchange_delete(rabbit.exchange)
+    rabbit.channel.exchange_declare(rabbit.exchange, kind, **{"durable": True, "auto_delete": False, **options})
+    rabbit.channel.queue_bind(rabbit.queue, rabbit.exchange, "#")
+
+
+@pytest.mark.parametrize("options", [{"arguments": {"alternate-exchange": "unrouted"}}, {"auto_delete": True}])
+def test_exchange_with_further_arguments_is_used_as_it_is(rabbit, configure, flu_command, options, caplog):
+    remake_exchange(rabbit, **options)
+    configure(TIMEOUT=10)
+    flu.publish("first", {})
+    assert (rabbit.names(), caplog.text) == (["first"], "")
+    flu.subscribe(queue := rabbit.name("work"))(print)
+    flu_command("declare")
+    flu.publish("second", {})
+    assert wait_until(lambda: rabbit.channel.queue_declare(queue, passive=True).message_count)
+    assert "An event was confirmed" in flu_command("doctor")
+
+
+@pytest.mark.parametrize(("options", "named"), [({"kind": "direct"}, "'type'"), ({"internal": True}, "'internal'")])
+def test_exchange_that_would_lose_events_is_an_outage(rabbit, configure, flu_command, options, named):
+    if options.pop("internal", None):  # py-amqp has no parameter for it.
+        rabbit.channel.exchange_delete(rabbit.exchange)
+        values = (0, rabbit.exchange, "topic", False, True, False, True, False, None)
+        rabbit.channel.send_method((40, 10), "BssbbbbbF", values, wait=(40, 11))
+    else:
+        remake_exchange(rabbit, **options)
+    configure(DELIVERY="outbox", TIMEOUT=10)
+    flu.publish("waiting", {})
+    with pytest.raises(CommandError, match=named):
+        flu_command("relay", "--once", "--database", "default")
+    assert OutboxEvent.objects.get().attempts == 0
