@@ -10,9 +10,10 @@ from django.db import transaction
 import flu_django as flu
 from flu_django.capture import export as exporting
 from flu_django.events.wire import decode
-from flu_django.models import AbandonedEvent
+from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.app.models import Author, Book, Label, Sample, Seat
 from tests.capture.test_replay import WRITES, Program, replay, stored_events
+from tests.support import servers
 from tests.support.waiting import run_in_threads, wait_until
 
 
@@ -69,8 +70,26 @@ def test_export_to_one_queue(books, rabbit):
     export("app.Book", "--queue", queue)
     assert [decode(message.body).entity_id for message in rabbit.drain(queue)] == list(range(1, 11))
     assert rabbit.take() == []
-    with pytest.raises(CommandError, match="no queue takes it"):
-        export("app.Book", "--queue", rabbit.name("missing"))
+
+
+@pytest.mark.parametrize("delivery", ["direct", "outbox"])
+@pytest.mark.parametrize("server", ["rabbitmq", "redis", "memory"])
+def test_export_to_a_missing_queue_is_refused_before_anything_is_sent(books, use_broker, configure, server, delivery):
+    broker = use_broker("memory://" if server == "memory" else servers.require(server))
+    configure(DELIVERY=delivery)
+    flu.subscribe(broker.queue, status="replayed")(print)
+    for dry_run in ([], ["--dry-run"]):
+        with pytest.raises(CommandError, match=f"has no queue .* Did you mean '{broker.queue}'"):
+            export("app.Book", "--queue", broker.queue + "l", *dry_run)
+    assert (OutboxEvent.objects.count(), AbandonedEvent.objects.count(), broker.take()) == (0, 0, [])
+    assert "Exported 10 of 10" in export("app.Book", "--queue", broker.queue)
+
+
+def test_export_to_the_outbox_goes_on_with_a_warning_if_the_broker_cannot_be_asked(books, proxy, configure):
+    configure(DELIVERY="outbox")
+    proxy.refuse()
+    assert "could not be checked" in export("app.Book", "--queue", "billing")
+    assert OutboxEvent.objects.count() == 10
 
 
 def test_outage_stops_the_export_and_abandons_nothing(books, proxy, rabbit, configure):

@@ -3,7 +3,7 @@ import math
 import shlex
 import time
 from argparse import ArgumentParser, ArgumentTypeError
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 from django.apps import apps
@@ -14,13 +14,15 @@ from django.db.models import BooleanField, JSONField, Model
 from django.db.models.sql import Query
 from tqdm import tqdm
 
+from flu_django.broker.families import open_queue
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.export import PAGE_SIZE, Export
-from flu_django.conf import require_enabled
+from flu_django.conf import get_settings, require_enabled
 from flu_django.conf.rules import NAME, suggest
 from flu_django.consumers import subscriptions
-from flu_django.exceptions import FluError
+from flu_django.delivery.dispatch import interceptors
+from flu_django.exceptions import FluError, OutageError
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import interruptible
 
@@ -49,6 +51,8 @@ class Command(Subcommand):
     def handle(self, **options: Any) -> None:
         require_enabled()
         exports = _plan(options)
+        if options["queue"] and not interceptors:
+            self._require_queue(options["queue"])
         self._position = options["resume_after"]
         try:
             with interruptible():
@@ -61,6 +65,22 @@ class Command(Subcommand):
             why = " ".join(str(error).split()) or "Interrupted."
             again = f"add --resume-after={shlex.quote(self._position)}" if self._position else "run it again"
             raise CommandError(f"The export stopped. {why}\nTo go on, {again}") from None
+
+    def _require_queue(self, name: str) -> None:
+        """Otherwise every event would be abandoned, or on some transports dropped."""
+        settings = get_settings()
+        try:
+            with closing(open_queue(settings.broker_urls, settings, name)) as link, link.guarded():
+                if link.exists():
+                    return
+        except OutageError as outage:  # The outbox needs no broker just now.
+            self.stderr.write(f"Queue {name!r} could not be checked. {outage}")
+            return
+        others = subscriptions.registry.keys() - {name}
+        hint = f" {suggest(name, sorted(others))}" if others and name not in subscriptions.registry else ""
+        raise CommandError(
+            f"The broker has no queue {name!r}, so nothing was sent. Its consumer makes it with `flu declare`.{hint}"
+        )
 
     def _run(self, export: Export, rate: float | None) -> None:
         label, started = export.model._meta.label, time.monotonic()
