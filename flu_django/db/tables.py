@@ -1,18 +1,34 @@
 """How the package reaches its own tables."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from django.core.exceptions import FullResultSet
 from django.db import connections, router
-from django.db.models import Model, QuerySet
+from django.db.models import Lookup, Model, QuerySet
+from django.db.models.functions import Now
 
 from flu_django.exceptions import ConfigurationError
 
 Record = TypeVar("Record", bound=Model)
 
 
+class _AtThisMoment(Lookup):
+    """A condition that every row meets, and that adds no SQL. django-cachalot keeps no query that mentions Now."""
+
+    def __init__(self) -> None:
+        super().__init__(Now(), Now())
+
+    def as_sql(self, compiler: Any, connection: Any) -> Any:
+        raise FullResultSet
+
+
 def own_rows(model: type[Record], using: str | None = None) -> QuerySet[Record]:
-    """The rows as they are now: on the primary, since a replica may lag."""
-    return model._default_manager.using(using or router.db_for_write(model))
+    """The rows as they are now: on the primary, since a replica may lag, and from no cache of queries.
+
+    The answer may depend on the clock, or on a write in plain SQL, and a cache hears of neither.
+    """
+    rows = model._default_manager.using(using or router.db_for_write(model)).filter(_AtThisMoment())
+    return rows.nocache() if hasattr(rows, "nocache") else rows  # With django-cacheops.
 
 
 def has_table(model: type[Model], using: str) -> bool:

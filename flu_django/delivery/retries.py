@@ -44,5 +44,5 @@ class Backoff:
         """During an outage one event probes the broker, so that each try repeats one at most."""
         return 1 if self.seconds else WINDOW_EVENTS
 
-    def note(self, *, outage: bool) -> None:
-        self.seconds = min(2 * self.seconds or _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS) if outage else 0.0
+    def note(self, *, failed: bool) -> None:
+        self.seconds = min(2 * self.seconds or _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS) if failed else 0.0

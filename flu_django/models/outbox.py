@@ -9,7 +9,7 @@ from flu_django.models.failures import KEY_LENGTH
 class OutboxEvent(models.Model):
     """Every tracked write inserts one of these, so it has few columns and no index but its key."""
 
-    # Becomes the event's `sequence`.
+    # With the offset of `HighestSequence`, it becomes the event's `sequence`.
     id = models.BigAutoField(primary_key=True)
     event_id = models.CharField(max_length=36)
     routing_key = models.TextField()
@@ -29,3 +29,20 @@ class OutboxEvent(models.Model):
 
     def __str__(self) -> str:
         return f"{self.routing_key} {self.event_id}"
+
+
+class HighestSequence(models.Model):
+    """One row, beside each outbox: what keeps `sequence` from falling when the outbox's ids start again."""
+
+    # The key, so that reading it passes none of the row's old versions while an old snapshot keeps them.
+    sequence = models.BigIntegerField(primary_key=True)
+    # What is added to a row's id to give its sequence.
+    offset = models.BigIntegerField()
+    # By then, every id up to `sequence - offset` had been given to a row.
+    reached_at = models.DateTimeField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"sequence {self.sequence}"

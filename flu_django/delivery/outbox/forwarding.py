@@ -10,6 +10,7 @@ from flu_django.conf import Settings
 from flu_django.db.errors import first_line
 from flu_django.delivery import abandonment, retries
 from flu_django.delivery.abandonment import Abandoned
+from flu_django.delivery.outbox import sequences
 from flu_django.delivery.outbox.rows import Row, fault_notes, to_message
 from flu_django.delivery.outbox.table import Delay, Head, OutboxTable
 from flu_django.events.message import Fault, Message
@@ -46,8 +47,10 @@ class Forwarder:
         return self.forward(ids) or len(ids) < len(heads) or len(heads) == limit
 
     def forward(self, ids: Sequence[int]) -> bool:
-        """Says whether it left some of these rows to be abandoned in the next batch."""
-        rows = {to_message(row): row for row in self.table.read(ids)}
+        """Says whether it left some of these rows for the next batch."""
+        if (offset := sequences.reserve(self.table.database, ids)) is None:
+            return True
+        rows = {to_message(row, offset): row for row in self.table.read(ids)}
         faulty = {message: row for message, row in rows.items() if message.fault}
         try:
             if sound := [message for message in rows if not message.fault]:
@@ -68,7 +71,7 @@ class Forwarder:
 
     def _note(self, outage: OutageError | None) -> None:
         self.outage = outage
-        self.backoff.note(outage=outage is not None)
+        self.backoff.note(failed=outage is not None)
 
     def _delete_done(self) -> None:
         if self._done:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import threading
 from collections import deque
 from functools import cache, partial
@@ -14,6 +13,7 @@ from flu_django.conf import get_settings
 from flu_django.db.transactions import Release, in_transaction
 from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.events.message import Message
+from flu_django.forks import PerProcess
 
 logger = logging.getLogger("flu_django")
 
@@ -25,7 +25,7 @@ class _Process:
         self.commits: deque[tuple[str, list[Message]]] = deque()
 
 
-_process = _Process()
+_process = PerProcess(_Process)
 
 
 @cache  # One for each database, so that a transaction's events are released together.
@@ -34,8 +34,9 @@ def relay_for(database: str) -> Release:
 
 
 def _relay(database: str, messages: list[Message]) -> None:
-    with _process.lock:
-        commits = _process.commits
+    process = _process.get()
+    with process.lock:
+        commits = process.commits
         commits.append((database, messages))
         if len(commits) > 1:
             return  # From a failure callback: the call that runs it comes to these next.
@@ -61,7 +62,3 @@ def _forward(database: str, messages: list[Message]) -> None:
             rows = forwarder.table.rows().filter(event_id__in=[message.id for message in window])
             while (ids := list(rows.values_list("id", flat=True))) and forwarder.forward(ids):
                 pass
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_process.__init__)  # type: ignore[misc]

@@ -16,7 +16,7 @@ from flu_django.db.trouble import Trouble
 from flu_django.delivery.outbox.backlog import outbox_databases
 from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.exceptions import ConfigurationError, FluError, OutageError
-from flu_django.models.outbox import OutboxEvent
+from flu_django.models.outbox import HighestSequence, OutboxEvent
 from flu_django.models.workers import LeaseRecord
 from flu_django.workers.lease import LEASE_SECONDS, Lease
 from flu_django.workers.priority import STANDBY_SLOWDOWN
@@ -78,7 +78,7 @@ class Relay:
 
     def _find_outbox(self) -> bool:
         if not self._has_outbox and (self._required or has_table(OutboxEvent, self.database)):
-            require_tables(OutboxEvent, LeaseRecord, using=self.database)
+            require_tables(OutboxEvent, HighestSequence, LeaseRecord, using=self.database)
             self._has_outbox = True
             logger.info("Relaying the outbox of %r with priority %d.", self.database, self.worker.priority)
         return self._has_outbox

@@ -46,13 +46,13 @@ def fault_notes(fault: Fault) -> dict[str, str]:
     return {"reason": fault.reason, "error": describe_error(fault.error)}
 
 
-def to_message(row: Row) -> Message:
+def to_message(row: Row, offset: int = 0) -> Message:
     """The message that a row stands for: the same bytes however often it is read."""
     notes, body = row.notes or {}, bytes(row.body)
     return Message(
         row.event_id,
         row.routing_key,
-        body if notes.get("repeat") else wire.with_sequence(body, row.id),
+        body if notes.get("repeat") else wire.with_sequence(body, notes.get("sequence", row.id + offset)),
         row.key,
         wire.headers_of(body),
         queue=notes.get("queue", ""),

@@ -5,12 +5,15 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.db import connections
 from django.db.models import Max, Q, QuerySet
+from django.db.models.sql import UpdateQuery
 
 from flu_django.db.tables import own_rows
+from flu_django.delivery.outbox.floor import Floor
 from flu_django.delivery.outbox.rows import Row
 from flu_django.models.clock import UtcNow
 from flu_django.models.outbox import OutboxEvent
@@ -40,26 +43,23 @@ class OutboxTable:
         # What the last look past waiting rows took.
         self.poll_seconds = 0.0
         self._last_put_off: int | None = None
+        self._floor = Floor(database)
+        self._is_mysql = connections[database].vendor == "mysql"
 
     def rows(self) -> QuerySet[OutboxEvent]:
         return own_rows(OutboxEvent, self.database)
 
     def forget(self) -> None:
         """Another relay may have been at work."""
-        self._last_put_off = None
+        self._last_put_off, self._floor = None, Floor(self.database)
 
     def heads(self, limit: int) -> list[Head]:
         """The oldest rows that need not wait.
 
-        Always from the start, and in one statement. A cursor, or a second page, could miss a row that commits late
-        and then meet a newer row of the same key.
+        In one statement, from below every row that is there. A second page could miss a row that commits late, and
+        then meet a newer row of the same key.
         """
-        heads = self._run(f'SELECT id, "key", size, retry_at IS NOT NULL FROM "table" ORDER BY id LIMIT {limit:d}')
-        started = time.monotonic()
-        if any(head[-1] for head in heads):
-            heads = self._heads_past_waiting_keys(limit)
-        self.poll_seconds = time.monotonic() - started
-        return list(map(Head._make, heads))
+        return list(map(Head._make, self._floor.scan(partial(self._heads_from, limit))))
 
     def read(self, ids: Sequence[int]) -> list[Row]:
         columns = 'id, event_id, routing_key, "key", body, attempts, notes'
@@ -67,7 +67,8 @@ class OutboxTable:
         return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]))) for row in rows]
 
     def delete(self, ids: Sequence[int]) -> None:
-        self._run(f'DELETE FROM "table" WHERE id IN ({_listed(ids)})')
+        source, condition = self._by_id(ids)
+        self._run(f"DELETE {'outbox ' if self._is_mysql else ''}FROM {source} WHERE {condition}")
 
     def put_off(self, delays: Mapping[int, Delay]) -> None:
         """Have rows wait, and with them the other rows of their keys."""
@@ -77,11 +78,33 @@ class OutboxTable:
             if self._last_put_off is not None:
                 self._last_put_off = max(self._last_put_off, row_id)
         for (seconds, attempts, notes), ids in groups.items():
+            update = UpdateQuery(OutboxEvent)
             retry_at = UtcNow() + timedelta(seconds=seconds)
-            self.rows().filter(id__in=ids).update(retry_at=retry_at, attempts=attempts, notes=json.loads(notes))
+            update.add_update_values({"retry_at": retry_at, "attempts": attempts, "notes": json.loads(notes)})
+            sql, params = update.get_compiler(self.database).as_sql()
+            source, condition = self._by_id(ids)
+            self._run(f"UPDATE {source} SET {sql.partition(' SET ')[2]} WHERE {condition}", params)
 
-    def _heads_past_waiting_keys(self, limit: int) -> list[Any]:
-        rows = self.rows()
+    def _by_id(self, ids: Sequence[int]) -> tuple[str, str]:
+        """The table and the condition of a statement that writes these rows, and waits for no other."""
+        if not self._is_mysql:
+            return '"table"', f"id IN ({_listed(ids)})"
+        # Where a list names most of a table, InnoDB scans the table whatever the hints, and waits at each row that is
+        # not committed yet. In a join it looks each row up.
+        wanted = " UNION ALL ".join(f"SELECT {row_id:d} AS wanted_id" for row_id in ids)
+        return f'({wanted}) AS wanted STRAIGHT_JOIN "table" AS outbox FORCE INDEX (PRIMARY)', "id = wanted_id"
+
+    def _heads_from(self, limit: int, start: int) -> tuple[int | None, list[Any]]:
+        columns = 'id, "key", size, retry_at IS NOT NULL'
+        heads = self._run(f'SELECT {columns} FROM "table" WHERE id >= {start:d} ORDER BY id LIMIT {limit:d}')
+        lowest, started = heads[0][0] if heads else None, time.monotonic()
+        if any(head[-1] for head in heads):
+            heads = self._heads_past_waiting_keys(limit, start)
+        self.poll_seconds = time.monotonic() - started
+        return lowest, heads
+
+    def _heads_past_waiting_keys(self, limit: int, start: int) -> list[Any]:
+        rows = self.rows().filter(id__gte=start)
         if self._last_put_off is None:  # It bounds the subquery, which would read the whole table for each batch.
             self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id"))["last"] or -1
         waiting_keys = rows.filter(id__lte=self._last_put_off, retry_at__gt=UtcNow(), key__isnull=False).values("key")
@@ -89,11 +112,12 @@ class OutboxTable:
         heads = due.order_by("id").annotate(put_off=Q(retry_at__isnull=False))
         return list(heads.values_list("id", "key", "size", "put_off")[:limit])
 
-    def _run(self, sql: str) -> Any:
+    def _run(self, sql: str, params: Sequence[Any] | None = None) -> Any:
         connection = connections[self.database]
         quote = connection.ops.quote_name
+        sql = sql.replace('"key"', quote("key")).replace('"table"', quote(OutboxEvent._meta.db_table))
         with connection.cursor() as cursor:
-            cursor.execute(sql.replace('"key"', quote("key")).replace('"table"', quote(OutboxEvent._meta.db_table)))
+            cursor.execute(sql, params)
             return cursor.fetchall() if cursor.description else None
 
 

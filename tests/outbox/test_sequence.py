@@ -1,0 +1,119 @@
+"""`meta.sequence`: it never falls, and it orders each field and each link."""
+
+import pytest
+from django.apps import apps
+from django.core.management import call_command
+from django.core.management.color import no_style
+from django.db import transaction
+
+import flu_django as flu
+from flu_django.models import OutboxEvent
+from tests.app.models import Book, Label
+from tests.support.waiting import run_in_threads, wait_until
+
+
+def truncate(connection):
+    statements = connection.ops.sql_flush(no_style(), [OutboxEvent._meta.db_table], reset_sequences=True)
+    connection.ops.execute_sql_flush(statements)
+
+
+def reset_sequences(connection):
+    """What `manage.py sqlsequencereset flu_django` prints."""
+    with connection.cursor() as cursor:
+        for statement in connection.ops.sequence_reset_sql(no_style(), apps.get_app_config("flu_django").get_models()):
+            cursor.execute(statement)
+
+
+def recreate(connection):
+    with connection.schema_editor() as editor:
+        editor.delete_model(OutboxEvent)
+        editor.create_model(OutboxEvent)
+
+
+@pytest.fixture
+def drain(broker, flu_command):
+    def drain(count=0):
+        with transaction.atomic(OutboxEvent.objects.db):
+            for _ in range(count):
+                flu.publish("counted", {}, key="k", using=OutboxEvent.objects.db)
+        flu_command("relay", "--once", "--database", OutboxEvent.objects.db)
+        return [event.sequence for event in broker.take(count)]
+
+    return drain
+
+
+@pytest.mark.parametrize("reset", [truncate, reset_sequences, recreate])
+def test_sequence_rises_through_resets(each_database, drain, reset):
+    sequences = []
+    for count in (3, 1, 5, 1, 1):
+        sequences += drain(count)
+        reset(each_database)
+    assert sequences == sorted(set(sequences)) and len(sequences) == 11
+
+
+def test_running_relay_follows_a_reset(postgresql, broker, processes):
+    processes.manage("flu", "relay")
+    for reset in (reset_sequences, truncate, lambda connection: None):
+        Book.objects.bulk_create(Book() for _ in range(2500))
+        broker.take(2500)
+        wait_until(lambda: not OutboxEvent.objects.exists())
+        flu.publish("last", {})
+        broker.take(1)
+        wait_until(lambda: not OutboxEvent.objects.exists())
+        reset(postgresql)
+    sequences = [event.sequence for event in broker.arrived()]
+    assert sequences == sorted(set(sequences))
+
+
+def test_repeat_keeps_its_bytes_through_a_reset(postgresql, broker, drain):
+    kept = flu.publish("kept", {}, key="other")
+    row = OutboxEvent.objects.get()
+    before = drain(3)
+    row.save()  # As if the relay had been killed before it deleted this one.
+    reset_sequences(postgresql)
+    flu.publish("after", {}, key="k")
+    assert OutboxEvent.objects.latest("id").id == row.id + 1
+    assert drain()[0] > max(before)
+    first, repeat = (message.body for message in broker.messages if message.event.id == kept.id)
+    assert first == repeat
+
+
+def test_upgrade_keeps_sequences_and_remembers_where_they_were(each_database, broker, drain):
+    alias = each_database.alias
+    call_command("migrate", "flu_django", "0001", database=alias, verbosity=0)
+    try:
+        for _ in range(3):
+            flu.publish("stored by the first release", {}, using=alias)
+        *sent, waiting = OutboxEvent.objects.order_by("id").values_list("id", flat=True)
+        OutboxEvent.objects.filter(id__in=sent).delete()
+    finally:
+        call_command("migrate", "flu_django", database=alias, verbosity=0)
+    assert drain() == [waiting]
+
+    flu.publish("sent by the first release", {}, using=alias)
+    last = OutboxEvent.objects.get().id
+    OutboxEvent.objects.all().delete()
+    call_command("migrate", "flu_django", "0001", database=alias, verbosity=0)
+    call_command("migrate", "flu_django", database=alias, verbosity=0)
+    truncate(each_database)
+    assert drain(1)[0] > last
+
+
+def test_link_that_commits_late_is_kept_by_the_manuals_rule(postgresql, broker, drain):
+    with flu.muted():
+        book, label = Book.objects.create(title="old"), Label.objects.create()
+    with transaction.atomic():
+        book.labels.add(label)
+        run_in_threads(lambda: (Book.objects.update(title="new"), drain()))
+    drain()
+    update, link = broker.arrived()
+    assert link.sequence < update.sequence
+
+    for events in ([update, link], [link, update, link]):
+        copy = {}
+        for event in events:
+            values = {field: after for field, (_, after) in event.changes.items()}
+            for field, links in event.data.get("relations", {}).items():
+                values |= {(field, pk): side == "added" for side in links for pk in links[side]}
+            copy |= {name: max(copy.get(name, ()), (event.sequence, value)) for name, value in values.items()}
+        assert {name: value for name, (_, value) in copy.items()} == {"title": "new", ("labels", label.pk): True}
