@@ -1,7 +1,6 @@
 """Makes each request a scope, whose end waits for the broker after the client has its response."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
@@ -50,17 +49,30 @@ def _begin(request: HttpRequest) -> Visit:
     visit = Visit(request)
     if get_settings().track_requests:
         visit.track(_EVERY_VIEW)
+    if scope_tally() is None:
+        _end_on_close(request, visit.scope)
     return visit
 
 
+def _end_on_close(request: HttpRequest, scope: Scope) -> None:
+    """Django closes the request when the server closes the response. A hook on the response could be cached with it."""
+    close = request.close
+
+    def close_and_end() -> None:
+        try:
+            close()
+        finally:
+            end_scope(scope.tally)
+
+    vars(request)["close"] = close_and_end
+
+
 def _extend(scope: Scope, response: HttpResponseBase) -> HttpResponseBase:
-    """Let the scope last until the server closes the response."""
+    """Have a streaming body run in the scope too."""
     # A file is left as it is, so that the server can still hand it to the kernel.
     if isinstance(response, StreamingHttpResponse) and getattr(response, "file_to_stream", None) is None:
         stream: Callable[[Scope, Any], Any] = _stream_async if response.is_async else _stream
         response.streaming_content = stream(scope, response.streaming_content)
-    if scope_tally() is None:
-        response._resource_closers.append(partial(end_scope, scope.tally))  # type: ignore[attr-defined]
     return response
 
 

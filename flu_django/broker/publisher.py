@@ -1,7 +1,7 @@
 """The one publisher: a batch in, one outcome per event out."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from flu_django import signals
@@ -44,8 +44,9 @@ def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:
 class Publisher:
     """Connects on first use, fails over and reconnects. It belongs to one thread at a time."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, on_answer: Callable[[Message], None] | None = None) -> None:
         self._settings = settings
+        self._on_answer = on_answer
         self._urls = settings.broker_urls
         self._link: PublishLink | None = None
         self._patience = settings.timeout
@@ -74,14 +75,14 @@ class Publisher:
             if self._link:
                 self._link.tick()
         except Exception:
-            self._drop()
+            self.drop()
 
     def close(self) -> None:
         if link := self._link:
             self._link = None
             link.close()
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         if link := self._link:
             self._link = None
             link.drop()
@@ -98,7 +99,7 @@ class Publisher:
             except BlockedError:
                 raise
             except Exception as error:  # By now no message is to blame, whatever the library calls the error.
-                self._drop()
+                self.drop()
                 failures[display_url(url)] = describe(error, self._settings)
                 if timed_out := isinstance(error, TimeoutError):
                     self._patience = max(self._patience, min(2 * self._patience, _MAX_PATIENCE_SECONDS))
@@ -123,6 +124,8 @@ class Publisher:
 
     def _settle(self, message: Message, refusal: RefusedError | None) -> None:
         self.answered_at = time.monotonic()
+        if self._on_answer:
+            self._on_answer(message)
         if refusal is None:
             self._outcomes.confirmed.append(message)
         else:

@@ -13,8 +13,8 @@ from flu_django.consumers.subscriptions import Subscription
 from flu_django.db.errors import first_line
 from flu_django.db.transactions import after_commit
 from flu_django.delivery.flushing import end_scope
-from flu_django.events import wire
 from flu_django.events.event import Event
+from flu_django.events.ids import new_id
 from flu_django.events.scopes import Scope, active_scope
 from flu_django.exceptions import FluError
 
@@ -37,7 +37,7 @@ def run(subscription: Subscription, event: Event, body: bytes = b"") -> bool:
     """Make one attempt. False if the inbox says that there is nothing to do."""
     queue, call = subscription.queue, _call_once if subscription.atomic else _call
     with signals.around(signals.handler_running, queue=queue, handler=subscription.id, event=event, body=body):
-        scope = Scope(event.request_id or wire.new_id(), event.request_metadata, causation_id=event.id)
+        scope = Scope(event.request_id or new_id(), event.request_metadata, causation_id=event.id)
         token = active_scope.set(scope)
         try:
             return call(subscription, event)

@@ -133,8 +133,15 @@ def _upsert(events: Sequence[Abandoned]) -> None:
         )
 
 
+def has_listeners(settings: Settings) -> bool:
+    return bool(settings.on_publication_failure or signals.event_abandoned.has_listeners(Event))
+
+
 def announce(abandoned: Abandoned, settings: Settings) -> None:
-    """Tell the application. What it publishes in return cannot come back to it for ever."""
+    """Tell the application. What it publishes in return cannot come back to it for ever.
+
+    A message that has been stored may come without its body.
+    """
     message, fault, _ = abandoned
     callback = settings.on_publication_failure if message.failure_depth == 0 else None
     signalled = message.failure_depth <= 1 and signals.event_abandoned.has_listeners(Event)
@@ -142,12 +149,16 @@ def announce(abandoned: Abandoned, settings: Settings) -> None:
     try:
         if callback:
             with _logged("ON_PUBLICATION_FAILURE for", message):
-                resolve(callback)(wire.decode(message.body), fault.error)
+                resolve(callback)(_event_of(message), fault.error)
         if signalled:
             with _logged("Signalling", message):
-                signals.event_abandoned.send_robust(Event, event=wire.decode(message.body), error=fault.error)
+                signals.event_abandoned.send_robust(Event, event=_event_of(message), error=fault.error)
     finally:
         failure_depth.reset(token)
+
+
+def _event_of(message: Message) -> Event:
+    return wire.decode(message.body or bytes(_rows().get(event_id=message.id).body))
 
 
 @contextlib.contextmanager

@@ -7,8 +7,8 @@ from typing import Any, Self
 from asgiref.sync import sync_to_async
 
 from flu_django.delivery.direct import process
-from flu_django.events import wire
 from flu_django.events.blocks import Block
+from flu_django.events.ids import new_id
 from flu_django.events.scopes import Scope, Tally, active_scope
 from flu_django.exceptions import InvalidEventError
 
@@ -38,7 +38,7 @@ def open_scope(
 ) -> Scope:
     """A scope inside the current one, if any. The caller activates it and, if it is outermost, ends it."""
     if (outer := active_scope.get()) is None:
-        return Scope(request_id or wire.new_id(), dict(metadata or {}), late_metadata, causation_id)
+        return Scope(request_id or new_id(), dict(metadata or {}), late_metadata, causation_id)
     return Scope(
         outer.request_id,
         {**outer.given_metadata, **(metadata or {})},
@@ -50,7 +50,7 @@ def open_scope(
 
 def end_scope(tally: Tally) -> None:
     tally.closed = True
-    if tally.awaited and (sender := process.running_sender()):
+    if tally.awaited and not tally.is_inherited and (sender := process.running_sender()):
         sender.await_confirms(tally)
 
 

@@ -1,6 +1,7 @@
 """The unit of work that the running code belongs to."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,14 @@ class Tally:
     awaited: int = 0
     # The scope has ended. An asyncio task that it started may still carry it.
     closed: bool = False
+    # When the broker last confirmed or refused one of them, on the monotonic clock.
+    answered_at: float = 0.0
+    pid: int = field(default_factory=os.getpid)
+
+    @property
+    def is_inherited(self) -> bool:
+        """From before a fork. The parent delivers what it counts, and the child may never reach the scope's end."""
+        return self.pid != os.getpid()
 
 
 @dataclass(slots=True, eq=False)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -13,14 +12,10 @@ import orjson
 
 from flu_django.conf import get_settings
 from flu_django.events.event import ENTITY_CHANGE, Event
+from flu_django.events.ids import new_id
 from flu_django.events.message import Fault, Message, failure_depth
 from flu_django.events.values import clean_text
 from flu_django.exceptions import InvalidEventError
-
-if sys.version_info >= (3, 14):
-    from uuid import uuid7
-else:
-    from uuid_utils import uuid7
 
 MAX_ROUTING_KEY_BYTES = 255
 MAX_ID_LENGTH = 255
@@ -32,10 +27,6 @@ _OPENING = b'{"meta":{'
 _CORE_META = ("id", "name", "emitter", "timestamp", "kind", "status")
 _TRACE_CONTEXT = ("traceparent", "tracestate")
 _MAX_HEADER_LENGTH = 1024
-
-
-def new_id() -> str:
-    return str(uuid7())
 
 
 def encode(

@@ -42,6 +42,10 @@ def test_one_trace_spans_request_publication_and_handler(rabbit, configure, proc
     seen = spans(output + consumer.output)
     trace_id, request_id, _ = seen["request"]
     assert [(seen[name][0], seen[name][2]) for name in ("send", "process")] == [(trace_id, request_id)] * 2
+    rabbit.one()
+    (message,) = rabbit.messages
+    assert message.headers == {"traceparent": json.loads(message.body)["meta"]["traceparent"]}
+    assert (message.properties["message_id"], message.properties["delivery_mode"]) == (message.event.id, 2)
 
 
 def test_absent_extras_cost_nothing(processes):

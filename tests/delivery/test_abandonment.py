@@ -57,6 +57,15 @@ def test_log_row_callback_and_signal(configure, on_signal, caplog):
     assert "xxx" not in caplog.text
 
 
+def test_body_over_one_packet_is_stored_whole(use_database, configure):
+    with use_database("mariadb").cursor() as cursor:
+        cursor.execute("SELECT @@max_allowed_packet")
+        text = '"' * (cursor.fetchone()[0] // 3)  # JSON doubles each, and so does the driver.
+    flu.publish("too much", {"text": text}, using="mariadb")
+    assert flu.flush(60) == 0
+    assert decode(bytes(AbandonedEvent.objects.get().body)).data["text"] == text
+
+
 def test_storing_can_be_turned_off(configure):
     configure(STORE_ABANDONED_EVENTS=False, ON_PUBLICATION_FAILURE=remember)
     publish_too_much()

@@ -1,5 +1,8 @@
 """Real servers, workers, forks and exits."""
 
+import sys
+from pathlib import Path
+
 import django
 import pytest
 from celery import Celery
@@ -47,6 +50,50 @@ def test_gunicorn_that_published_before_it_forked(rabbit, serve, tmp_path):
     assert {event.after("title") for event in events if event.action} == {"", *map(str, range(13))}
     assert sum(event.name == "forking" for event in events) > 2
     assert len(rabbit.messages) == len(events)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_uwsgi_that_published_before_it_forked(rabbit, processes, threads):
+    port, program = servers.free_port(), Path(sys.executable).with_name("uwsgi")
+    options = f"--master --processes 2 --threads {threads} --die-on-term --need-app --http-socket 127.0.0.1:{port}"
+    arguments = [*options.split(), "--virtualenv", sys.prefix, "--module", "tests.app.loaded"]
+    become = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+    process = processes.python("-c", become, program, *arguments, flu={"TIMEOUT": 10})
+    process.wait_for_output("spawned uWSGI worker 2")
+    run_in_threads(
+        *(lambda first=first: [fetch(port, f"/write/?title={n}") for n in range(first, 40, 4)] for first in range(4))
+    )
+    loaded, *events = rabbit.take(41)  # Each under an id of its own.
+    assert (loaded.name, sorted(int(event.after("title")) for event in events)) == ("loaded", list(range(40)))
+    process.terminate()
+    assert "Events wait" not in process.finish()
+    assert (len(rabbit.arrived()), len(rabbit.messages), AbandonedEvent.objects.count()) == (41, 41, 0)
+
+
+def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
+    """Each child's first event comes from a new thread, and the next ones from the thread that forked."""
+    output = processes.script(
+        """
+        import ctypes, os, threading
+        from flu_django.events.ids import new_id
+
+        flu.publish("parent", {})
+        with flu.scope():
+            flu.publish("parent", {})
+            flu.flush()
+            for _ in range(3):
+                if not ctypes.PyDLL(None).fork():
+                    (thread := threading.Thread(target=new_id)).start()
+                    thread.join()
+                    flu.publish("child", {})
+                    os._exit(0)
+                os.wait()
+        """,
+        flu={"TIMEOUT": 10},
+    ).finish()
+    events = rabbit.take()
+    assert ([event.name for event in events], output) == (["parent"] * 2 + ["child"] * 3, "")
+    assert len({event.id[-8:] for event in events}) == 5  # The random end: the rest differs by the clock alone.
 
 
 @pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])

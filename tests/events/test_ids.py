@@ -11,7 +11,7 @@ CHILDREN, IDS_EACH = 4, 200
 # In a process of its own, since the test runner has threads, and a fork beside them is unsafe.
 FORKING = f"""
 import json, os
-from flu_django.events.wire import new_id
+from flu_django.events.ids import new_id
 
 new_id()  # As a server that preloads the application may do. Its children inherit the generator's state.
 for _ in range({CHILDREN}):

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import threading
+import time
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
@@ -71,26 +72,36 @@ class PendingEvents:
     def add(self, messages: Iterable[Message], buffer: Buffer, scope_tally: Tally | None) -> list[Pending]:
         """Queue the messages. Returns those that cannot be sent, for abandonment."""
         tallies = (self.tally, buffer.tally, scope_tally) if scope_tally else (self.tally, buffer.tally)
-        doomed = []
+        faulty = []
         count = 0
         for message in messages:
             count += 1
             pending = Pending(message, buffer, tallies)
             if message.fault:
-                doomed.append(pending)
+                faulty.append(pending)
             else:
                 self.queued[message] = pending
                 buffer.queued[pending] = None
         for tally in tallies:
             tally.unsettled += count
             tally.awaited += count
-        return doomed
+        return faulty
+
+    def is_empty(self) -> bool:
+        return not (self.queued or self._retries)
 
     def take(self, message: Message) -> Pending | None:
         """Remove a message from the queue, unless it overflowed while it was in flight."""
         if pending := self.queued.pop(message, None):
             del pending.buffer.queued[pending]
         return pending
+
+    def note_answer(self, message: Message) -> None:
+        """The broker has confirmed or refused it, in a batch that is not over yet. This alone needs no lock."""
+        if pending := self.queued.get(message):
+            now = time.monotonic()
+            for tally in pending.tallies:
+                tally.answered_at = now
 
     def retry_at(self, moment: float, pending: Pending) -> None:
         pending.stop_awaiting()

@@ -2,7 +2,6 @@
 
 import atexit
 import multiprocessing.util
-import os
 import threading
 
 from flu_django import conf
@@ -11,6 +10,7 @@ from flu_django.delivery.abandonment import Abandoned, abandon
 from flu_django.delivery.direct.sender import Sender
 from flu_django.events.message import Message
 from flu_django.events.scopes import Tally, active_scope
+from flu_django.forks import PerProcess
 
 
 class _Process:
@@ -21,69 +21,62 @@ class _Process:
         self.exiting = False
 
 
-_process = _Process()
+# A child leaves its parent's events to the parent, and its socket too: closing that would end it there as well.
+_process = PerProcess(_Process)
 
 
 def send(messages: list[Message]) -> None:
     """Deliver committed events."""
-    settings = conf.get_settings()
-    if settings.inline and not (messages := _send_inline(messages, settings)):
+    settings, process = conf.get_settings(), _process.get()
+    if settings.inline and not (messages := _send_inline(process, messages, settings)):
         return
-    (_process.sender or _start(settings)).submit(messages, scope_tally())
-    if _process.exiting:  # From an exit handler that runs after ours.
+    (process.sender or _start(process, settings)).submit(messages, scope_tally())
+    if process.exiting:  # From an exit handler that runs after ours.
         _retire(patient=False)
 
 
 def running_sender() -> Sender | None:
-    return _process.sender
+    return _process.get().sender
 
 
 def scope_tally() -> Tally | None:
+    """That of the scope whose end will wait for the caller's events, if there is one."""
     scope = active_scope.get()
-    return scope.tally if scope and not scope.tally.closed else None
+    return scope.tally if scope and not (scope.tally.closed or scope.tally.is_inherited) else None
 
 
 def shut_down() -> None:
     """An orderly exit: wait TIMEOUT for the broker, then abandon the rest."""
-    _process.exiting = True
+    _process.get().exiting = True
     _retire(patient=True)
 
 
-def _send_inline(messages: list[Message], settings: conf.Settings) -> list[Message]:
+def _send_inline(process: _Process, messages: list[Message], settings: conf.Settings) -> list[Message]:
     """Publish on the caller's thread. Returns what that could not settle."""
     sound = [message for message in messages if not message.fault]
-    with _process.lock:
-        _process.inline_publisher = _process.inline_publisher or Publisher(settings)
-        confirmed = _process.inline_publisher.publish(sound).confirmed
+    with process.lock:
+        process.inline_publisher = process.inline_publisher or Publisher(settings)
+        confirmed = process.inline_publisher.publish(sound).confirmed
     abandon([Abandoned(message, message.fault) for message in messages if message.fault], settings)
     return sound[len(confirmed) :]
 
 
-def _start(settings: conf.Settings) -> Sender:
-    with _process.lock:
-        if _process.sender is None:
-            _process.sender = Sender(settings)
+def _start(process: _Process, settings: conf.Settings) -> Sender:
+    with process.lock:
+        if process.sender is None:
+            process.sender = Sender(settings)
             if multiprocessing.parent_process():  # Such a child skips atexit.
                 multiprocessing.util.Finalize(None, shut_down, exitpriority=0)
-        return _process.sender
+        return process.sender
 
 
 def _retire(*, patient: bool = False) -> None:
-    with _process.lock:
-        sender, _process.sender, _process.inline_publisher = _process.sender, None, None
+    process = _process.get()
+    with process.lock:
+        sender, process.sender, process.inline_publisher = process.sender, None, None
     if sender:
         sender.stop(patient=patient)
 
 
-def _forget_parent() -> None:
-    """The parent delivers its own events. Its socket is only let go of: closing it properly would end it there too."""
-    global _process
-    _process = _Process()
-    if scope := active_scope.get():
-        scope.tally = Tally(closed=True)  # The child may never reach the scope's end, so its commits wait.
-
-
 atexit.register(shut_down)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parent)
 conf.on_change(_retire)

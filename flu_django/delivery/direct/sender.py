@@ -5,18 +5,16 @@ import itertools
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-
-from django.db import connections
+from collections.abc import Callable, Iterator
 
 from flu_django import signals
 from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes, Publisher, windows
 from flu_django.conf import Settings
-from flu_django.delivery.abandonment import Abandoned, abandon
+from flu_django.delivery.direct.abandoner import Abandoner
+from flu_django.delivery.direct.daemon import Daemon
 from flu_django.delivery.direct.pending import Buffer, Pending, PendingEvents
 from flu_django.delivery.retries import Backoff, delay_after_refusal, log_refusal
-from flu_django.events.message import Fault, Message
+from flu_django.events.message import Fault, Message, failure_depth
 from flu_django.events.scopes import Tally
 from flu_django.exceptions import OutageError
 
@@ -25,21 +23,21 @@ logger = logging.getLogger("flu_django")
 # While nobody waits, batches are spaced: the broker's disk syncs compete with the database's.
 _BATCH_SPACING_SECONDS = 0.05
 _TICK_SECONDS = 1.0
-_ABANDONED_TOGETHER = 100
 
 
 class Sender:
+    """Nothing is logged under its lock, which every writer needs."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.pending = PendingEvents()
-        self._publisher = Publisher(settings)
+        self._publisher = Publisher(settings, self.pending.note_answer)
         # Reentrant, because a signal handler may publish or exit on a thread that holds it.
         self._lock = threading.RLock()
         self._to_send = threading.Condition(self._lock)
-        self._to_abandon = threading.Condition(self._lock)
         self._settled = threading.Condition(self._lock)
-        self._doomed: deque[tuple[Pending, Fault]] = deque()
-        self._threads: dict[str, threading.Thread] = {}
+        self._abandoner = Abandoner(settings, self._lock, self._settled)
+        self._thread = Daemon("flu-sender", self._send_for_ever)
         self._outage: OutageError | None = None
         self._backoff = Backoff()
         self._last_batch_at = float("-inf")
@@ -54,25 +52,30 @@ class Sender:
         limit = self.settings.max_pending_events
         with self._lock:
             buffer = self.pending.own_buffer()
-            taken = 0
+            taken, in_time = 0, True
             try:
                 # In portions, so that other threads' events are not queued behind the whole of a huge commit.
-                while len(buffer.queued) + len(messages) - taken > limit and not self._outage:
+                while len(buffer.queued) + len(messages) - taken > limit and in_time and not self._outage:
                     portion = messages[taken : taken + max(0, limit - len(buffer.queued))]
                     taken += len(portion)
                     self._enqueue(portion, buffer, scope_tally)
-                    self._await(lambda: len(buffer.queued) <= limit // 2)
+                    in_time = self._await(buffer.tally, lambda: len(buffer.queued) <= limit // 2 or self._outage)
             finally:
                 self._enqueue(messages[taken:], buffer, scope_tally)
-            if scope_tally is None:
-                self.await_confirms(buffer.tally)
-            if self._outage:
-                self._shed_overflow(buffer)
+            if scope_tally is None and in_time:
+                in_time = self._await_confirms(buffer.tally)
+        if not in_time:
+            self._suspect_outage()
+        if self._stopped:  # By another thread, meanwhile.
+            self._abandon_the_rest()
+        abandoned = sum(1 for message in messages if message.fault) + self._shed_overflow(buffer)
+        if abandoned and not failure_depth.get():  # A failure callback would wait for itself.
+            self._abandoner.make_room(abandoned)
 
     def await_confirms(self, tally: Tally) -> None:
         """The wait of a commit or a scope's end: not through an outage, and not for a refused event."""
-        with self._lock:
-            self._await(lambda: not tally.awaited)
+        if not self._await_confirms(tally):
+            self._suspect_outage()
 
     def flush(self, tally: Tally | None, timeout: float) -> int:
         with self._lock:
@@ -83,71 +86,81 @@ class Sender:
 
     def stop(self, *, patient: bool = True) -> None:
         """Deliver what the broker will take, and abandon the rest. If `patient`, wait through a known outage too."""
-        tally = self.pending.tally
+        if patient:
+            self._await(self.pending.tally, self.pending.is_empty)
+        else:
+            self.await_confirms(self.pending.tally)
+        self._abandon_the_rest()
+        if not self._outage:
+            self._thread.join(self.settings.timeout)
+
+    def _abandon_the_rest(self) -> None:
         with self._lock:
-            if patient:
-                self._await_progress(lambda: not tally.unsettled)
-            else:
-                self._await(lambda: not tally.awaited)
             self._stopped = True
-            error = OutageError(
-                f"The process ended before the broker confirmed the event. {self._outage or ''}".strip()
-            )
-            self._doomed += [(pending, Fault("shutdown", error)) for pending in self.pending.take_all()]
+            why = f"The process ended before the broker confirmed the event. {self._outage or ''}"
+            self._abandoner.add(self.pending.take_all(), Fault("shutdown", OutageError(why.strip())))
             self._to_send.notify()
-            self._to_abandon.notify()
-        while self._abandon_some():  # On this thread: at exit, no other is sure to run.
-            pass
-        for thread in self._threads.values():
-            if thread is not threading.current_thread() and not (thread.name == "flu-sender" and self._outage):
-                thread.join(self.settings.timeout)
+            self._settled.notify_all()
+        self._abandoner.stop()
 
     def _enqueue(self, messages: list[Message], buffer: Buffer, scope_tally: Tally | None) -> None:
         for pending in self.pending.add(messages, buffer, scope_tally):
             assert pending.message.fault
-            self._doom([pending], pending.message.fault)
+            self._abandoner.add([pending], pending.message.fault)
         if self.pending.queued:
-            self._start("flu-sender", self._send_for_ever)
+            self._thread.ensure_running()
             if self._idle:
                 self._to_send.notify()
 
-    def _await(self, done: Callable[[], bool]) -> None:
-        if not self._await_progress(lambda: done() or self._outage is not None):
-            self._begin_outage(OutageError(f"The broker confirmed nothing in {self.settings.timeout:g} s."))
+    def _await_confirms(self, tally: Tally) -> bool:
+        return self._await(tally, lambda: not tally.awaited or self._outage)
 
-    def _await_progress(self, done: Callable[[], bool]) -> bool:
-        """Wait until `done`, for as long as the broker keeps answering."""
-        if done():
-            return True
+    def _await(self, tally: Tally, done: Callable[[], object]) -> bool:
+        """Wait until `done`. Gives up once TIMEOUT passes with no answer to any event of this tally."""
         started = time.monotonic()
-        with self._waiting():
+        with self._lock:
             while not done():
-                left = max(started, self._publisher.answered_at) + self.settings.timeout - time.monotonic()
-                if left <= 0:
+                left = max(started, tally.answered_at) + self.settings.timeout - time.monotonic()
+                if left <= 0 or self._stopped:
                     return False
-                self._settled.wait(left)
+                with self._waiting():
+                    self._settled.wait(left)
         return True
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:
         self._waiters += 1
-        self._to_send.notify()
         try:
+            if self.pending.queued:
+                self._thread.ensure_running()
+                self._to_send.notify()
             yield
         finally:
             self._waiters -= 1
 
-    def _start(self, name: str, work: Callable[[], None]) -> None:
-        if name not in self._threads:
-            thread = threading.Thread(target=work, name=name, daemon=True)
-            # Python refuses new threads once it is exiting; `stop` then abandons what is left.
-            with contextlib.suppress(RuntimeError):
-                thread.start()
-                self._threads[name] = thread
+    def _suspect_outage(self) -> None:
+        """After a wait in vain. A broker that is busy with other threads' events is not to blame."""
+        with self._lock:
+            if self._outage or self._stopped or time.monotonic() < self._publisher.answered_at + self.settings.timeout:
+                return
+            outage = self._outage = OutageError(f"The broker confirmed nothing in {self.settings.timeout:g} s.")
+            self._settled.notify_all()
+        _log_outage(outage)
+
+    def _shed_overflow(self, only: Buffer | None = None) -> int:
+        if not (outage := self._outage):
+            return 0
+        limit = self.settings.max_pending_events
+        with self._lock:
+            if overflow := list(self.pending.take_overflow(limit, only)):
+                error = OutageError(f"More than MAX_PENDING_EVENTS ({limit}) events waited out an outage. {outage}")
+                self._abandoner.add(overflow, Fault("overflow", error))
+        return len(overflow)
 
     # The sending thread.
 
     def _send_for_ever(self) -> None:
+        self._publisher.drop()  # A thread that died may have left it halfway through a batch.
         while (batch := self._next_batch()) is not None:
             if batch:
                 self._record(self._publisher.publish(batch))
@@ -184,61 +197,31 @@ class Sender:
             for message in outcomes.confirmed:
                 if pending := self.pending.take(message):
                     pending.settle()
-            for message, refusal in outcomes.refused.items():
-                if pending := self.pending.take(message):
-                    self._spend_attempt(pending, refusal)
-            self._backoff.note(outage=outcomes.outage is not None)
-            if outcomes.outage:
-                self._begin_outage(outcomes.outage)
-                self._shed_overflow()
-            elif self._outage:
-                self._outage = None
-                logger.info("The broker answers again; sending %d waiting events.", len(self.pending.queued))
+            retried = [
+                (pending, refusal)
+                for message, refusal in outcomes.refused.items()
+                if (pending := self.pending.take(message)) and self._spend_attempt(pending, refusal)
+            ]
+            earlier_outage, self._outage = self._outage, outcomes.outage
+            self._backoff.note(failed=outcomes.outage is not None)
+            self._shed_overflow()
             self._settled.notify_all()
+        for pending, refusal in retried:
+            log_refusal(pending.message, pending.attempts, refusal, self.settings)
+        if outcomes.outage and not earlier_outage:
+            _log_outage(outcomes.outage)
+        elif earlier_outage and not outcomes.outage:
+            logger.info("The broker answers again; sending %d waiting events.", len(self.pending.queued))
 
-    def _spend_attempt(self, pending: Pending, refusal: Exception) -> None:
+    def _spend_attempt(self, pending: Pending, refusal: Exception) -> bool:
+        """Says whether the event will be sent again."""
         pending.attempts += 1
         if (delay := delay_after_refusal(pending.attempts, self.settings)) is None:
-            self._doom([pending], Fault("refused", refusal))
-            return
-        log_refusal(pending.message, pending.attempts, refusal, self.settings)
-        self.pending.retry_at(time.monotonic() + delay, pending)
+            self._abandoner.add([pending], Fault("refused", refusal))
+        else:
+            self.pending.retry_at(time.monotonic() + delay, pending)
+        return delay is not None
 
-    def _begin_outage(self, outage: OutageError) -> None:
-        first, self._outage = self._outage is None, outage
-        self._settled.notify_all()
-        if first:
-            logger.warning("%s Events wait in memory until the broker is back.", outage)
 
-    def _shed_overflow(self, only: Buffer | None = None) -> None:
-        limit = self.settings.max_pending_events
-        if overflow := list(self.pending.take_overflow(limit, only)):
-            error = OutageError(f"More than MAX_PENDING_EVENTS ({limit}) events waited out an outage. {self._outage}")
-            self._doom(overflow, Fault("overflow", error))
-
-    # The abandoning thread, apart so that a slow callback stalls no delivery.
-
-    def _doom(self, events: Iterable[Pending], fault: Fault) -> None:
-        for pending in events:
-            pending.stop_awaiting()
-            self._doomed.append((pending, fault))
-        self._start("flu-abandoner", self._abandon_for_ever)
-        self._to_abandon.notify()
-
-    def _abandon_for_ever(self) -> None:
-        while not self._stopped:
-            with self._lock:
-                self._to_abandon.wait_for(lambda: self._doomed or self._stopped)
-            while self._abandon_some():
-                pass
-            connections.close_all()
-
-    def _abandon_some(self) -> bool:
-        with self._lock:
-            taken = [self._doomed.popleft() for _ in range(min(len(self._doomed), _ABANDONED_TOGETHER))]
-        abandon([Abandoned(pending.message, fault, pending.attempts) for pending, fault in taken], self.settings)
-        with self._lock:
-            for pending, _ in taken:
-                pending.settle()
-            self._settled.notify_all()
-        return bool(taken)
+def _log_outage(outage: OutageError) -> None:
+    logger.warning("%s Events wait in memory until the broker is back.", outage)
