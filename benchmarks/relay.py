@@ -10,6 +10,7 @@ from typing import Any
 
 import amqp
 import kombu
+import psycopg
 from django.conf import settings
 from django.core.management import call_command
 from django.db import connection
@@ -17,7 +18,7 @@ from django.db.backends.signals import connection_created
 
 import flu_django as flu
 from benchmarks import harness
-from benchmarks.servers import BROKER_URL
+from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
 from flu_django.delivery.outbox.forwarding import Forwarder
@@ -25,6 +26,7 @@ from flu_django.models import OutboxEvent
 from flu_django.workers.registry import list_workers
 from testproject.shop.models import Product
 
+TABLE = "flu_django_outboxevent"
 COPY = """
 INSERT INTO flu_django_outboxevent (event_id, routing_key, key, body, size)
 SELECT event_id, routing_key, 'product:' || n, body, size FROM flu_django_outboxevent, generate_series(2, %s) AS n
@@ -46,16 +48,19 @@ def relay(count_queries: bool = False) -> Iterator[Any]:
         yield started
 
 
-def fill(count: int, text: str = "") -> bytes:
-    """Copies of one real event. Returns its body."""
+def fill(count: int, text: str = "", dead: int = 0) -> bytes:
+    """Copies of one real event, after `dead` that have been deleted. Returns its body."""
     with connection.cursor() as cursor:
-        cursor.execute("TRUNCATE flu_django_outboxevent")
+        cursor.execute(f"TRUNCATE {TABLE}")
         if text:
             flu.publish("large", {"text": text})
         else:
             Product.objects.create(name="Espresso beans", price="9.50")
+        if dead:
+            cursor.execute(COPY, [dead + 1])
+            cursor.execute(f"DELETE FROM {TABLE} WHERE id < (SELECT max(id) FROM {TABLE})")
         cursor.execute(COPY, [count])
-        cursor.execute("ANALYZE flu_django_outboxevent")
+        cursor.execute(f"ANALYZE {TABLE}")
     return bytes(OutboxEvent.objects.values_list("body", flat=True).first())
 
 
@@ -72,7 +77,16 @@ def publish_bare(count: int, size: int) -> None:
                 broker.drain_events()
 
 
-def rates(sink: harness.Sink, count: int, rounds: int) -> dict[str, list[float]]:
+@contextlib.contextmanager
+def old_snapshot() -> Iterator[None]:
+    """While it is open, PostgreSQL keeps every row that is deleted."""
+    with psycopg.connect(f"{POSTGRESQL_URL}/{connection.settings_dict['NAME']}") as other:
+        other.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+        other.execute("SELECT 1")
+        yield
+
+
+def rates(sink: harness.Sink, count: int, dead: int, rounds: int) -> dict[str, list[float]]:
     size = len(fill(1))
 
     def rate_of(sending: contextlib.AbstractContextManager[object]) -> float:
@@ -81,11 +95,34 @@ def rates(sink: harness.Sink, count: int, rounds: int) -> dict[str, list[float]]
         sink.expect(count)
         return rate
 
-    def ours() -> float:
-        fill(count)
-        return rate_of(relay())
+    def ours(dead: int = 0) -> float:
+        with old_snapshot() if dead else contextlib.nullcontext():
+            fill(count, dead=dead)
+            return rate_of(relay())
 
-    return harness.paired({"relay": ours, "bare": lambda: rate_of(harness.child(publish_bare, count, size))}, rounds)
+    def bare() -> float:
+        return rate_of(harness.child(publish_bare, count, size))
+
+    return harness.paired({"relay": ours, "bare": bare, "past dead rows": lambda: ours(dead)}, rounds)
+
+
+def idle_share_of_a_core(sink: harness.Sink, dead: int, seconds: float) -> float:
+    """How much of the time the database is running an idle relay's statements."""
+
+    def busy_seconds() -> float:
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT active_time / 1000 FROM pg_stat_database WHERE datname = current_database()")
+            return cursor.fetchone()[0]
+
+    with old_snapshot():
+        fill(1, dead=dead)
+        with relay():
+            sink.expect(1)
+            busy_seconds()  # This session reports the time of its own last statements only now.
+            time.sleep(5)
+            before = busy_seconds()
+            time.sleep(seconds)
+            return (busy_seconds() - before) / seconds
 
 
 def latency_and_idle_load(sink: harness.Sink) -> tuple[list[float], int]:
@@ -146,7 +183,7 @@ def memory(sink: harness.Sink, count: int, text: str = "") -> str:
 def measure(quick: bool) -> dict[str, str]:
     large = 100_000 if quick else 1_000_000
     with harness.flu_settings(DELIVERY="outbox"), harness.Sink() as sink:
-        rate = rates(sink, 30_000, 3 if quick else 5)
+        rate = rates(sink, 30_000, large, 3 if quick else 5)
         latencies, queries = latency_and_idle_load(sink)
         few, many = (batch_milliseconds(sink, backlog) for backlog in (20_000, large))
         text = random.Random(1).randbytes(4 * 1024 * 1024 - 500).hex()
@@ -155,6 +192,14 @@ def measure(quick: bool) -> dict[str, str]:
             ["Over bare py-amqp with pipelined confirms", harness.summary(harness.ratios(rate["relay"], rate["bare"]))],
             ["Commit to consumer when idle, ms", harness.summary(latencies, 1)],
             ["Queries a second when idle", queries],
+            [
+                f"Rate past {large:,} dead rows, over the usual",
+                harness.summary(harness.ratios(rate["past dead rows"], rate["relay"])),
+            ],
+            [
+                "The database's busy time for an idle relay: usually, and with those rows",
+                ", ".join(f"{idle_share_of_a_core(sink, dead, 10 if quick else 60):.1%}" for dead in (0, large)),
+            ],
             ["A standby's takeover after SIGTERM, s", f"{takeover_seconds(sink, signal.SIGTERM):.1f}"],
             ["A standby's takeover after SIGKILL, s", f"{takeover_seconds(sink, signal.SIGKILL):.1f}"],
             [f"A batch's time with {large:,} rows waiting, over that with 20,000", f"{many / few:.2f}"],
