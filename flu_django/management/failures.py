@@ -75,13 +75,13 @@ class FailuresCommand(Subcommand):
         action, conditions = options["action"], self._conditions(options)
         rows = own_rows(self.model).filter(*conditions)
         if action == "list":
-            self._list(rows, options["limit"], as_json=options["json"])
+            self._list(rows, options["limit"], as_json=options["json"], is_filtered=bool(conditions))
             return
         if not conditions and not options["all"]:
             raise CommandError(f"Say which events to {action}: give ids, a filter such as --reason, or --all.")
         self._require(options["ids"])
         if options["dry_run"]:
-            self._list(rows, _DRY_RUN_ROWS, as_json=False)
+            self._list(rows, _DRY_RUN_ROWS, as_json=False, is_filtered=bool(conditions))
             self.stdout.write(f"Would {action} {self._counted(rows.count())}.")
         elif action == "retry":
             self._retry(rows)
@@ -108,7 +108,7 @@ class FailuresCommand(Subcommand):
                 "`list` shows the ids."
             )
 
-    def _list(self, rows: Rows, limit: int, *, as_json: bool) -> None:
+    def _list(self, rows: Rows, limit: int, *, as_json: bool, is_filtered: bool) -> None:
         newest = rows.order_by(f"-{self.model.TIME_FIELD}", "-pk")[:limit]
         if as_json:
             for row in newest.iterator(chunk_size=20):
@@ -125,7 +125,7 @@ class FailuresCommand(Subcommand):
             for row in newest.defer("body")
         ]
         if not lines:
-            self.stdout.write(f"No {self.model._meta.verbose_name_plural}{' match' if rows.query.where else ''}.")
+            self.stdout.write(f"No {self.model._meta.verbose_name_plural}{' match' if is_filtered else ''}.")
             return
         self.stdout.write(table(["id", "when", *fields, "error"], lines))
         if len(lines) == limit and (total := rows.count()) > limit:
