@@ -1,8 +1,9 @@
 """State that a forked child must not inherit. It goes by process id, since uWSGI forks without running any hook."""
 
 import os
+import sys
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 State = TypeVar("State")
 
@@ -19,3 +20,14 @@ class PerProcess(Generic[State]):
             for ancestor in set(self._by_pid) - {pid}:  # Its id may be given out again.
                 self._by_pid.pop(ancestor, None)
         return self._by_pid[pid]
+
+
+def forks_unsafely() -> bool:
+    """Whether this is the process that uWSGI forks its workers from.
+
+    It does so without taking the interpreter's lock. If a thread of ours held that just then, the worker would hang.
+    """
+    uwsgi: Any = sys.modules.get("uwsgi")  # The server puts it there.
+    if not hasattr(uwsgi, "worker_id"):
+        return False
+    return not uwsgi.worker_id() and uwsgi.masterpid() in (0, os.getpid())  # Mules and spoolers have no id either.

@@ -23,7 +23,8 @@ USERS = {
     "publisher": ("^$", EXCHANGE, "^$"),
     "exporter": ("^$", DEFAULT, "^$"),
     "consumer": (QUEUES, QUEUES, f"{EXCHANGE}|{QUEUES}"),
-    "watcher": (TAPS, f"{TAPS}|{DEFAULT}", f"{EXCHANGE}|{TAPS}"),
+    "tail": (TAPS, TAPS, f"{EXCHANGE}|{TAPS}"),
+    "doctor": (f"{TAPS}|{QUEUES}", f"{TAPS}|{QUEUES}|{DEFAULT}", f"{EXCHANGE}|{TAPS}|{QUEUES}"),
 }
 
 
@@ -67,7 +68,13 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     configure(DELIVERY="direct")
     assert "flu.tap" in flu_command("doctor")
 
-    broker.log_in("watcher")
+    broker.log_in("tail")
+    (tail := processes.manage("flu", "tail", "--limit=1")).wait_for_output("Listening")
+    broker.log_in("publisher")
+    flu.publish("watched", {})
+    assert "watched" in tail.finish() and broker.names() == ["watched"]
+
+    broker.log_in("doctor")
     assert "An event was confirmed" in flu_command("doctor")
 
     broker.log_in("exporter")

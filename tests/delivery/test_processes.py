@@ -52,14 +52,34 @@ def test_gunicorn_that_published_before_it_forked(rabbit, serve, tmp_path):
     assert len(rabbit.messages) == len(events)
 
 
+@pytest.fixture
+def uwsgi(processes):
+    def start(*arguments, **options):
+        port, program = servers.free_port(), Path(sys.executable).with_name("uwsgi")
+        arguments += ("--master", "--processes=2", "--die-on-term", "--need-app", f"--http-socket=127.0.0.1:{port}")
+        arguments += (f"--virtualenv={sys.prefix}", "--module=tests.app.loaded")
+        become = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
+        process = processes.python("-c", become, program, *arguments, **options)
+        process.wait_for_output("spawned uWSGI worker 2")
+        # A worker would hang for good if another thread held the interpreter's lock as uWSGI forked.
+        assert "Loaded with 1 thread" in process.output
+        return process, port
+
+    return start
+
+
+def test_uwsgi_starts_during_an_outage(proxy, rabbit, uwsgi):
+    proxy.refuse()
+    process, port = uwsgi(flu={"TIMEOUT": 10})
+    assert "and 0 database connections" in process.output
+    assert AbandonedEvent.objects.values_list("name", "reason").get() == ("loaded", "shutdown")
+    proxy.heal()
+    assert (fetch(port, "/write/"), rabbit.names(1)) == ("written", ["create book"])
+
+
 @pytest.mark.parametrize("threads", [1, 3])
-def test_uwsgi_that_published_before_it_forked(rabbit, processes, threads):
-    port, program = servers.free_port(), Path(sys.executable).with_name("uwsgi")
-    options = f"--master --processes 2 --threads {threads} --die-on-term --need-app --http-socket 127.0.0.1:{port}"
-    arguments = [*options.split(), "--virtualenv", sys.prefix, "--module", "tests.app.loaded"]
-    become = "import os, sys; os.execv(sys.argv[1], sys.argv[1:])"
-    process = processes.python("-c", become, program, *arguments, flu={"TIMEOUT": 10})
-    process.wait_for_output("spawned uWSGI worker 2")
+def test_uwsgi_that_published_before_it_forked(rabbit, uwsgi, threads):
+    process, port = uwsgi(f"--threads={threads}", flu={"TIMEOUT": 10})
     run_in_threads(
         *(lambda first=first: [fetch(port, f"/write/?title={n}") for n in range(first, 40, 4)] for first in range(4))
     )

@@ -52,9 +52,11 @@ class Abandoner:
         self._to_announce: deque[_Entry] = deque()
         self._recorder = Daemon("flu-recorder", partial(self._work, self._to_record, self._record_some))
         self._announcer = Daemon("flu-announcer", partial(self._work, self._to_announce, self._announce_next))
-        self._unsettled = self._unsafe = self._made_safe = 0
-        # When an event last became safe, on the monotonic clock.
-        self._moved_at = 0.0
+        # These count the events in a thread's hands too.
+        self._unrecorded = self._unsafe = self._unsettled = 0
+        self._made_safe = 0
+        # When an event was last recorded, and when one last became safe, on the monotonic clock.
+        self._recorded_at = self._moved_at = 0.0
         self._stopped = False
 
     def add(self, events: Iterable[Pending], fault: Fault) -> None:
@@ -64,7 +66,9 @@ class Abandoner:
             for pending in events:
                 pending.stop_awaiting()
                 self._to_record.append(_Entry(pending, fault))
-                self._unsettled, self._unsafe = self._unsettled + 1, self._unsafe + 1
+                self._unrecorded += 1
+                self._unsafe += 1
+                self._unsettled += 1
             if self._to_record:
                 self._recorder.ensure_running()
                 self._changed.notify_all()
@@ -82,38 +86,49 @@ class Abandoner:
                 if (left := since + timeout - time.monotonic()) <= 0:
                     break
                 self._changed.wait(left)
-            if not self._unsafe or time.monotonic() < self._moved_at + timeout:
-                return
-            unrecorded, unannounced = (
-                _take_past(self._to_record, MAX_WAITING),
-                _take_past(self._to_announce, MAX_WAITING),
-            )
-        for entry in unrecorded:
-            abandonment.log(entry.abandoned)
-        self._skip([*unrecorded, *unannounced], "abandoning has been stuck for TIMEOUT")
+            is_stuck = self._unsafe and time.monotonic() >= self._moved_at + timeout
+        if is_stuck:
+            self._give_up_past(MAX_WAITING, "abandoning has been stuck for TIMEOUT")
 
     def stop(self) -> None:
-        """Record all. Then give callbacks TIMEOUT, or SHUTDOWN_TIMEOUT while an event has no other record."""
-        while self._record_some():  # On this thread: at exit, no other is sure to run.
-            pass
+        """Finish what can be finished in a bounded time, and log the rest."""
         started = time.monotonic()
-        while self._unsettled:
-            with self._lock:
-                patience = max(self._settings.timeout, self._settings.shutdown_timeout if self._unsafe else 0)
-                if (left := started + patience - time.monotonic()) <= 0 or not self._unsettled:
-                    break
-                if not self._to_announce or self._announcer.ensure_running():
-                    self._changed.wait(min(left, threading.TIMEOUT_MAX))
-                    continue
-            self._announce_next()
+        while step := self._await_threads(started):
+            step()
         with self._lock:
             self._stopped, is_stuck = True, self._unsettled > 0
-            unannounced = _take_past(self._to_announce, 0)
             self._changed.notify_all()
-        self._skip(unannounced, "the process is ending")
+        self._give_up_past(0, "the process is ending")
         if not is_stuck:
             for thread in (self._recorder, self._announcer):
                 thread.join(self._settings.timeout)
+
+    def _await_threads(self, started: float) -> Callable[[], bool] | None:
+        """Returns a step that the caller must take itself, because no thread can be started as Python exits."""
+        stages = [
+            (self._to_record, self._recorder, self._record_some),
+            (self._to_announce, self._announcer, self._announce_next),
+        ]
+        with self._lock:
+            while self._unsettled:
+                # Storing may take as long as it keeps moving. Callbacks get longer while they are the only record.
+                since = max(started, self._recorded_at) if self._unrecorded else started
+                patience = max(self._settings.timeout, self._settings.shutdown_timeout if self._unsafe else 0)
+                if (left := since + patience - time.monotonic()) <= 0:
+                    break
+                for queue, thread, step in stages:
+                    if queue and (self._stopped or not thread.ensure_running()):
+                        return step
+                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+        return None
+
+    def _give_up_past(self, limit: int, why: str) -> None:
+        with self._lock:
+            unrecorded, unannounced = _take_past(self._to_record, limit), _take_past(self._to_announce, limit)
+            self._unrecorded -= len(unrecorded)
+        for entry in unrecorded:
+            abandonment.log(entry.abandoned)
+        self._skip([*unrecorded, *unannounced], why)
 
     def _work(self, queue: deque[_Entry], step: Callable[[], bool]) -> None:
         while not self._stopped:
@@ -127,6 +142,8 @@ class Abandoner:
     def _record_some(self) -> bool:
         with self._lock:
             entries = [self._to_record.popleft() for _ in range(min(len(self._to_record), _RECORDED_TOGETHER))]
+        if not entries:
+            return False
         try:
             stored = abandonment.record([entry.abandoned for entry in entries], self._settings)
         except BaseException:
@@ -135,6 +152,7 @@ class Abandoner:
             raise
         has_listeners, too_many = abandonment.has_listeners(self._settings), []
         with self._lock:
+            self._unrecorded, self._recorded_at = self._unrecorded - len(entries), time.monotonic()
             for entry in entries:
                 if entry.pending.message in stored:
                     self._mark_safe(entry)
@@ -146,7 +164,7 @@ class Abandoner:
                     self._queue_announcement(entry)
             self._changed.notify_all()
         self._skip(too_many, f"{MAX_WAITING:,} wait for it already")
-        return bool(entries)
+        return True
 
     def _queue_announcement(self, entry: _Entry) -> None:
         if entry.is_safe and len(self._to_announce) >= self._settings.max_pending_events:

@@ -18,10 +18,12 @@ class Daemon:
         self._name = name
         self._work = work
         self._thread: threading.Thread | None = None
+        self._has_ended = False
 
     def ensure_running(self) -> bool:
         """False if no thread can be started, as while Python exits. Callers hold a lock."""
-        if not ((thread := self._thread) and thread.is_alive()):
+        if self._has_ended or not ((thread := self._thread) and thread.is_alive()):
+            self._has_ended = False
             thread = self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
             try:
                 thread.start()
@@ -46,4 +48,4 @@ class Daemon:
                 backoff.note(failed=True)
                 time.sleep(backoff.seconds)
         finally:
-            self._thread = None  # A greenlet that has ended may still say that it is alive.
+            self._has_ended = True  # A greenlet that has ended may still say that it is alive.

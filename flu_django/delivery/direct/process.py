@@ -10,7 +10,7 @@ from flu_django.delivery.abandonment import Abandoned, abandon
 from flu_django.delivery.direct.sender import Sender
 from flu_django.events.message import Message
 from flu_django.events.scopes import Tally, active_scope
-from flu_django.forks import PerProcess
+from flu_django.forks import PerProcess, forks_unsafely
 
 
 class _Process:
@@ -31,7 +31,8 @@ def send(messages: list[Message]) -> None:
     if settings.inline and not (messages := _send_inline(process, messages, settings)):
         return
     (process.sender or _start(process, settings)).submit(messages, scope_tally())
-    if process.exiting:  # From an exit handler that runs after ours.
+    # No thread may be left behind by an exit handler that runs after ours, or where workers are forked.
+    if process.exiting or forks_unsafely():
         _retire(patient=False)
 
 

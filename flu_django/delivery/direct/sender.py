@@ -23,6 +23,8 @@ logger = logging.getLogger("flu_django")
 # While nobody waits, batches are spaced: the broker's disk syncs compete with the database's.
 _BATCH_SPACING_SECONDS = 0.05
 _TICK_SECONDS = 1.0
+# Enough for a thread that rests between two tries. One that hangs on the broker is left behind.
+_JOIN_IN_OUTAGE_SECONDS = 0.2
 
 
 class Sender:
@@ -91,8 +93,7 @@ class Sender:
         else:
             self.await_confirms(self.pending.tally)
         self._abandon_the_rest()
-        if not self._outage:
-            self._thread.join(self.settings.timeout)
+        self._thread.join(_JOIN_IN_OUTAGE_SECONDS if self._outage else self.settings.timeout)
 
     def _abandon_the_rest(self) -> None:
         with self._lock:
