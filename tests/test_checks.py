@@ -125,3 +125,8 @@ def test_database_level_on_delete(monkeypatch):
 
 def test_migrations_are_up_to_date(database):
     call_command("makemigrations", "--check", "--dry-run", verbosity=0)
+
+
+def test_settings_named_like_those_of_django_tenants_are_no_problem_without_it(settings):
+    settings.TENANT_APPS = ["flu_django"]  # tests/ecosystem/tenants has the cases with it.
+    assert problems() == []

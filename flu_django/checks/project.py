@@ -11,6 +11,7 @@ from django.db import DEFAULT_DB_ALIAS, connections, router
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.orm.hooks import TESTED_DJANGO
 from flu_django.checks.options import why_not_callable
+from flu_django.checks.tenants import public_schema
 from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 from flu_django.consumers import subscriptions
@@ -81,9 +82,14 @@ def check_databases() -> Iterator[Problem]:
         )
     if flu.delivery == "outbox":
         for alias in sorted(event_databases()):
-            if not router.allow_migrate_model(alias, OutboxEvent):
+            if not _admits_outbox(alias):
                 yield Problem(
                     "E008",
                     f"Events are written on database {alias!r}, but a router keeps the outbox table out of it.",
                     f"Let allow_migrate() admit the app 'flu_django' there, and run: migrate --database {alias}",
                 )
+
+
+def _admits_outbox(alias: str) -> bool:
+    with public_schema():
+        return router.allow_migrate_model(alias, OutboxEvent)

@@ -1,0 +1,76 @@
+"""Checks that django-tenants keeps the package's tables in the public schema, and in no other."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from flu_django.conf.rules import Problem
+
+_MAKE_TABLES = (
+    "If the public schema lacks its tables, run `manage.py migrate_schemas --shared flu_django zero --fake` "
+    "and then `manage.py migrate_schemas --shared`."
+)
+_MOVE_ROWS = (
+    "Tables that tenants already have go on hiding events: copy their rows to the public schema and drop them, "
+    "with the SQL in the section on django-tenants of docs/capture.md."
+)
+
+
+def check_tenant_apps() -> Iterator[Problem]:
+    if _tenant_connection() is None:
+        return
+    lists = _app_lists()
+    shared = next(iter(lists))
+    holding = [name for name, listed in lists.items() if _names_us(listed)]
+    if misplaced := " and ".join(name for name in holding if name != shared):
+        way_out = f"Keep it in {shared} alone." if shared in holding else f"Move it to {shared}. {_MAKE_TABLES}"
+        yield Problem(
+            "E010",
+            f"flu_django is in {misplaced}, so its outbox and its abandoned events are kept in each tenant's schema, "
+            "where neither the relay nor `flu status` looks.",
+            f"{way_out} {_MOVE_ROWS}",
+        )
+    elif not holding:
+        yield Problem(
+            "E010",
+            f"flu_django is not in {shared}, so django-tenants makes none of its tables.",
+            f"Add it to {shared}. {_MAKE_TABLES}",
+        )
+
+
+@contextlib.contextmanager
+def public_schema() -> Iterator[None]:
+    """For asking a router about our tables, since that of django-tenants answers for the current schema. No query."""
+    if (connection := _tenant_connection()) is None:
+        yield
+        return
+    before = connection.tenant, connection.include_public_schema
+    connection.set_schema_to_public()
+    try:
+        yield
+    finally:
+        connection.set_tenant(*before)
+
+
+def _tenant_connection() -> Any:
+    """None without django-tenants. It is known by its backend, since its settings' names could be anyone's."""
+    alias = getattr(settings, "TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)
+    return connections[alias] if alias in connections and hasattr(connections[alias], "set_tenant") else None
+
+
+def _app_lists() -> dict[str, Sequence[str]]:
+    """The lists that the router reads, by name. That of the public schema comes first."""
+    if not getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
+        return {name: getattr(settings, name, ()) for name in ("SHARED_APPS", "TENANT_APPS")}
+    types, public = getattr(settings, "TENANT_TYPES", {}), getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    return {f"TENANT_TYPES[{name!r}]['APPS']": types.get(name, {}).get("APPS", ()) for name in (public, *types)}
+
+
+def _names_us(listed: Sequence[str]) -> bool:
+    """In either of the spellings that the router accepts."""
+    config = apps.get_app_config("flu_django")
+    return config.name in listed or f"{config.__module__}.{type(config).__name__}" in listed
