@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 from django.db import models
 from django.db.backends.utils import CursorWrapper
-from django.db.models import F, Subquery, lookups
+from django.db.models import F, Subquery, Value, lookups
 from django.db.models.functions import Random
 
 from tests.transparency import schemas, twins
@@ -80,7 +80,8 @@ class ShiftedIn(lookups.In):
 def test_key_that_sql_converts(each_path, make_rows, events):
     for model in make_rows(each_path, lambda: {"id": Shifted(primary_key=True)}):
         model.objects.create(pk=1)
-        model.objects.bulk_create([model(pk=2), model(pk=3)])
+        # With plain values alone, Django 5.2.0 forgets the placeholder on PostgreSQL, tracked or not.
+        model.objects.bulk_create([model(pk=2), model(pk=3, n=Value(0))])
         assert model.objects.filter(pk__in=[1, 2, 9]).update(n=1) == 2
         model(pk=3, n=3).save()
         assert model.objects.filter(n=1).delete()[0] == 2
