@@ -1,6 +1,8 @@
 """The local servers that tests use. Each address can be changed in the environment."""
 
+import contextlib
 import os
+import secrets
 import socket
 from functools import cache
 from urllib.parse import urlsplit
@@ -50,5 +52,8 @@ def database_settings(server, name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the ports of outgoing connections, one of which could take it while its server is down."""
+    while True:
+        port = 10_000 + secrets.randbelow(22_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
