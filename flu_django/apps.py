@@ -1,9 +1,12 @@
+import logging
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
 from django.apps import AppConfig
 from django.utils.module_loading import autodiscover_modules
+
+logger = logging.getLogger("flu_django")
 
 # Each module of `contrib` connects by itself where the package that it serves is installed.
 _INTEGRATIONS = {
@@ -26,8 +29,17 @@ class FluConfig(AppConfig):
         _start_capture()
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
-                import_module(f"flu_django.contrib.{integration}").connect()
+                _connect(integration)
         autodiscover_modules("subscribers")
+
+
+def _connect(integration: str) -> None:
+    try:
+        module = import_module(f"flu_django.contrib.{integration}")
+    except ImportError as error:  # Something else may have installed a version below our floor.
+        logger.warning("The %s integration is off (%s). Install flu-django[%s].", integration, error, integration)
+    else:
+        module.connect()
 
 
 @cache  # Once, although `ready()` runs again when a test overrides INSTALLED_APPS.

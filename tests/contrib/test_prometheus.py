@@ -64,3 +64,9 @@ def test_example_alerts_are_valid():
     promtool = shutil.which("promtool") or servers.unavailable("promtool is not installed")
     done = subprocess.run([promtool, "check", "rules", ROOT / "docs/alerts.yml"], capture_output=True, text=True)
     assert "SUCCESS: 7 rules" in done.stdout, done.stderr
+
+
+def test_client_that_is_too_old_does_not_stop_the_project(database, processes):
+    """Another package may have installed it, and then our floor does not apply."""
+    code = "import prometheus_client.exposition as old; del old.choose_encoder; import django; django.setup()"
+    assert "flu-django[prometheus]" in processes.python("-c", code).finish()
