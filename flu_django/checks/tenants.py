@@ -14,14 +14,14 @@ _MAKE_TABLES = (
     "If the public schema lacks its tables, run `manage.py migrate_schemas --shared flu_django zero --fake` "
     "and then `manage.py migrate_schemas --shared`."
 )
-_MOVE_ROWS = (
+MOVE_ROWS = (
     "Tables that tenants already have go on hiding events: copy their rows to the public schema and drop them, "
     "with the SQL in the section on django-tenants of docs/capture.md."
 )
 
 
 def check_tenant_apps() -> Iterator[Problem]:
-    if _tenant_connection() is None:
+    if tenant_connection() is None:
         return
     lists = _app_lists()
     shared = next(iter(lists))
@@ -32,7 +32,7 @@ def check_tenant_apps() -> Iterator[Problem]:
             "E010",
             f"flu_django is in {misplaced}, so its outbox and its abandoned events are kept in each tenant's schema, "
             "where neither the relay nor `flu status` looks.",
-            f"{way_out} {_MOVE_ROWS}",
+            f"{way_out} {MOVE_ROWS}",
         )
     elif not holding:
         yield Problem(
@@ -45,7 +45,7 @@ def check_tenant_apps() -> Iterator[Problem]:
 @contextlib.contextmanager
 def public_schema() -> Iterator[None]:
     """For asking a router about our tables, since that of django-tenants answers for the current schema. No query."""
-    if (connection := _tenant_connection()) is None:
+    if (connection := tenant_connection()) is None:
         yield
         return
     before = connection.tenant, connection.include_public_schema
@@ -56,7 +56,7 @@ def public_schema() -> Iterator[None]:
         connection.set_tenant(*before)
 
 
-def _tenant_connection() -> Any:
+def tenant_connection() -> Any:
     """None without django-tenants. It is known by its backend, since its settings' names could be anyone's."""
     alias = getattr(settings, "TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)
     return connections[alias] if alias in connections and hasattr(connections[alias], "set_tenant") else None

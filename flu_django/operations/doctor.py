@@ -32,6 +32,7 @@ from flu_django.operations.findings import Finding
 from flu_django.operations.status import read_status
 from flu_django.operations.tables import examine_tables
 from flu_django.operations.tailing import topic_matches
+from flu_django.operations.tenants import examine_tenants
 
 # Logging in, declaring, publishing and receiving may each take TIMEOUT.
 _WAITS_PER_URL = 6
@@ -71,6 +72,7 @@ def examine() -> Iterator[Finding]:
     yield from (databases := list(map(_migrations, _databases(settings))))
     if is_migrated := all(finding.level == "ok" for finding in databases):
         yield from examine_tables()
+        yield from examine_tenants()
     reachable = None
     for url in settings.broker_urls:
         yield from (findings := _broker(url, settings))

@@ -13,6 +13,7 @@ from django_tenants.utils import schema_context
 from flu_django.checks import check_everything
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.models.consumers import HandledEvent
+from flu_django.operations.tenants import examine_tenants
 from tests.ecosystem.tenants.conftest import TENANTS
 from tests.ecosystem.tenants.models import Order
 from tests.ecosystem.tenants.settings import SHARED_APPS, TENANT_APPS
@@ -107,8 +108,10 @@ def test_advice_brings_hidden_events_back(lay_out, deploy, configure, rabbit, ma
     lay_out(NAME, [])
     follow_commands_in(problem.hint, manage)
     assert not OutboxEvent.objects.exists()
+    assert f"no relay reads: {', '.join(TENANTS)}." in manage("flu", "doctor").finish(1)
     with connection.cursor() as cursor:
         cursor.execute(MOVE_ROWS)
+    assert list(examine_tenants()) == []
     call_command("migrate_schemas", verbosity=0)  # The next deploy must not make the tables again.
 
     for tenant in TENANTS:
