@@ -1,51 +1,53 @@
 """A MySQL server on a private loopback port. As a program, this runs a command with it in MariaDB's place."""
 
-import contextlib
 import os
 import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pymysql
 
-from tests.support import servers
-from tests.support.waiting import wait_until
+from tests.support.private_database import PrivateDatabase
 
 
-@contextlib.contextmanager
-def private_mysql():
-    """Starts the first `mysqld` on PATH, and gives its URL."""
-    port = servers.free_port()
-    with tempfile.TemporaryDirectory(prefix="flu-server-") as folder:
-        log = Path(folder) / "output"
+class MySQLFamily(PrivateDatabase):
+    """What MySQL and MariaDB have in common."""
+
+    login = {"ENGINE": "django.db.backends.mysql", "USER": "root", "NAME": "flu"}
+    refusal = pymysql.OperationalError
+
+    def __init__(self, folder):
+        super().__init__(folder)
         # Without --no-defaults it would read the files of the machine's MariaDB.
-        mysqld = ["mysqld", "--no-defaults", f"--datadir={folder}/data", f"--log-error={log}"]
+        self.file_options = ["--no-defaults", f"--datadir={folder}/data"]
         if os.geteuid() == 0:
-            mysqld.append("--user=root")
-        assert subprocess.run([*mysqld, "--initialize-insecure"], timeout=120).returncode == 0, log.read_text()
-        network = ["--bind-address=127.0.0.1", f"--port={port}", f"--socket={folder}/socket", "--mysqlx=OFF"]
-        process = subprocess.Popen([*mysqld, *network, "--skip-log-bin", "--innodb-flush-log-at-trx-commit=0"])
+            self.file_options.append("--user=root")
+        (folder / "start.sql").write_text("CREATE DATABASE IF NOT EXISTS flu CHARACTER SET utf8mb4;\n")
+        self.server_options = [
+            *self.file_options,
+            "--bind-address=127.0.0.1",
+            f"--port={self.port}",
+            f"--socket={folder}/socket",
+            f"--init-file={folder}/start.sql",
+            "--skip-log-bin",
+        ]
 
-        def is_up():
-            assert process.poll() is None, log.read_text()
-            with (
-                contextlib.suppress(pymysql.OperationalError),
-                pymysql.connect(host="127.0.0.1", port=port, user="root"),
-            ):
-                return True
-            return False
+    def connect(self):
+        return pymysql.connect(host="127.0.0.1", port=self.port, user="root", database="flu", autocommit=True)
 
-        try:
-            wait_until(is_up, 60)
-            yield f"mysql://root@127.0.0.1:{port}"
-        finally:
-            process.kill()
-            process.wait()
+
+class PrivateMySQL(MySQLFamily):
+    """The first `mysqld` on PATH. It is fast rather than durable."""
+
+    def install_command(self):
+        return ["mysqld", *self.file_options, "--initialize-insecure"]
+
+    def server_command(self):
+        return ["mysqld", *self.server_options, "--mysqlx=OFF", "--innodb-flush-log-at-trx-commit=0"]
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped then too.
-    with private_mysql() as url:
+    with PrivateMySQL.running() as server:
+        url = f"mysql://root@127.0.0.1:{server.port}"
         sys.exit(subprocess.run(sys.argv[1:], env={**os.environ, "FLU_TEST_MARIADB": url}).returncode)
