@@ -1,6 +1,6 @@
 import argparse
 import contextlib
-import dataclasses
+import itertools
 import signal
 import sys
 import tempfile
@@ -9,11 +9,12 @@ from pathlib import Path
 from benchmarks import harness
 from benchmarks.soak import faults, sabotage
 from benchmarks.soak.run import soak
-from benchmarks.soak.stage import Stage
+from benchmarks.soak.stage import DATABASES, Stage
 
 SIZES = {"outbox": (100_000, 50), "direct": (20_000, 20)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description="Exits 1 if a promise was broken.")
+parser.add_argument("--database", choices=DATABASES, action="append", help="Default: both, in turn.")
 parser.add_argument("--delivery", choices=SIZES, action="append", help="Default: both, in turn.")
 parser.add_argument("--events", type=int, help="At least this many. Default: 100,000, or 20,000 if direct.")
 parser.add_argument("--faults", type=int, help="Default: 50, or 20 if direct.")
@@ -28,10 +29,11 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers
 with contextlib.ExitStack() as stack:
     folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
     stage, sound = Stage(stack, folder.resolve(), nodes=3), True
-    for delivery in options.delivery or SIZES:
+    for database, delivery in itertools.product(options.database or DATABASES, options.delivery or SIZES):
         events, count = SIZES[delivery]
         count = count if options.faults is None else options.faults
-        verdict = soak(stage, delivery, options.events or events, faults.ALL, count, options.seed, options.sabotage)
-        print(harness.table([f"RabbitMQ {stage.version}, {delivery}", ""], list(dataclasses.asdict(verdict).items())))
+        events = options.events or events
+        verdict = soak(stage, database, delivery, events, faults.ALL, count, options.seed, options.sabotage)
+        print(harness.table([f"RabbitMQ {stage.version}, {database}, {delivery}", "Counters", "Links"], verdict.rows()))
         sound = sound and verdict.is_sound(delivery)
 sys.exit(not sound)

@@ -4,75 +4,128 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-import psycopg
+from benchmarks.soak.changes import ADDED, REMOVED, Change, changes_in
+from benchmarks.soak.replica import Cell, count_miscopied, sequence_of
+from benchmarks.soak.verdict import Tally, Verdict
+from tests.support.private_database import PrivateDatabase
 
-Change = tuple[int, int, str]
+_FIRST_VALUES = {"version": 0, "stamp": "", "mark": ""}
 
 
 @dataclass
-class Verdict:
-    committed: int
-    # Committed, and neither delivered and handled nor abandoned.
-    lost: int
-    # Delivered or handled, and never committed.
-    phantom: int
-    # First delivered, or handled, after a later change of its row. Under direct delivery: of its row by its process.
-    reordered: int
-    # Delivered again with other bytes.
-    altered: int
-    twice_handled: int
-    parked: int
-    # These three are allowed; the last two under direct delivery alone.
-    repeated: int
-    abandoned: int
-    lost_with_killed_writers: int
+class _Evidence:
+    """About counters, or about links."""
 
-    def is_sound(self, delivery: str) -> bool:
-        excused = self.abandoned or self.lost_with_killed_writers
-        wrong = self.lost or self.phantom or self.reordered or self.altered or self.twice_handled or self.parked
-        return not wrong and not (excused and delivery == "outbox")
+    # In commit order, each with its writer.
+    committed: dict[Change, str]
+    handled: list[Change]
+    delivered: list[bytes]
+    abandoned: set[Change]
+    # The table before and after the run.
+    start: dict[Cell, Any]
+    end: dict[Cell, Any]
 
 
-def change_in(body: bytes) -> Change:
-    data = json.loads(body)["data"]
-    return data["entityId"], data["changes"]["version"][1], data["changes"]["stamp"][1]
+def check(
+    database: PrivateDatabase, delivered: list[bytes], delivery: str, killed: Collection[str], stalled: int
+) -> Verdict:
+    counters = _gather(database, delivered, *_read_counters(database), of_links=False)
+    links = _gather(database, delivered, *_read_links(database), of_links=True)
+    _require_true_record(counters, links)
+    [(parked,)] = database.rows("SELECT count(*) FROM flu_django_parkedevent")
+    return Verdict(_tally(counters, delivery, killed), _tally(links, delivery, killed), parked, stalled)
 
 
-def check(dsn: str, delivered: list[bytes], delivery: str, killed: Collection[str]) -> Verdict:
-    with psycopg.connect(dsn) as database:
-        entries = database.execute(
-            "SELECT kind, counter, version, stamp, process FROM app_entry ORDER BY id"
-        ).fetchall()
-        abandoned = {change_in(body) for (body,) in database.execute("SELECT body FROM flu_django_abandonedevent")}
-        (parked,) = database.execute("SELECT count(*) FROM flu_django_parkedevent").fetchone()
-        (versions,) = database.execute("SELECT sum(version) FROM app_counter").fetchone()
-    writers = {tuple(change): process for kind, *change, process in entries if kind == "committed"}
-    assert len(writers) == versions, "the writers' own record does not match their table"
-    handled = Counter(tuple(change) for kind, *change, _ in entries if kind == "handled")
-    arrived = Counter(map(change_in, delivered))
+def _read_counters(database: PrivateDatabase) -> tuple[dict[Cell, Any], dict[Cell, Any]]:
+    rows = database.rows(f"SELECT id, {', '.join(_FIRST_VALUES)} FROM app_counter")
+    end = {(pk, field): value for pk, *values in rows for field, value in zip(_FIRST_VALUES, values, strict=True)}
+    return {(pk, field): _FIRST_VALUES[field] for pk, field in end}, end
+
+
+def _read_links(database: PrivateDatabase) -> tuple[dict[Cell, Any], dict[Cell, Any]]:
+    start = dict.fromkeys(database.rows("SELECT app_counter.id, app_tag.id FROM app_counter, app_tag"), False)
+    return start, start | dict.fromkeys(database.rows("SELECT counter_id, tag_id FROM app_counter_tags"), True)
+
+
+def _gather(
+    database: PrivateDatabase, delivered: list[bytes], start: dict[Cell, Any], end: dict[Cell, Any], *, of_links: bool
+) -> _Evidence:
+    def entries(kind: str) -> list[tuple[Change, str]]:
+        rows = database.rows(
+            f"SELECT counter, tag, value, stamp, process FROM app_entry WHERE kind = '{kind}' ORDER BY id"
+        )
+        return [(Change(*change), process) for *change, process in rows if (change[1] is not None) == of_links]
+
+    def relevant(bodies: Iterable[bytes]) -> list[bytes]:
+        return [body for body in bodies if ("relations" in json.loads(body)["data"]) == of_links]
+
+    abandoned = relevant(body for (body,) in database.rows("SELECT body FROM flu_django_abandonedevent"))
+    return _Evidence(
+        committed=dict(entries("committed")),
+        handled=[change for change, _ in entries("handled")],
+        delivered=relevant(delivered),
+        abandoned={change for body in abandoned for change in changes_in(json.loads(body)["data"])},
+        start=start,
+        end=end,
+    )
+
+
+def _require_true_record(counters: _Evidence, links: _Evidence) -> None:
+    """The writers' record, taken step by step, must lead to the tables. Otherwise the soak itself is at fault."""
+    assert counters.committed and links.committed, "the run was too short to change both counters and links"
+    values: Counter[tuple[int, int | None]] = Counter()
+    for change in (*counters.committed, *links.committed):
+        before = values[change.subject]
+        expected = before + 1 if change.tag is None else (REMOVED if before == ADDED else ADDED)
+        assert change.value == expected, f"the writers' own record has {change} after {before}"
+        values[change.subject] = change.value
+    versions = {(pk, None): value for (pk, field), value in counters.end.items() if field == "version"}
+    present = {link: ADDED for link, is_there in links.end.items() if is_there}
+    assert values == Counter(versions | present), "the writers' own record does not match their tables"
+
+
+def _tally(evidence: _Evidence, delivery: str, killed: Collection[str]) -> Tally:
+    writers, abandoned = evidence.committed, evidence.abandoned
+    events = {body: json.loads(body) for body in evidence.delivered}
+    copies = [(change, body) for body in evidence.delivered for change in changes_in(events[body]["data"])]
+    arrived, handled = Counter(change for change, _ in copies), Counter(evidence.handled)
     missing = writers.keys() - (arrived.keys() & handled.keys()) - abandoned
     excused = {change for change in missing if delivery == "direct" and writers[change] in killed}
+    places = {change: place for place, change in enumerate(writers) if change not in abandoned}
 
     def count_late(changes: Iterable[Change]) -> int:
-        newest, late = defaultdict(int), 0
-        for change in changes:
-            if change not in abandoned:
-                counter, version, _ = change
-                lane = counter, writers.get(change) if delivery == "direct" else None
-                late += version < newest[lane]
-                newest[lane] = max(version, newest[lane])
-        return late
+        return _count_not_rising(
+            ((change.subject, writers[change] if delivery == "direct" else None), places[change])
+            for change in changes
+            if change in places
+        )
 
-    return Verdict(
+    misnumbered = miscopied = None
+    if delivery == "outbox":
+        sequences = {change: sequence_of(events[body]) for change, body in copies}
+        misnumbered = _count_not_rising((each.subject, sequences[each]) for each in writers if each in sequences)
+        miscopied = count_miscopied(events.values(), evidence.start, evidence.end)
+    return Tally(
         committed=len(writers),
         lost=len(missing - excused),
         phantom=len((arrived.keys() | handled.keys()) - writers.keys()),
         reordered=count_late(arrived) + count_late(handled),
-        altered=len(set(delivered)) - len(arrived),
+        altered=len(set(copies)) - len(arrived),
         twice_handled=handled.total() - len(handled),
-        parked=parked,
+        misnumbered=misnumbered,
+        miscopied=miscopied,
         repeated=arrived.total() - len(arrived),
         abandoned=len(abandoned),
         lost_with_killed_writers=len(excused),
     )
+
+
+def _count_not_rising(numbers: Iterable[tuple[object, int]]) -> int:
+    """Each number comes with its lane. Counts those that are not above all earlier ones of that lane."""
+    highest, count = defaultdict(lambda: -1), 0
+    for lane, number in numbers:
+        count += number <= highest[lane]
+        highest[lane] = max(number, highest[lane])
+    return count

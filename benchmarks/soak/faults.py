@@ -8,6 +8,8 @@ from benchmarks.soak.stage import Stage
 
 # Longer than a lease lasts.
 _PAST_A_LEASE = 12
+# Handlers that are idle for this long have stalled. It is well below the 50 s after which MariaDB ends a lock wait.
+_STALL = 15
 
 
 def _working(stage: Stage, chance: Random, role: str) -> str:
@@ -22,6 +24,21 @@ def _working(stage: Stage, chance: Random, role: str) -> str:
 
 def _worker(stage: Stage, chance: Random) -> str:
     return _working(stage, chance, chance.choice([role for role in ("relay", "consume") if stage.named(role)]))
+
+
+def _events_flow(stage: Stage, patience: float) -> bool:
+    """Waits until a change that is made from now on has been handled. False once the handlers are idle for too long."""
+    newest = stage.query("SELECT max(id) FROM app_entry")
+    handled, deadline = None, 0.0
+    while not stage.query(
+        f"SELECT 1 FROM app_entry WHERE id > {newest} GROUP BY stamp HAVING count(DISTINCT kind) = 2 LIMIT 1"
+    ):
+        if (now_handled := stage.count("handled")) != handled:  # They may have a backlog to work through.
+            handled, deadline = now_handled, time.monotonic() + patience
+        elif time.monotonic() > deadline:
+            return False
+        time.sleep(0.5)
+    return True
 
 
 def kill_writer(stage: Stage, chance: Random) -> None:
@@ -67,10 +84,23 @@ def hang_database_link(stage: Stage, chance: Random) -> None:
     stage.database_link.heal()
 
 
-def crash_postgresql(stage: Stage, chance: Random) -> None:
-    stage.postgresql.crash()
+def crash_database(stage: Stage, chance: Random) -> None:
+    stage.database.crash()
     time.sleep(chance.uniform(0, 2))
-    stage.postgresql.start()
+    stage.database.start()
+
+
+def hold_transaction_open(stage: Stage, chance: Random) -> None:
+    assert _events_flow(stage, patience=300), "the handlers did not recover from the faults before"
+    stage.wait_for_output(name := stage.start("linger"), "The transaction is open.")
+    flowing, until = True, time.monotonic() + _PAST_A_LEASE
+    while flowing and time.monotonic() < until:
+        flowing = _events_flow(stage, _STALL)
+    # Twice more, since a standby that takes over from a stuck relay sends one batch before it is stuck too.
+    if not (flowing and _events_flow(stage, _STALL) and _events_flow(stage, _STALL)):
+        stage.stalled += 1
+    stage.send_signal(name, signal.SIGTERM)
+    stage.finish(name)
 
 
 def raise_memory_alarm(stage: Stage, chance: Random) -> None:
@@ -91,7 +121,7 @@ ALL = [
     kill_writer,
     kill_relay,
     kill_consumer,
-    crash_postgresql,
+    crash_database,
     cut_links,
     hang_broker_links,
     raise_memory_alarm,
@@ -99,4 +129,5 @@ ALL = [
     redeploy_worker,
     freeze_worker,
     hang_database_link,
+    hold_transaction_open,
 ]

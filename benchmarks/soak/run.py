@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.harness import wait_for
-from benchmarks.soak.checker import Verdict, check
+from benchmarks.soak.checker import check
 from benchmarks.soak.faults import kill_relay
 from benchmarks.soak.stage import Stage
+from benchmarks.soak.verdict import Verdict
 
 Fault = Callable[[Stage, random.Random], None]
 
@@ -18,6 +19,7 @@ _WRITERS = 3
 
 def soak(
     stage: Stage,
+    database: str,
     delivery: str,
     events: int,
     kinds: Sequence[Fault],
@@ -25,9 +27,10 @@ def soak(
     seed: int = 1,
     sabotage: str = "",
 ) -> Verdict:
-    rate = min(300, events / 20)  # Events a second. A short run must not outpace the handlers of a slow machine.
+    # Changes a second. A short run must not outpace the handlers of a slow machine.
+    rate = min(300, max(75, events / 20))
     chance = random.Random(seed)
-    stage.reset(delivery, sabotage)
+    stage.reset(database, delivery, sabotage)
     for priority in ("0", "1"):
         stage.start("consume", "--priority", priority)
         if delivery == "outbox":
@@ -35,10 +38,7 @@ def soak(
     for _ in range(_WRITERS):
         stage.start("write", str(rate / _WRITERS))
 
-    def count(kind: str) -> int:
-        stage.require_all_alive()
-        return stage.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
-
+    count = stage.count
     kinds = [kind for kind in kinds if delivery == "outbox" or kind is not kill_relay]
     wait_for(lambda: count("handled"), step=0.2)
     for number, fault in enumerate(itertools.islice(_shuffled(kinds, chance), faults), 1):
@@ -52,7 +52,7 @@ def soak(
         stage.end(name, signal.SIGTERM)
     wait_for(stage.work_is_done, timeout=1800)
     stage.kill_all()
-    return check(stage.postgresql.dsn, stage.delivered(), delivery, stage.killed)
+    return check(stage.database, stage.delivered(), delivery, stage.killed, stage.stalled)
 
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:

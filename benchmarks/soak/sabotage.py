@@ -2,6 +2,8 @@
 
 import random
 
+from django.db import connection
+
 
 def _lose() -> None:
     """The relay deletes rows without having sent them."""
@@ -43,4 +45,35 @@ def _handle_twice() -> None:
     OutboxTable.delete = lambda table, ids: random.random() < 0.5 or delete(table, ids)
 
 
-KINDS = {"lost": _lose, "phantom": _invent, "reordered": _reorder, "twice_handled": _handle_twice}
+def _misnumber() -> None:
+    """The sequence wraps around. Events still arrive once and in order."""
+    from flu_django.events import wire
+
+    with_sequence = wire.with_sequence
+    wire.with_sequence = lambda body, sequence: with_sequence(body, sequence % 4)
+
+
+def _stall() -> None:
+    """The relay waits for a row that the long transaction holds. It shows only under that fault."""
+    from benchmarks.soak.app.models import Counter
+    from benchmarks.soak.app.writers import LONE_COUNTER
+    from flu_django.delivery.outbox_table import OutboxTable
+
+    delete = OutboxTable.delete
+
+    def wait_and_delete(table, ids):
+        with connection.cursor() as cursor:
+            cursor.execute(f"SELECT id FROM {Counter._meta.db_table} WHERE id = {LONE_COUNTER} FOR UPDATE")
+        return delete(table, ids)
+
+    OutboxTable.delete = wait_and_delete
+
+
+KINDS = {
+    "lost": _lose,
+    "phantom": _invent,
+    "reordered": _reorder,
+    "twice_handled": _handle_twice,
+    "misnumbered": _misnumber,
+    "stalled": _stall,
+}

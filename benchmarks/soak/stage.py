@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import kombu
-import psycopg
 
 from benchmarks.harness import ROOT, wait_for
+from tests.support.private_mariadb import private_mariadb
 from tests.support.private_postgresql import private_postgresql
 from tests.support.private_rabbitmq import Node, PrivateRabbitMQ
 from tests.support.proxy import Proxy
+
+DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
 
@@ -24,7 +26,6 @@ _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_argu
 class Stage:
     def __init__(self, stack: contextlib.ExitStack, folder: Path, nodes: int) -> None:
         self._folder = folder
-        self.postgresql = stack.enter_context(private_postgresql())
         cluster = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq"))
         # By peer discovery: a RabbitMQ 4.2 node that was reset and joined by hand forgot its cluster at its next start.
         peers = [f"cluster_formation.classic_config.nodes.{number} = node{number}@localhost" for number in range(nodes)]
@@ -34,18 +35,22 @@ class Stage:
             wait_for(node.is_up, step=0.5)
         self.require_one_cluster(self.nodes[0])
         self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
-        self.database_link = Proxy(f"postgresql://127.0.0.1:{self.postgresql.port}")
-        stack.callback(self.database_link.close)
+        self._database_stack = stack.enter_context(contextlib.ExitStack())
         # By name: the process, and its role with its arguments.
         self.running: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}
         self.killed: set[str] = set()
         self._started = 0
         stack.callback(self.kill_all)
 
-    def reset(self, delivery: str, sabotage: str) -> None:
-        """Empty tables and queues, for a run."""
-        self.query("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+    def reset(self, database: str, delivery: str, sabotage: str) -> None:
+        """A new database server and empty queues, for a run."""
+        self.kill_all()  # A run that failed has left its processes.
+        self._database_stack.close()
+        self.database = self._database_stack.enter_context(DATABASES[database]())
+        self.database_link = Proxy(f"{database}://127.0.0.1:{self.database.port}")
+        self._database_stack.callback(self.database_link.close)
         self.killed.clear()
+        self.stalled = 0
         self._delivery, self._sabotage = delivery, sabotage
         with kombu.Connection(self.nodes[0].url) as broker:
             self.version = broker.connection.server_properties["version"]
@@ -57,7 +62,7 @@ class Stage:
     def start(self, *role: str) -> str:
         self._started += 1
         name, first = f"{role[0]}-{self._started}", self._started % len(self.links)
-        database = {**self.postgresql.settings, "PORT": self.database_link.port, "CONN_MAX_AGE": None}
+        database = {**self.database.settings, "PORT": self.database_link.port, "CONN_MAX_AGE": None}
         flu = {
             "APPLICATION_NAME": "soak",
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
@@ -75,6 +80,13 @@ class Stage:
             process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         self.running[name] = process, list(role)
         return name
+
+    def wait_for_output(self, name: str, text: str) -> None:
+        def is_there() -> bool:
+            self.require_all_alive()
+            return text in self._log(name).read_text()
+
+        wait_for(is_there, step=0.1)
 
     def named(self, role: str) -> list[str]:
         return [name for name, (_, given) in self.running.items() if given[0] == role]
@@ -111,9 +123,14 @@ class Stage:
         assert len(members) == len(self.nodes), f"the broker's cluster has only {members}"
 
     def query(self, sql: str) -> Any:
-        with psycopg.connect(self.postgresql.dsn, autocommit=True) as database:
-            cursor = database.execute(sql)
-            return (cursor.fetchone() or [None])[0] if cursor.description else None
+        """The first value, if there is any."""
+        rows = self.database.rows(sql)
+        return rows[0][0] if rows else None
+
+    def count(self, kind: str) -> int:
+        """How many changes have been "committed", or "handled"."""
+        self.require_all_alive()
+        return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
     def work_is_done(self) -> bool:
         """The outbox and the handlers' queue are empty, and the handlers have been idle for a while."""

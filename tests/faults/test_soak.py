@@ -17,14 +17,27 @@ def stage(tmp_path_factory):
         yield Stage(stack, tmp_path_factory.mktemp("soak"), nodes=1)
 
 
-@pytest.mark.parametrize("delivery", ["outbox", "direct"])
-def test_every_promise_holds_through_each_kind_of_fault(stage, delivery):
-    verdict = soak(stage, delivery, 1500, faults.ALL, len(faults.ALL))
+@pytest.mark.parametrize(
+    ("database", "delivery"), [("postgresql", "outbox"), ("postgresql", "direct"), ("mariadb", "outbox")]
+)
+def test_every_promise_holds_through_each_kind_of_fault(stage, database, delivery):
+    verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL))
+    print(verdict)
     assert verdict.is_sound(delivery), verdict
 
 
-@pytest.mark.parametrize("count", sabotage.KINDS)
-def test_checker_catches_a_broken_product(stage, count):
-    verdict = soak(stage, "outbox", 1500, [], 0, sabotage=count)
-    assert getattr(verdict, count) > 0
+@pytest.mark.parametrize("count", [kind for kind in sabotage.KINDS if kind != "stalled"])
+def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, count):
+    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=count)
+    print(verdict)
+    for tally in (verdict.counters, verdict.links):
+        assert getattr(tally, count) > 0, verdict
+        assert tally.miscopied or count != "misnumbered", verdict
+        assert not tally.is_sound("outbox")
+    assert not verdict.is_sound("outbox")
+
+
+def test_long_transaction_shows_a_relay_that_waits_for_it(stage):
+    verdict = soak(stage, "postgresql", "outbox", 750, [faults.hold_transaction_open], 1, sabotage="stalled")
+    assert verdict.stalled == 1
     assert not verdict.is_sound("outbox")

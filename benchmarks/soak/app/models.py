@@ -3,24 +3,38 @@ from django.db import models
 import flu_django as flu
 
 
+class Tag(models.Model):
+    def __str__(self) -> str:
+        return f"tag {self.pk}"
+
+
 @flu.track
 class Counter(models.Model):
-    """Each commit raises `version` by one, and sets `stamp` to one that no other write has."""
+    """Each update raises `version` by one, and sets `stamp` to one that no other write has."""
 
     version = models.IntegerField(default=0)
     stamp = models.CharField(max_length=32, default="")
+    # Only some updates set it, so a row's last event is not enough to rebuild the row.
+    mark = models.CharField(max_length=32, default="")
+    tags = models.ManyToManyField(Tag, related_name="counters")
 
     def __str__(self) -> str:
         return f"counter {self.pk} at {self.version}"
 
 
 class Entry(models.Model):
-    """Not tracked. A writer adds one in each change's transaction, and the handler one in its own."""
+    """Not tracked. A writer adds one in each change's transaction, and the handler one in its own.
+
+    A writer does so after the change, which holds its row or link until the commit. So the ids of one row's entries,
+    or one link's, rise in commit order.
+    """
 
     # "committed" or "handled".
     kind = models.CharField(max_length=10)
+    # These four are a `Change`.
     counter = models.IntegerField()
-    version = models.IntegerField()
+    tag = models.IntegerField(null=True)
+    value = models.IntegerField()
     stamp = models.CharField(max_length=32)
     process = models.CharField(max_length=20)
 
