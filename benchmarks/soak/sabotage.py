@@ -7,9 +7,9 @@ from django.db import connection
 
 def _lose() -> None:
     """The relay deletes rows without having sent them."""
-    from flu_django.broker.links import AmqpLink
+    from flu_django.broker.amqp.publishing import AmqpPublishLink
 
-    send = AmqpLink.send
+    send = AmqpPublishLink.send
 
     def send_most(link, messages, settle):
         if len(messages) > 1:
@@ -17,14 +17,15 @@ def _lose() -> None:
             messages = messages[1:]
         send(link, messages, settle)
 
-    AmqpLink.send = send_most
+    AmqpPublishLink.send = send_most
 
 
 def _invent() -> None:
     """Events are sent as they are made, without regard for the transaction."""
-    from flu_django.delivery import direct, outbox
+    from flu_django.delivery.direct import process
+    from flu_django.delivery.outbox import storing
 
-    outbox.store = lambda connection, messages: direct.send(messages)
+    storing.store = lambda connection, messages: process.send(messages)
 
 
 def _reorder() -> None:
@@ -38,7 +39,7 @@ def _reorder() -> None:
 def _handle_twice() -> None:
     """The inbox remembers nothing, and the relay repeats itself as it would after a crash."""
     from flu_django.consumers import inbox
-    from flu_django.delivery.outbox_table import OutboxTable
+    from flu_django.delivery.outbox.table import OutboxTable
 
     delete = OutboxTable.delete
     inbox.claim = lambda *arguments: True
@@ -57,7 +58,7 @@ def _stall() -> None:
     """The relay waits for a row that the long transaction holds. It shows only under that fault."""
     from benchmarks.soak.app.models import Counter
     from benchmarks.soak.app.writers import LONE_COUNTER
-    from flu_django.delivery.outbox_table import OutboxTable
+    from flu_django.delivery.outbox.table import OutboxTable
 
     delete = OutboxTable.delete
 
