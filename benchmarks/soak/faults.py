@@ -10,6 +10,8 @@ from benchmarks.soak.stage import Stage
 _PAST_A_LEASE = 12
 # Handlers that are idle for this long have stalled. It is well below the 50 s after which MariaDB ends a lock wait.
 _STALL = 15
+# Changes that pass a long transaction. On PostgreSQL the relay moves the start of its polls once in 1,000 ids.
+_OVERTAKERS = 1200
 
 
 def _working(stage: Stage, chance: Random, role: str) -> str:
@@ -93,8 +95,8 @@ def crash_database(stage: Stage, chance: Random) -> None:
 def hold_transaction_open(stage: Stage, chance: Random) -> None:
     assert _events_flow(stage, patience=300), "the handlers did not recover from the faults before"
     stage.wait_for_output(name := stage.start("linger"), "The transaction is open.")
-    flowing, until = True, time.monotonic() + _PAST_A_LEASE
-    while flowing and time.monotonic() < until:
+    flowing, until, enough = True, time.monotonic() + _PAST_A_LEASE, stage.count("committed") + _OVERTAKERS
+    while flowing and (time.monotonic() < until or stage.count("committed") < enough):
         flowing = _events_flow(stage, _STALL)
     # Twice more, since a standby that takes over from a stuck relay sends one batch before it is stuck too.
     if not (flowing and _events_flow(stage, _STALL) and _events_flow(stage, _STALL)):
