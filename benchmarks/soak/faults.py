@@ -101,6 +101,8 @@ def hold_transaction_open(stage: Stage, chance: Random) -> None:
     # Twice more, since a standby that takes over from a stuck relay sends one batch before it is stuck too.
     if not (flowing and _events_flow(stage, _STALL) and _events_flow(stage, _STALL)):
         stage.stalled += 1
+        # Equal counts mean that it was the writers who waited.
+        print(f"Stalled: {stage.count('committed'):,} committed, {stage.count('handled'):,} handled")
     stage.send_signal(name, signal.SIGTERM)
     stage.finish(name)
 

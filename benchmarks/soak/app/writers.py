@@ -19,14 +19,15 @@ from benchmarks.soak.app.writes import change_links, raise_counters
 _COUNTERS = range(1, 201)
 # Few links, so that writers often meet on one.
 _OWNERS, _TAGS = range(1, 4), range(1, 5)
-# Left to the long transaction, so that no other writer waits for it.
-LONE_COUNTER = _COUNTERS.stop
+# Left to the long transaction. The idle rows before it keep the others from waiting for it: to update 40 rows of a
+# small table, MariaDB scans and locks them all.
+LONE_COUNTER = 5000
 
 
 def create_rows() -> None:
     Tag.objects.bulk_create(Tag(pk=pk) for pk in _TAGS)
     with flu.muted():
-        Counter.objects.bulk_create(Counter(pk=pk) for pk in [*_COUNTERS, LONE_COUNTER])
+        Counter.objects.bulk_create(Counter(pk=pk) for pk in range(_COUNTERS.start, LONE_COUNTER + 1))
 
 
 def write(name: str, rate: float) -> None:
