@@ -1,6 +1,7 @@
 """An exchange of a test's own, watched through kombu alone."""
 
 import contextlib
+import itertools
 import uuid
 
 import kombu
@@ -42,7 +43,11 @@ class Broker:
         kombu.Producer(self.channel).publish(body, routing_key, exchange=exchange, content_type="application/json")
 
     def drain(self, queue):
-        return list(iter(lambda: self.channel.basic_get(queue, no_ack=True), None))
+        """What waits now. To read until the queue is empty would never end beside a writer that is faster."""
+        messages = iter(lambda: self.channel.basic_get(queue, no_ack=True), None)
+        if (first := next(messages, None)) is None:
+            return []
+        return [first, *itertools.islice(messages, first.delivery_info.get("message_count"))]
 
     def arrived(self):
         """The first arrival of every event so far."""
