@@ -1,12 +1,18 @@
 """`meta.sequence`: it never falls, and it orders each field and each link."""
 
+import contextlib
+from unittest.mock import Mock
+
 import pytest
 from django.apps import apps
 from django.core.management import call_command
 from django.core.management.color import no_style
-from django.db import transaction
+from django.db import OperationalError, transaction
 
 import flu_django as flu
+from flu_django.conf import get_settings
+from flu_django.delivery.outbox import floor
+from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.models import OutboxEvent
 from tests.app.models import Book, Label
 from tests.support.waiting import run_in_threads, wait_until
@@ -63,6 +69,53 @@ def test_running_relay_follows_a_reset(postgresql, broker, processes):
         reset(postgresql)
     sequences = [event.sequence for event in broker.arrived()]
     assert sequences == sorted(set(sequences))
+
+
+def drain_with(forwarder):
+    with contextlib.closing(forwarder.publisher):
+        while forwarder.forward_next():
+            pass
+        forwarder.forward_next()
+
+
+def test_reset_whose_ids_pass_the_old_ones_between_two_polls(postgresql, broker, monkeypatch):
+    monkeypatch.setattr(floor, "_CHECK_SECONDS", 1000)
+    truncate(postgresql)
+    forwarder = Forwarder("default", get_settings())
+    for count in (1100, 1300):
+        Book.objects.bulk_create(Book() for _ in range(count))
+        drain_with(forwarder)
+        reset_sequences(postgresql)
+    events = broker.take(2400, timeout=10)
+    assert [event.entity_id for event in events] == sorted(event.entity_id for event in events)
+    assert [event.sequence for event in events] == sorted({event.sequence for event in events})
+
+
+def test_relay_that_was_replaced_deletes_no_new_row_for_an_old_id(postgresql, broker, monkeypatch):
+    truncate(postgresql)
+    first, second = (Forwarder("default", get_settings()) for _ in range(2))
+    flu.publish("old", {})
+    with monkeypatch.context() as patch, pytest.raises(OperationalError):
+        patch.setattr(first.table, "delete", Mock(side_effect=OperationalError))
+        drain_with(first)
+    drain_with(second)
+    truncate(postgresql)
+    flu.publish("new", {})
+    first.forget()
+    drain_with(first)
+    assert broker.names() == ["old", "new"]
+
+
+def test_reset_in_the_hour_that_local_time_repeats(postgresql, broker, drain, settings):
+    settings.USE_TZ, settings.TIME_ZONE = False, "Europe/Berlin"
+    truncate(postgresql)
+    before = drain(2)
+    truncate(postgresql)
+    flu.publish("after the reset", {})
+    with postgresql.cursor() as cursor:
+        cursor.execute("UPDATE flu_django_highestsequence SET reached_at = '2020-10-25 00:10Z'")
+        cursor.execute("UPDATE flu_django_outboxevent SET created_at = '2020-10-25 00:20Z'")
+    assert drain()[0] > max(before)
 
 
 def test_repeat_keeps_its_bytes_through_a_reset(postgresql, broker, drain):

@@ -18,6 +18,8 @@ Found = TypeVar("Found")
 
 # The lock table is read once for this many ids, which is how many deleted rows a poll may still walk.
 _STEP = 1000
+# Each poll starts this far below the floor. A row there shows that the ids were reset and have come round again.
+_MARGIN = 100
 _CHECK_SECONDS = 1.0
 # A poll from the very start takes this share of the time at most. It finds a row that was inserted with an old id.
 _SWEEP_SHARE = 0.01
@@ -56,7 +58,7 @@ class Floor:
         while True:
             started = time.monotonic()
             start = self._floor if started < self._sweep_at else 0
-            lowest, found = read(start)
+            lowest, found = read(max(start - _MARGIN, 0))
             if not start:
                 self._sweep_at = started + max(_CHECK_SECONDS, (time.monotonic() - started) / _SWEEP_SHARE)
             try:
@@ -67,18 +69,18 @@ class Floor:
 
     def _move(self, start: int, lowest: int | None) -> bool:
         """After a scan. False if it may have passed over a committed row, and must be made again."""
-        self._floor = self._ceiling if lowest is None else min(lowest, self._ceiling)
+        expected, self._floor = self._floor, self._ceiling if lowest is None else min(lowest, self._ceiling)
         if lowest is None and not self._writers and time.monotonic() < self._check_at:
             return True
         ((snapshot, last_id, file),) = self._ask(_STATE)
         self._check_at = time.monotonic() + _CHECK_SECONDS
-        # Ids may start again lower after a TRUNCATE, which gives the sequence a new file, and after a crash.
-        era = file, connections[self._database].connection
-        if last_id < self._last_id or era != self._era:
-            self._ceiling, self._floor, self._writers = 0, 0, {}
-        self._last_id, self._era = last_id, era
         # Whoever is still open now was open during the scan too, so the scan could not have seen its rows.
         ended = [self._writers.pop(writer) for writer in list(self._writers) if not _is_open(writer, snapshot)]
+        # Ids may start again lower after a TRUNCATE, which gives the sequence a new file, and after a crash.
+        era = file, connections[self._database].connection
+        if last_id < self._last_id or era != self._era or (lowest is not None and lowest < min([expected, *ended])):
+            self._ceiling, self._floor, self._writers = 0, 0, {}
+        self._last_id, self._era = last_id, era
         self._floor = min([self._floor, *ended])
         if start > min([self._ceiling, *ended]):
             return False

@@ -64,6 +64,11 @@ class Forwarder:
             self.in_flight = 0
         return bool(faulty) and self._abandon(faulty)
 
+    def forget(self) -> None:
+        """Another relay may have been at work, and the ids of rows that were sent may be those of new ones by now."""
+        self._done = []
+        self.table.forget()
+
     def stand_down(self) -> None:
         """Let go of the broker."""
         self.publisher.close()

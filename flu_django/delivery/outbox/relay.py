@@ -86,7 +86,7 @@ class Relay:
     def _relay_or_stand_by(self) -> float:
         forwarder = self._forwarder
         if not self._lease.held:
-            forwarder.table.forget()
+            forwarder.forget()
         if not (active := self._lease.claim()):
             self._lease.release()
             forwarder.stand_down()

@@ -7,7 +7,7 @@ ids start again. That shows as a new row with an old id, and the offset then ris
 import logging
 from collections.abc import Sequence
 
-from django.db.models import Exists
+from django.db.models import Exists, Subquery
 
 from flu_django.db.tables import own_rows
 from flu_django.models.clock import UtcNow
@@ -28,7 +28,7 @@ def reserve(database: str, ids: Sequence[int]) -> int | None:
     offset = highest.offset
     # An old id is also that of a repeat, or of a transaction that commits late. But those rows are old too.
     old_ids = rows.filter(id__gte=min(ids), id__lte=(last_id := highest.sequence - offset))
-    if min(ids) <= last_id and old_ids.filter(id__lte=max(ids), created_at__gt=highest.reached_at).exists():
+    if min(ids) <= last_id and old_ids.filter(id__lte=max(ids), created_at__gt=_reached_at(database, highest)).exists():
         _keep_earlier_sequences(database, highest)
         offset = highest.sequence
         logger.warning("The outbox of %r has had its ids reset. Sequences go on from %d.", database, offset)
@@ -38,9 +38,14 @@ def reserve(database: str, ids: Sequence[int]) -> int | None:
     return offset if unchanged.update(sequence=max(ids) + offset, offset=offset, reached_at=UtcNow()) else None
 
 
+def _reached_at(database: str, highest: HighestSequence) -> Subquery:
+    """Not through Python: without USE_TZ it would be a local time, and one hour of those comes twice a year."""
+    return Subquery(own_rows(HighestSequence, database).filter(sequence=highest.sequence).values("reached_at"))
+
+
 def _keep_earlier_sequences(database: str, highest: HighestSequence) -> None:
     """Rows from before the reset may have been sent once, and a repeat must have the same bytes."""
     rows = own_rows(OutboxEvent, database)
-    earlier = rows.filter(id__lte=highest.sequence - highest.offset, created_at__lte=highest.reached_at)
+    earlier = rows.filter(id__lte=highest.sequence - highest.offset, created_at__lte=_reached_at(database, highest))
     for row_id, notes in earlier.values_list("id", "notes"):
         rows.filter(id=row_id).update(notes={"sequence": row_id + highest.offset, **(notes or {})})
