@@ -4,6 +4,7 @@ import json
 from urllib.parse import urlsplit
 
 import pytest
+from amqp import spec
 from django.core.management import CommandError
 
 import flu_django as flu
@@ -91,15 +92,20 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     with pytest.raises(CommandError, match=r"ACCESS_REFUSED.*exchange"):
         flu_command("relay", "--once", "--database", "default")
     broker.log_in("publisher")
+    remake_exchange(broker, internal=True)
+    with pytest.raises(CommandError, match="internal exchange"):
+        flu_command("relay", "--once", "--database", "default")
     configure(EXCHANGE="flu-test-missing")
     with pytest.raises(CommandError, match="does not exist, and this user may not make it"):
         flu_command("relay", "--once", "--database", "default")
     assert (OutboxEvent.objects.get().attempts, AbandonedEvent.objects.count()) == (0, 0)
 
 
-def remake_exchange(rabbit, kind="topic", **options):
+def remake_exchange(rabbit, kind="topic", auto_delete=False, internal=False, arguments=None):
     rabbit.channel.exchange_delete(rabbit.exchange)
-    rabbit.channel.exchange_declare(rabbit.exchange, kind, **{"durable": True, "auto_delete": False, **options})
+    # By hand, because py-amqp has no parameter for `internal`.
+    values = (0, rabbit.exchange, kind, False, True, auto_delete, internal, False, arguments)
+    rabbit.channel.send_method(spec.Exchange.Declare, "BssbbbbbF", values, wait=spec.Exchange.DeclareOk)
     rabbit.channel.queue_bind(rabbit.queue, rabbit.exchange, "#")
 
 
@@ -118,12 +124,7 @@ def test_exchange_with_further_arguments_is_used_as_it_is(rabbit, configure, flu
 
 @pytest.mark.parametrize(("options", "named"), [({"kind": "direct"}, "'type'"), ({"internal": True}, "'internal'")])
 def test_exchange_that_would_lose_events_is_an_outage(rabbit, configure, flu_command, options, named):
-    if options.pop("internal", None):  # py-amqp has no parameter for it.
-        rabbit.channel.exchange_delete(rabbit.exchange)
-        values = (0, rabbit.exchange, "topic", False, True, False, True, False, None)
-        rabbit.channel.send_method((40, 10), "BssbbbbbF", values, wait=(40, 11))
-    else:
-        remake_exchange(rabbit, **options)
+    remake_exchange(rabbit, **options)
     configure(DELIVERY="outbox", TIMEOUT=10)
     flu.publish("waiting", {})
     with pytest.raises(CommandError, match=named):

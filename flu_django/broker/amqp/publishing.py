@@ -1,6 +1,7 @@
 """Publishing with confirms."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -53,8 +54,8 @@ class AmqpPublishLink(KombuLink):
             # py-amqp reopens the channel by itself, but not in confirm mode.
             channel, self._channel = self._channel, None
             channel.close()
-            if f"access to exchange '{self._settings.exchange}'" in str(error):
-                raise  # The user may publish nothing there, so no event is to blame.
+            if re.search(f"(access to|internal) exchange '{re.escape(self._settings.exchange)}'", str(error)):
+                raise  # Nothing may be published there, so no event is to blame.
             closed = ExchangeMissingError if isinstance(error, NotFound) else BatchRefusedError
             raise closed(f"The broker closed the channel: {error}") from None
         finally:
