@@ -242,3 +242,18 @@ def test_django_task_is_a_scope_or_joins_one(rabbit):
     with flu.scope(request_id="outer"):
         task(_django_task).enqueue(False)
     assert rabbit.take()[0].request_id == "outer"
+
+
+def test_event_that_a_callback_commits_at_exit_is_abandoned_too(proxy, processes):
+    proxy.hang()
+    code = """
+        import time
+
+        def on_failure(event, error):
+            time.sleep(1)  # So that the wait for its own event outlasts the time that callbacks get.
+            flu.publish("from the callback", {})
+
+        flu.publish("first", {})
+    """
+    processes.script(code, flu={"ON_PUBLICATION_FAILURE": "__main__.on_failure", "TIMEOUT": 3}).finish()
+    assert sorted(AbandonedEvent.objects.values_list("name", flat=True)) == ["first", "from the callback"]

@@ -89,3 +89,36 @@ def test_exit_does_not_wait_for_every_callback_and_stores_every_event(processes,
     output = processes.script(code, flu={"TIMEOUT": 0.5}).finish(timeout=60)
     assert AbandonedEvent.objects.count() == 2000
     assert "ON_PUBLICATION_FAILURE" in output
+
+
+def test_refused_events_that_wait_for_a_hung_callback_are_bounded_too(proxy, rabbit, configure, monkeypatch, caplog):
+    monkeypatch.setattr("flu_django.delivery.direct.abandoner.MAX_WAITING", 50)
+    release = threading.Event()
+    configure(TIMEOUT=0.5, MAX_ATTEMPTS=1, STORE_ABANDONED_EVENTS=False)
+    configure(ON_PUBLICATION_FAILURE=lambda *_: release.wait(100))
+    proxy.heal()
+    rabbit.refuse()
+    try:
+        wait_until(lambda: count(range(10)) or "has been stuck" in caplog.text, 20)
+        count(range(100))
+        wait_until(lambda: count([0]) or flu.flush(0) < 60, 20)
+    finally:
+        release.set()
+
+
+def test_exit_is_bounded_where_no_thread_can_start_any_more(processes):
+    """As on Python 3.12."""
+    code = """
+        import threading
+
+        def on_failure(event, error):
+            threading.Event().wait()
+
+        def refuse(thread):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+
+        flu.publish("counted", {})
+        threading.Thread.start = refuse
+    """
+    processes.script(code, flu={"ON_PUBLICATION_FAILURE": "__main__.on_failure", "TIMEOUT": 0.5}).finish(timeout=30)
+    assert AbandonedEvent.objects.get().reason == "shutdown"

@@ -58,6 +58,12 @@ class Abandoner:
         # When an event was last recorded, and when one last became safe, on the monotonic clock.
         self._recorded_at = self._moved_at = 0.0
         self._stopped = False
+        if abandonment.has_listeners(settings):
+            self._announcer.ensure_running()  # Python 3.12 starts none at exit, when a callback could hang the caller.
+
+    @property
+    def is_full(self) -> bool:
+        return self._unsafe > MAX_WAITING
 
     def add(self, events: Iterable[Pending], fault: Fault) -> None:
         with self._lock:

@@ -17,6 +17,8 @@ class _Process:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.sender: Sender | None = None
+        # Those that have been retired, and that some thread still waits for.
+        self.stopping: set[Sender] = set()
         self.inline_publisher: Publisher | None = None
         self.exiting = False
 
@@ -48,8 +50,13 @@ def scope_tally() -> Tally | None:
 
 def shut_down() -> None:
     """An orderly exit: wait TIMEOUT for the broker, then abandon the rest."""
-    _process.get().exiting = True
+    process = _process.get()
+    process.exiting = True
     _retire(patient=True)
+    # A failure callback that has published meanwhile waits on a thread that the exit will cut off.
+    _retire()
+    for sender in list(process.stopping):
+        sender.stop(patient=False)
 
 
 def _send_inline(process: _Process, messages: list[Message], settings: conf.Settings) -> list[Message]:
@@ -75,8 +82,13 @@ def _retire(*, patient: bool = False) -> None:
     process = _process.get()
     with process.lock:
         sender, process.sender, process.inline_publisher = process.sender, None, None
-    if sender:
+        if sender is None:
+            return
+        process.stopping.add(sender)
+    try:
         sender.stop(patient=patient)
+    finally:
+        process.stopping.discard(sender)
 
 
 atexit.register(shut_down)

@@ -71,7 +71,8 @@ class Sender:
         if self._stopped:  # By another thread, meanwhile.
             self._abandon_the_rest()
         abandoned = sum(1 for message in messages if message.fault) + self._shed_overflow(buffer)
-        if abandoned and not failure_depth.get():  # A failure callback would wait for itself.
+        # Refused events are abandoned after their commit has returned, so later commits must wait for those.
+        if (abandoned or self._abandoner.is_full) and not failure_depth.get():  # A callback would wait for itself.
             self._abandoner.make_room(abandoned)
 
     def await_confirms(self, tally: Tally) -> None:
