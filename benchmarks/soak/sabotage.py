@@ -33,7 +33,7 @@ def _reorder() -> None:
     from flu_django.broker.publisher import Publisher
 
     publish = Publisher.publish
-    Publisher.publish = lambda publisher, messages: publish(publisher, messages[::-1])
+    Publisher.publish = lambda publisher, messages, **options: publish(publisher, messages[::-1], **options)
 
 
 def _handle_twice() -> None:

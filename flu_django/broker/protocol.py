@@ -60,7 +60,10 @@ class PublishLink(Link, Protocol):
     """After any error but the three above, it is of no more use."""
 
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
-        """Send in order, and return once each message is settled."""
+        """Send in order. The broker's word on them may be yet to come."""
+
+    def await_settled(self) -> None:
+        """Return once each message of the last `send` is settled."""
 
     def tick(self) -> None:
         """Keep an idle connection alive."""

@@ -51,19 +51,23 @@ class Publisher:
         self._link: PublishLink | None = None
         self._patience = settings.timeout
         self._outcomes = Outcomes()
+        self._meanwhile: Callable[[], None] | None = None
         # When the broker last settled a message, on the monotonic clock. Other threads may read it.
         self.answered_at = 0.0
 
-    def publish(self, messages: Sequence[Message]) -> Outcomes:
-        """Send messages in order and wait for the broker's word on each. Never raises over the broker."""
-        started = time.monotonic()
+    def publish(self, messages: Sequence[Message], *, meanwhile: Callable[[], None] | None = None) -> Outcomes:
+        """Send messages in order and wait for the broker's word on each. Never raises over the broker.
+
+        `meanwhile` is called at most once, while the broker is at work. It must not raise.
+        """
+        started, self._meanwhile = time.monotonic(), meanwhile
         outcomes = self._outcomes = Outcomes()
         try:
             for window in windows(messages):
                 self._send_anywhere(window)
         except OutageError as outage:
             outcomes.outage = outage
-        self._outcomes = Outcomes()
+        self._outcomes, self._meanwhile = Outcomes(), None
         signals.notify(
             signals.batch_published, messages=messages, outcomes=outcomes, seconds=time.monotonic() - started
         )
@@ -112,6 +116,10 @@ class Publisher:
     def _send(self, link: PublishLink, messages: Sequence[Message], *, redeclared: bool = False) -> None:
         try:
             link.send(messages, self._settle)
+            if meanwhile := self._meanwhile:
+                self._meanwhile = None
+                meanwhile()
+            link.await_settled()
         except BatchRefusedError as error:
             unsettled = self._unsettled(messages)
             if isinstance(error, ExchangeMissingError) and not redeclared:

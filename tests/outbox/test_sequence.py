@@ -10,6 +10,7 @@ from django.core.management.color import no_style
 from django.db import OperationalError, transaction
 
 import flu_django as flu
+from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.conf import get_settings
 from flu_django.delivery.outbox import floor
 from flu_django.delivery.outbox.forwarding import Forwarder
@@ -129,6 +130,22 @@ def test_repeat_keeps_its_bytes_through_a_reset(postgresql, broker, drain):
     assert drain()[0] > max(before)
     first, repeat = (message.body for message in broker.messages if message.event.id == kept.id)
     assert first == repeat
+
+
+def test_refused_event_keeps_its_bytes_when_the_next_batch_shows_a_reset(postgresql, broker, drain):
+    full = broker.refuse("*.*.*.nacked")
+    flu.publish("nacked", {"text": "x" * WINDOW_BYTES})  # A window by itself.
+    row = OutboxEvent.objects.get()
+    OutboxEvent.objects.all().delete()
+    drain(3)
+    row.save()
+    reset_sequences(postgresql)
+    flu.publish("after", {})
+    drain_with(Forwarder("default", get_settings()))
+    broker.channel.queue_delete(full)
+    drain()
+    first, *repeats = (message.event.sequence for message in broker.messages if message.event.name == "nacked")
+    assert set(repeats) == {first}
 
 
 def test_upgrade_keeps_sequences_and_remembers_where_they_were(each_database, broker, drain):

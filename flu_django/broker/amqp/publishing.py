@@ -15,9 +15,12 @@ from flu_django.broker.protocol import BatchRefusedError, BlockedError, Exchange
 from flu_django.events.message import Message
 from flu_django.exceptions import RefusedError
 
+# The broker starts on the first events of a batch while the rest are being encoded.
+_EVENTS_PER_WRITE = 100
+
 
 class AmqpPublishLink(KombuLink):
-    """Pipelines a batch in one write, and then collects its confirms."""
+    """Pipelines a batch in a few writes, and then collects its confirms."""
 
     def __init__(self, broker: KombuBroker, timeout: float) -> None:
         self._settings = broker.settings
@@ -45,10 +48,14 @@ class AmqpPublishLink(KombuLink):
         self._unconfirmed = dict(enumerate(messages, self._last_tag + 1))
         self._last_tag += len(messages)
         channel_id, frame_max = self._channel.channel_id, self._amqp.frame_max
+        for start in range(0, len(messages), _EVENTS_PER_WRITE):
+            part = messages[start : start + _EVENTS_PER_WRITE]
+            encoded = [frames.publish_frames(message, channel_id, frame_max, self._settings) for message in part]
+            self._amqp.transport.write(b"".join(encoded))
+        self._amqp.bytes_sent += 1
+
+    def await_settled(self) -> None:
         try:
-            batch = [frames.publish_frames(message, channel_id, frame_max, self._settings) for message in messages]
-            self._amqp.transport.write(b"".join(batch))
-            self._amqp.bytes_sent += 1
             self._await_confirms()
         except ChannelError as error:
             # py-amqp reopens the channel by itself, but not in confirm mode.

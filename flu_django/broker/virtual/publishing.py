@@ -38,5 +38,8 @@ class VirtualPublishLink(KombuLink):
             if self._on_disk:
                 time.sleep(0.001)  # Its files are ordered by the millisecond in their names.
 
+    def await_settled(self) -> None:
+        """Each was settled as it was sent."""
+
     def tick(self) -> None:
         """These transports have no heartbeat."""

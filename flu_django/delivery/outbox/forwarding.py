@@ -1,18 +1,20 @@
-"""One batch of an outbox: read it, publish it, and delete, put off or abandon each row."""
+"""One batch of an outbox: publish it, and delete, put off or abandon each row."""
 
+import contextlib
 import json
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from flu_django.broker.publisher import WINDOW_BYTES, Publisher
+from flu_django.broker.publisher import WINDOW_EVENTS, Publisher
 from flu_django.conf import Settings
 from flu_django.db.errors import first_line
 from flu_django.delivery import abandonment, retries
 from flu_django.delivery.abandonment import Abandoned
-from flu_django.delivery.outbox import sequences
-from flu_django.delivery.outbox.rows import Row, fault_notes, to_message
-from flu_django.delivery.outbox.table import Delay, Head, OutboxTable
+from flu_django.delivery.outbox import batches
+from flu_django.delivery.outbox.batches import Batch
+from flu_django.delivery.outbox.rows import Row, fault_notes
+from flu_django.delivery.outbox.table import Delay, OutboxTable
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import OutageError, RefusedError
 
@@ -36,43 +38,53 @@ class Forwarder:
         self.cannot_store = False
         self._settings = settings
         self._done: list[int] = []
+        self._read_ahead: Batch | None = None
 
     def forward_next(self) -> bool:
         """Deal with the oldest window of rows. Says whether more are due already."""
+        batch, self._read_ahead = self._read_ahead, None
         self._delete_done()  # If deleting keeps failing, the same window must not be sent for ever.
-        limit = self.backoff.batch_size
-        if not (heads := self.table.heads(limit)):
-            return False
-        ids = _choose(heads)
-        return self.forward(ids) or len(ids) < len(heads) or len(heads) == limit
+        return self._forward(batch or batches.read_oldest(self.table, self.backoff.batch_size))
 
     def forward(self, ids: Sequence[int]) -> bool:
         """Says whether it left some of these rows for the next batch."""
-        if (offset := sequences.reserve(self.table.database, ids)) is None:
-            return True
-        rows = {to_message(row, offset): row for row in self.table.read(ids)}
-        faulty = {message: row for message, row in rows.items() if message.fault}
-        try:
-            if sound := [message for message in rows if not message.fault]:
-                self.in_flight = len(sound)
-                outcomes = self.publisher.publish(sound)
-                self._note(outcomes.outage)
-                self._done += [rows[message].id for message in outcomes.confirmed]
-                self._delete_done()
-                self._spend_attempts(outcomes.refused, rows, faulty)
-        finally:
-            self.in_flight = 0
-        return bool(faulty) and self._abandon(faulty)
+        return self._forward(batches.read(self.table, ids))
 
     def forget(self) -> None:
         """Another relay may have been at work, and the ids of rows that were sent may be those of new ones by now."""
-        self._done = []
+        self._done, self._read_ahead = [], None
         self.table.forget()
 
     def stand_down(self) -> None:
         """Let go of the broker."""
         self.publisher.close()
         self._note(None)
+
+    def _forward(self, batch: Batch) -> bool:
+        rows = batch.rows
+        faulty = {message: row for message, row in rows.items() if message.fault}
+        following = None
+
+        def read_following() -> None:
+            nonlocal following
+            # The error is not the broker's. It is met again when that batch is read in its turn.
+            with contextlib.suppress(Exception):
+                following = batches.read_oldest(self.table, WINDOW_EVENTS, besides={row.id for row in rows.values()})
+
+        try:
+            if sound := [message for message in rows if not message.fault]:
+                self.in_flight = len(sound)
+                reads_ahead = batch.has_more and not self.outage
+                outcomes = self.publisher.publish(sound, meanwhile=read_following if reads_ahead else None)
+                self._note(outcomes.outage)
+                self._done += [rows[message].id for message in outcomes.confirmed]
+                self._delete_done()
+                self._spend_attempts(outcomes.refused, rows, faulty)
+                if len(outcomes.confirmed) == len(rows):  # Otherwise it would overtake those that are left.
+                    self._read_ahead = following
+        finally:
+            self.in_flight = 0
+        return (bool(faulty) and self._abandon(faulty)) or batch.has_more
 
     def _note(self, outage: OutageError | None) -> None:
         self.outage = outage
@@ -120,26 +132,9 @@ class Forwarder:
         return announced < len(events)
 
 
-def _choose(heads: Iterable[Head]) -> list[int]:
-    """One window. A retry goes without the unsent rows of its key, which would pass it if it were refused again."""
-    ids: list[int] = []
-    retried_keys = set()
-    size = 0
-    for head in heads:
-        if head.put_off and head.key is not None:
-            retried_keys.add(head.key)
-        elif head.key in retried_keys:
-            continue
-        size += head.size
-        if ids and size > WINDOW_BYTES:
-            break
-        ids.append(head.id)
-    return ids
-
-
 def _delay(seconds: float, message: Message, row: Row) -> Delay:
-    notes = {**(row.notes or {}), **fault_notes(message.fault)} if message.fault else row.notes
-    return Delay(seconds, row.attempts, json.dumps(notes))
+    notes = json.dumps({**(row.notes or {}), **fault_notes(message.fault)}) if message.fault else None
+    return Delay(seconds, row.attempts, notes)
 
 
 def _log_unstored(message: Message, error: Exception) -> None:

@@ -31,8 +31,8 @@ class Head(NamedTuple):
 class Delay(NamedTuple):
     seconds: float
     attempts: int
-    # As JSON, so that rows with one fate can be grouped.
-    notes: str
+    # As JSON, so that rows with one fate can be grouped. None keeps the notes, which may have gained a sequence.
+    notes: str | None
 
 
 class OutboxTable:
@@ -80,7 +80,9 @@ class OutboxTable:
         for (seconds, attempts, notes), ids in groups.items():
             update = UpdateQuery(OutboxEvent)
             retry_at = UtcNow() + timedelta(seconds=seconds)
-            update.add_update_values({"retry_at": retry_at, "attempts": attempts, "notes": json.loads(notes)})
+            update.add_update_values({"retry_at": retry_at, "attempts": attempts})
+            if notes:
+                update.add_update_values({"notes": json.loads(notes)})
             sql, params = update.get_compiler(self.database).as_sql()
             source, condition = self._by_id(ids)
             self._run(f"UPDATE {source} SET {sql.partition(' SET ')[2]} WHERE {condition}", params)
