@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,25 @@ class PerProcess(Generic[State]):
             for ancestor in set(self._by_pid) - {pid}:  # Its id may be given out again.
                 self._by_pid.pop(ancestor, None)
         return self._by_pid[pid]
+
+
+class ForkLock:
+    """A reentrant lock that a fork waits for. Make one at import, since it lives as long as the process.
+
+    A child has only the thread that forked, so a lock that another thread held just then would stay locked for good.
+    Our threads hold one of these around code that takes a library's own locks.
+    """
+
+    def __init__(self) -> None:
+        self._lock = PerProcess(threading.RLock)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__)
+
+    def __enter__(self) -> None:
+        self._lock.get().acquire()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._lock.get().release()
 
 
 def forks_unsafely() -> bool:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from django.db.models.signals import ModelSignal
 from django.dispatch import Signal
 
+from flu_django.forks import ForkLock
+
 # For the application.
 rows_changed = ModelSignal(use_caching=True)  # using, changes
 event_abandoned = Signal()  # event, error
@@ -19,6 +21,10 @@ pending_counted = Signal()  # count
 message_abandoned = Signal()  # reason
 message_parked = Signal()  # queue, reason
 handler_running = Signal()  # queue, handler, event, body
+
+# Django takes a signal's lock to send it, and background threads send these.
+for _signal in (event_abandoned, batch_published, pending_counted, message_abandoned):
+    _signal.lock = ForkLock()  # type: ignore[assignment]
 
 _UNOBSERVED = nullcontext()
 

@@ -1,5 +1,6 @@
 """What the families that speak through kombu share: a connection that is tried once, and can always be let go."""
 
+import codecs
 import contextlib
 import copy
 from collections.abc import Iterator
@@ -10,6 +11,10 @@ from django.views.decorators.debug import sensitive_variables
 
 from flu_django.broker.errors import as_outage
 from flu_django.conf import Settings
+from flu_django.forks import ForkLock
+
+# Python locks a module while it imports it, and the first connection is made on a background thread.
+_importing = ForkLock()
 
 
 class KombuBroker:
@@ -24,7 +29,10 @@ class KombuBroker:
         options = {name: copy.copy(value) for name, value in self.settings.broker_options.items()}
         options["transport_options"] = transport_options | options.get("transport_options", {})
         options["transport_options"].pop("confirm_publish", None)  # It would wait for each message in turn.
-        connection = self._prepare({"connect_timeout": timeout, **options}, timeout)
+        with _importing:
+            connection = self._prepare({"connect_timeout": timeout, **options}, timeout)
+            connection.get_transport_cls()
+            codecs.lookup("idna")  # Sockets load it for their first host name.
         try:
             connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
         except BaseException:

@@ -183,6 +183,46 @@ def test_forked_child_neither_repeats_its_parents_events_nor_breaks_its_connecti
     assert (len(rabbit.messages), proxy.accepted) == (5, 2)
 
 
+PAUSES = {
+    "announcing": """
+        from django.dispatch import Signal
+        clear = Signal._clear_dead_receivers  # Django calls it under the signal's lock.
+        Signal._clear_dead_receivers = lambda signal: (pause(), clear(signal))[1]
+    """,
+    "importing": """
+        class Finder:
+            def find_spec(self, name, *arguments):
+                if name == "kombu.transport.base":
+                    pause()
+        sys.meta_path.insert(0, Finder())
+    """,
+}
+
+
+@pytest.mark.parametrize("moment", PAUSES)
+def test_child_inherits_no_lock_that_the_sending_thread_held(rabbit, processes, moment):
+    output = processes.script(f"""
+        import os, sys, threading
+        paused, forked = threading.Event(), threading.Event()
+
+        def pause():
+            if threading.current_thread().name == "flu-sender" and not paused.is_set():
+                paused.set()
+                forked.wait(0.5)  # In vain, if the fork waits for this thread.
+        {PAUSES[moment]}
+        with flu.scope():
+            flu.publish("parent", {{}})
+            assert paused.wait(30)
+            if not os.fork():
+                flu.publish("child 1", {{}})
+                flu.publish("child 2", {{}})
+                os._exit(0)
+            forked.set()
+            os.wait()
+    """).finish()
+    assert (sorted(rabbit.names()), output) == (["child 1", "child 2", "parent"], "")
+
+
 @pytest.fixture
 def celery_worker(rabbit, processes):
     """Starts a worker whose children each run one task. Gives a function that enqueues `work`."""

@@ -1,7 +1,5 @@
 """Metrics of what this process does."""
 
-import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,14 +11,12 @@ from prometheus_client import Counter, Gauge, Histogram
 from flu_django import signals
 from flu_django.broker.publisher import Outcomes
 from flu_django.events.message import Reason
-from flu_django.forks import PerProcess
+from flu_django.forks import ForkLock
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
-# Held through a fork, or the child could inherit the client's own locks from the sender's thread, locked for good.
-_lock = PerProcess(threading.RLock)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lambda: _lock.get().acquire(), after_in_parent=lambda: _lock.get().release())
+# The client has locks of its own.
+_lock = ForkLock()
 
 
 @cache  # On first use: with several processes each metric opens a file, which most commands have no need of.
@@ -58,12 +54,12 @@ def connect() -> None:
 
 def register() -> None:
     """Have the metrics show, at zero, before anything has happened."""
-    with _lock.get():
+    with _lock:
         _Metrics()
 
 
 def _count_batch(outcomes: Outcomes, seconds: float, **kwargs: Any) -> None:
-    with _lock.get():
+    with _lock:
         metrics = _Metrics()
         metrics.published.inc(len(outcomes.confirmed))
         metrics.refusals.inc(len(outcomes.refused))
@@ -74,17 +70,17 @@ def _count_batch(outcomes: Outcomes, seconds: float, **kwargs: Any) -> None:
 
 
 def _set_pending(count: int, **kwargs: Any) -> None:
-    with _lock.get():
+    with _lock:
         _Metrics().pending.set(count)
 
 
 def _count_abandoned(reason: str, **kwargs: Any) -> None:
-    with _lock.get():
+    with _lock:
         _Metrics().abandoned.labels(reason).inc()
 
 
 def _count_parked(queue: str, reason: str, **kwargs: Any) -> None:
-    with _lock.get():
+    with _lock:
         _Metrics().parked.labels(queue, reason).inc()
 
 
@@ -95,5 +91,5 @@ def _time_handler(queue: str, handler: str, **kwargs: Any) -> Iterator[None]:
         yield
         outcome = "ok"
     finally:
-        with _lock.get():
+        with _lock:
             _Metrics().handlers.labels(queue, handler, outcome).observe(time.monotonic() - started)
