@@ -48,7 +48,7 @@ def change_links(counter: int, tags: list[int], process: str, chance: Random) ->
 
 def _count_written_links(write: Callable[[], None]) -> int:
     """By the database's word, since `add` and `remove` return nothing and the product's word is what is on trial."""
-    counts = []
+    counts = [0]
 
     def count(execute: Callable[..., Any], sql: str, params: Any, many: bool, context: dict[str, Any]) -> Any:
         result = execute(sql, params, many, context)
@@ -58,4 +58,4 @@ def _count_written_links(write: Callable[[], None]) -> int:
 
     with connection.execute_wrapper(count):
         write()
-    return sum(counts)
+    return counts[-1]  # Capture undoes a statement that meets a racing writer's row, and sends it again.
