@@ -61,6 +61,7 @@ def fill(count: int, text: str = "", dead: int = 0) -> bytes:
             cursor.execute(f"DELETE FROM {TABLE} WHERE id < (SELECT max(id) FROM {TABLE})")
         cursor.execute(COPY, [count])
         cursor.execute(f"ANALYZE {TABLE}")
+        cursor.execute("CHECKPOINT")  # Or the disk would still be busy with these rows while the relay is timed.
     return bytes(OutboxEvent.objects.values_list("body", flat=True).first())
 
 
@@ -87,6 +88,7 @@ def old_snapshot() -> Iterator[None]:
 
 
 def rates(sink: harness.Sink, count: int, dead: int, rounds: int) -> dict[str, list[float]]:
+    """The relay's, and its ratios. In two series, so that the dead rows weigh on no round with py-amqp."""
     size = len(fill(1))
 
     def rate_of(sending: contextlib.AbstractContextManager[object]) -> float:
@@ -103,7 +105,13 @@ def rates(sink: harness.Sink, count: int, dead: int, rounds: int) -> dict[str, l
     def bare() -> float:
         return rate_of(harness.child(publish_bare, count, size))
 
-    return harness.paired({"relay": ours, "bare": bare, "past dead rows": lambda: ours(dead)}, rounds)
+    first = harness.paired({"relay": ours, "bare": bare}, 4 * rounds)  # They are close, and these rounds are short.
+    second = harness.paired({"usual": ours, "dead": lambda: ours(dead)}, rounds)
+    return {
+        "relay": first["relay"],
+        "over bare": harness.ratios(first["relay"], first["bare"]),
+        "past dead rows": harness.ratios(second["dead"], second["usual"]),
+    }
 
 
 def idle_share_of_a_core(sink: harness.Sink, dead: int, seconds: float) -> float:
@@ -189,13 +197,10 @@ def measure(quick: bool) -> dict[str, str]:
         text = random.Random(1).randbytes(4 * 1024 * 1024 - 500).hex()
         rows = [
             ["Events a second", harness.summary(rate["relay"], 0)],
-            ["Over bare py-amqp with pipelined confirms", harness.summary(harness.ratios(rate["relay"], rate["bare"]))],
+            ["Over bare py-amqp with pipelined confirms", harness.summary(rate["over bare"])],
             ["Commit to consumer when idle, ms", harness.summary(latencies, 1)],
             ["Queries a second when idle", queries],
-            [
-                f"Rate past {large:,} dead rows, over the usual",
-                harness.summary(harness.ratios(rate["past dead rows"], rate["relay"])),
-            ],
+            [f"Rate past {large:,} dead rows, over the usual", harness.summary(rate["past dead rows"])],
             [
                 "The database's busy time for an idle relay: usually, and with those rows",
                 ", ".join(f"{idle_share_of_a_core(sink, dead, 10 if quick else 60):.1%}" for dead in (0, large)),

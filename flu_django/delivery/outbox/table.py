@@ -3,7 +3,7 @@
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ class OutboxTable:
         self.poll_seconds = 0.0
         self._last_put_off: int | None = None
         self._floor = Floor(database)
-        self._is_mysql = connections[database].vendor == "mysql"
+        self._vendor = connections[database].vendor
 
     def rows(self) -> QuerySet[OutboxEvent]:
         return own_rows(OutboxEvent, self.database)
@@ -63,12 +63,12 @@ class OutboxTable:
 
     def read(self, ids: Sequence[int]) -> list[Row]:
         columns = 'id, event_id, routing_key, "key", body, attempts, notes'
-        rows = self._run(f'SELECT {columns} FROM "table" WHERE id IN ({_listed(ids)}) ORDER BY id')
+        rows = self._run(f'SELECT {columns} FROM "table" WHERE {self._among(ids)} ORDER BY id')
         return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]))) for row in rows]
 
     def delete(self, ids: Sequence[int]) -> None:
         source, condition = self._by_id(ids)
-        self._run(f"DELETE {'outbox ' if self._is_mysql else ''}FROM {source} WHERE {condition}")
+        self._run(f"DELETE {'outbox ' if self._vendor == 'mysql' else ''}FROM {source} WHERE {condition}")
 
     def put_off(self, delays: Mapping[int, Delay]) -> None:
         """Have rows wait, and with them the other rows of their keys."""
@@ -89,12 +89,17 @@ class OutboxTable:
 
     def _by_id(self, ids: Sequence[int]) -> tuple[str, str]:
         """The table and the condition of a statement that writes these rows, and waits for no other."""
-        if not self._is_mysql:
-            return '"table"', f"id IN ({_listed(ids)})"
+        if self._vendor != "mysql":
+            return '"table"', self._among(ids)
         # Where a list names most of a table, InnoDB scans the table whatever the hints, and waits at each row that is
         # not committed yet. In a join it looks each row up.
         wanted = " UNION ALL ".join(f"SELECT {row_id:d} AS wanted_id" for row_id in ids)
         return f'({wanted}) AS wanted STRAIGHT_JOIN "table" AS outbox FORCE INDEX (PRIMARY)', "id = wanted_id"
+
+    def _among(self, ids: Sequence[int]) -> str:
+        listed = ",".join(map(str, ids))
+        # PostgreSQL parses one array sooner than a thousand numbers.
+        return f"id = ANY('{{{listed}}}')" if self._vendor == "postgresql" else f"id IN ({listed})"
 
     def _heads_from(self, limit: int, start: int) -> tuple[int | None, list[Any]]:
         columns = 'id, "key", size, retry_at IS NOT NULL'
@@ -121,7 +126,3 @@ class OutboxTable:
         with connection.cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchall() if cursor.description else None
-
-
-def _listed(ids: Iterable[int]) -> str:
-    return ",".join(map(str, ids))
