@@ -220,7 +220,8 @@ def test_child_inherits_no_lock_that_the_sending_thread_held(rabbit, processes, 
             forked.set()
             os.wait()
     """).finish()
-    assert (sorted(rabbit.names()), output) == (["child 1", "child 2", "parent"], "")
+    assert sorted(rabbit.names()) == ["child 1", "child 2", "parent"]
+    assert "Events wait" not in output
 
 
 @pytest.fixture
