@@ -28,6 +28,9 @@ def create_rows() -> None:
     Tag.objects.bulk_create(Tag(pk=pk) for pk in _TAGS)
     with flu.muted():
         Counter.objects.bulk_create(Counter(pk=pk) for pk in range(_COUNTERS.start, LONE_COUNTER + 1))
+    if connection.vendor == "mysql":  # After an early crash it would take the table for empty, and scan it.
+        with connection.cursor() as cursor:
+            cursor.execute(f"ANALYZE TABLE {Counter._meta.db_table}")
 
 
 def write(name: str, rate: float) -> None:
