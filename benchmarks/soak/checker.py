@@ -29,13 +29,19 @@ class _Evidence:
 
 
 def check(
-    database: PrivateDatabase, delivered: list[bytes], delivery: str, killed: Collection[str], stalled: int
+    database: PrivateDatabase,
+    delivered: list[bytes],
+    delivery: str,
+    killed: Collection[str],
+    refused_ids: Collection[str],
+    stalled: int,
 ) -> Verdict:
     counters = _gather(database, delivered, *_read_counters(database), of_links=False)
     links = _gather(database, delivered, *_read_links(database), of_links=True)
     _require_true_record(counters, links)
     [(parked,)] = database.rows("SELECT count(*) FROM flu_django_parkedevent")
-    return Verdict(_tally(counters, delivery, killed), _tally(links, delivery, killed), parked, stalled)
+    of_counters, of_links = (_tally(evidence, delivery, killed, refused_ids) for evidence in (counters, links))
+    return Verdict(of_counters, of_links, parked, stalled)
 
 
 def _read_counters(database: PrivateDatabase) -> tuple[dict[Cell, Any], dict[Cell, Any]]:
@@ -86,14 +92,17 @@ def _require_true_record(counters: _Evidence, links: _Evidence) -> None:
     assert values == Counter(versions | present), "the writers' own record does not match their tables"
 
 
-def _tally(evidence: _Evidence, delivery: str, killed: Collection[str]) -> Tally:
+def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_ids: Collection[str]) -> Tally:
     writers, abandoned = evidence.committed, evidence.abandoned
     events = {body: json.loads(body) for body in evidence.delivered}
     copies = [(change, body) for body in evidence.delivered for change in changes_in(events[body]["data"])]
     arrived, handled = Counter(change for change, _ in copies), Counter(evidence.handled)
     missing = writers.keys() - (arrived.keys() & handled.keys()) - abandoned
     excused = {change for change in missing if delivery == "direct" and writers[change] in killed}
-    places = {change: place for place, change in enumerate(writers) if change not in abandoned}
+    # No order is promised for these: later events were on their way when the broker refused them.
+    refused = {change for change, body in copies if events[body]["meta"]["id"] in refused_ids} - abandoned
+    unordered = refused | abandoned
+    places = {change: place for place, change in enumerate(writers) if change not in unordered}
 
     def count_late(changes: Iterable[Change]) -> int:
         return _count_not_rising(
@@ -117,6 +126,7 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str]) -> Tally
         misnumbered=misnumbered,
         miscopied=miscopied,
         repeated=arrived.total() - len(arrived),
+        refused_at_first=len(refused),
         abandoned=len(abandoned),
         lost_with_killed_writers=len(excused),
     )

@@ -52,7 +52,7 @@ def soak(
         stage.end(name, signal.SIGTERM)
     wait_for(stage.work_is_done, timeout=1800)
     stage.kill_all()
-    return check(stage.database, stage.delivered(), delivery, stage.killed, stage.stalled)
+    return check(stage.database, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
 
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:

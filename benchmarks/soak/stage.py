@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -141,6 +142,11 @@ class Stage:
             return False
         depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
         return depths[depths.index("work") + 1] == "0" and before == self.query("SELECT max(id) FROM app_entry")
+
+    def refused_ids(self) -> set[str]:
+        """Of the events that were sent again because the broker nacked them, as it may while a node is down."""
+        logs = (path.read_text() for path in self._folder.glob("*.log"))
+        return {event_id for log in logs for event_id in re.findall(r"Broker refused event (\S+)", log)}
 
     def delivered(self) -> list[bytes]:
         """All that the exchange has passed on, in its order, from a queue that nobody else reads."""

@@ -21,8 +21,9 @@ class Tally:
     misnumbered: int | None
     # Under the outbox: fields, or links, that differ from the table in a copy that keeps the highest sequence.
     miscopied: int | None
-    # These three are allowed; the last two under direct delivery alone.
+    # These four are allowed; the last two under direct delivery alone.
     repeated: int
+    refused_at_first: int
     abandoned: int
     lost_with_killed_writers: int
 
