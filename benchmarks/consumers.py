@@ -18,6 +18,7 @@ from flu_django.consumers import subscriptions
 from flu_django.events import wire
 
 QUEUE = f"{settings.FLU['EXCHANGE']}.work"
+BATCH = 100
 DATA = {"entityId": 7, "entityName": "product", "actionName": "update", "changes": {"price": ["9.50", "12.00"]}}
 
 
@@ -26,6 +27,10 @@ class Meter:
 
     def __init__(self, count: int) -> None:
         self.left, self._timed = count, count - count // 10
+
+    def take_batch(self, events: list[object]) -> None:
+        for event in events:
+            self(event)
 
     def __call__(self, event: object) -> None:
         self.left -= 1
@@ -38,6 +43,11 @@ class Meter:
 
 def consume(count: int, atomic: bool) -> None:
     flu.subscribe(QUEUE, id="count", atomic=atomic)(Meter(count))
+    call_command("flu", "consume", verbosity=0)
+
+
+def consume_batches(count: int, atomic: bool) -> None:
+    flu.subscribe(QUEUE, id="count", atomic=atomic, batch=BATCH)(Meter(count).take_batch)
     call_command("flu", "consume", verbosity=0)
 
 
@@ -76,19 +86,29 @@ def measure(quick: bool) -> dict[str, str]:
     call_command("flu", "declare")
     subscriptions.registry.clear()
     connection.cursor().execute("CREATE TABLE bare_inbox (id text PRIMARY KEY)")
-    rows = []
+    loops = {
+        "plain": partial(run, consume, 20_000, False),
+        "bare": partial(run, consume_bare, 20_000, False),
+        "inbox": partial(run, consume, 5000, True),
+        "bare inbox": partial(run, consume_bare, 5000, True),
+        "batches": partial(run, consume_batches, 20_000, True),
+    }
     try:
-        for title, count, atomic in (("`atomic=False`", 20_000, False), ("With the inbox", 5000, True)):
-            loops = {each: partial(run, each, count, atomic) for each in (consume, consume_bare)}
-            ours, bare = ([rate for rate, _, _ in runs] for runs in harness.paired(loops, 3 if quick else 5).values())
-            rows.append([title, *(harness.summary(each, 0) for each in (ours, bare))])
-            rows[-1].append(harness.summary(harness.ratios(ours, bare)))
+        rates = {name: [run[0] for run in runs] for name, runs in harness.paired(loops, 3 if quick else 7).items()}
         _, early, late = run(consume, count := 10_000 if quick else 100_000, True)
     finally:
         with kombu.Connection(BROKER_URL) as broker:
             broker.channel().queue_delete(QUEUE)
             broker.channel().exchange_delete(settings.FLU["EXCHANGE"])
-    table = harness.table(["Consumer", "Events a second", "Bare kombu", "Ratio"], rows)
+    rows = [
+        [title, harness.summary(rates[ours], 0), baseline, harness.summary(harness.ratios(rates[ours], rates[other]))]
+        for title, ours, baseline, other in (
+            ("`atomic=False`", "plain", "Bare kombu", "bare"),
+            ("With the inbox", "inbox", "Bare kombu that inserts a row", "bare inbox"),
+            (f"With the inbox, `batch={BATCH}`", "batches", "The row above", "inbox"),
+        )
+    ]
+    table = harness.table(["Consumer", "Events a second", "Compared with", "Ratio"], rows)
     return {
         "consumers": f"{table}\n\nMemory: {early:.0f} MB after {count // 10:,} events, {late:.0f} MB after {count:,}."
     }

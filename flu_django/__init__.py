@@ -9,17 +9,21 @@ if TYPE_CHECKING:
     from flu_django.capture.muting import muted
     from flu_django.capture.orm.watching import watch
     from flu_django.capture.requests.visits import track_requests
+    from flu_django.consumers.calls import current_attempt
     from flu_django.consumers.subscriptions import subscribe
     from flu_django.delivery.flushing import aflush, flush, scope
     from flu_django.events.event import Event
     from flu_django.events.scopes import current_scope
-    from flu_django.exceptions import FluError
+    from flu_django.exceptions import FluError, Park, Retry
 
 __all__ = [
     "Event",
     "FluError",
+    "Park",
+    "Retry",
     "aflush",
     "apublish",
+    "current_attempt",
     "current_scope",
     "flush",
     "muted",
@@ -34,8 +38,11 @@ __all__ = [
 _HOMES = {
     "Event": "events.event",
     "FluError": "exceptions",
+    "Park": "exceptions",
+    "Retry": "exceptions",
     "aflush": "delivery.flushing",
     "apublish": "capture.manual",
+    "current_attempt": "consumers.calls",
     "current_scope": "events.scopes",
     "flush": "delivery.flushing",
     "muted": "capture.muting",

@@ -2,9 +2,11 @@
 
 from django.contrib import admin
 
+from flu_django.admin.deferred import DeferredEventAdmin
 from flu_django.admin.failures import AbandonedEventAdmin, ParkedEventAdmin
 from flu_django.admin.overview import OverviewAdmin
 from flu_django.models import AbandonedEvent, ParkedEvent
+from flu_django.models.deferred import DeferredEvent
 from flu_django.models.overview import Overview
 
 __all__ = ["register"]
@@ -14,6 +16,7 @@ def register(site: admin.AdminSite) -> None:
     site.register(Overview, OverviewAdmin)
     site.register(AbandonedEvent, AbandonedEventAdmin)
     site.register(ParkedEvent, ParkedEventAdmin)
+    site.register(DeferredEvent, DeferredEventAdmin)
 
 
 register(admin.site)

@@ -1,4 +1,4 @@
-"""Retrying and deleting within one request: bounded in time, told to the user, and kept in the admin's history."""
+"""Acting on stored events within one request: bounded in time, told to the user, and kept in the admin's history."""
 
 import contextlib
 import time
@@ -13,7 +13,7 @@ from django.http import HttpRequest
 
 from flu_django.exceptions import FluError
 from flu_django.models.failures import FailedEvent
-from flu_django.operations import failures, retrying
+from flu_django.operations import deferred, failures, retrying
 from flu_django.operations.failures import Rows
 from flu_django.operations.readable import counted, gist
 
@@ -36,7 +36,7 @@ def retry(request: HttpRequest, rows: Rows) -> None:
                 if total <= MAX_HISTORY_ENTRIES:
                     entries += [(row, f"Retry failed: {error}" if error else "Retried.") for row, error in batch]
                 if time.monotonic() > deadline:
-                    _tell_unfinished(request, total - sent - refusals.total(), "retry")
+                    _tell_unfinished(request, rows, total - sent - refusals.total(), "retry")
                     break
     except FluError as error:
         messages.error(request, f"{error} Kept {counted(total - sent - refusals.total(), noun)} for a later retry.")
@@ -58,11 +58,45 @@ def delete(request: HttpRequest, rows: Rows) -> None:
     for count in failures.purge(rows):
         deleted += count
         if time.monotonic() > deadline:
-            _tell_unfinished(request, total - deleted, "purge")
+            _tell_unfinished(request, rows, total - deleted, "purge")
             break
     messages.success(request, f"Deleted {counted(deleted, noun)}.")
     if total > MAX_HISTORY_ENTRIES:
         _log_together(request, rows, DELETION, counted(deleted, noun), "Deleted.")
+
+
+def run(request: HttpRequest, rows: Rows) -> None:
+    noun, total = rows.model._meta.verbose_name, rows.count()
+    if total <= MAX_HISTORY_ENTRIES:
+        _log_each(request, [(row, "Run now.") for row in rows.defer("body", "error")], CHANGE)
+    hastened, deadline = 0, time.monotonic() + WORKING_SECONDS
+    for count in deferred.run_now(rows):
+        hastened += count
+        if time.monotonic() > deadline:
+            _tell_unfinished(request, rows, total - hastened, "run")
+            break
+    messages.success(request, f"Ended the wait of {counted(hastened, noun)}. {deferred.IN_ORDER}")
+    if total > MAX_HISTORY_ENTRIES:
+        _log_together(request, rows, CHANGE, counted(hastened, noun), "Run now.")
+
+
+def park(request: HttpRequest, rows: Rows) -> None:
+    noun, total = rows.model._meta.verbose_name, rows.count()
+    parked, kept, deadline = 0, 0, time.monotonic() + WORKING_SECONDS
+    with contextlib.closing(deferred.park(rows)) as steps:
+        for moved, left in steps:
+            parked, kept = parked + len(moved), kept + left
+            if total <= MAX_HISTORY_ENTRIES:
+                _log_each(request, [(row, "Parked.") for row in moved], CHANGE)
+            if time.monotonic() > deadline:
+                _tell_unfinished(request, rows, total - parked - kept, "park")
+                break
+    if parked:
+        messages.success(request, f"Parked {counted(parked, noun)}.")
+    if kept:
+        messages.error(request, f"Kept {counted(kept, noun)}. {deferred.IN_HAND}")
+    if total > MAX_HISTORY_ENTRIES and parked:
+        _log_together(request, rows, CHANGE, counted(parked, noun), "Parked.")
 
 
 def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) -> None:
@@ -70,12 +104,13 @@ def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) ->
     _entry(request, model, flag, subject, text).save()
 
 
-def _tell_unfinished(request: HttpRequest, left: int, action: str) -> None:
+def _tell_unfinished(request: HttpRequest, rows: Rows, left: int, action: str) -> None:
     if left > 0:
+        command = rows.model._meta.model_name.removesuffix("event")
         messages.warning(
             request,
             f"Stopped after {WORKING_SECONDS:g} s, with {left:,} to go. Do it again, or use the `{action}` command of "
-            "manage.py flu abandoned or flu parked, which has no time limit.",
+            f"manage.py flu {command}, which has no time limit.",
         )
 
 

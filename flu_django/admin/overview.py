@@ -1,5 +1,6 @@
 """The page that says what is wrong, and what to do."""
 
+import contextlib
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from flu_django.admin import actions
 from flu_django.consumers import lag, pausing
 from flu_django.db.tables import own_rows
 from flu_django.exceptions import FluError
+from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations import failures
-from flu_django.operations.concerns import Thresholds, find_concerns
+from flu_django.operations.concerns import Thresholds, find_concerns, find_notices
 from flu_django.operations.status import PENDING_IS_UNKNOWN, read_status
 
 BROKER_PATIENCE_SECONDS = 1.0
@@ -66,6 +68,8 @@ class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             "opts": self.opts,
             "status": status,
             "concerns": find_concerns(status, Thresholds()),
+            "notices": list(find_notices(status)),
+            "deferred_url": self._list_url(request, DeferredEvent),
             "pending_is_unknown": PENDING_IS_UNKNOWN,
             "failed": [
                 self._failed(request, AbandonedEvent, status.abandoned),
@@ -91,17 +95,18 @@ class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             self.message_user(request, f"{verb} {queue!r}. Every worker follows within 5 s.", "success")
         return HttpResponseRedirect(reverse("admin:flu_django_overview_changelist", current_app=self.admin_site.name))
 
-    def _failed(self, request: HttpRequest, model: type[FailedEvent], counts: dict[str, int]) -> dict[str, Any]:
-        name, url = model._meta.model_name, None
+    def _list_url(self, request: HttpRequest, model: type[FailedEvent]) -> str | None:
+        name = model._meta.model_name
         if request.user.has_perm(f"flu_django.view_{name}"):
-            try:
-                url = reverse(f"admin:flu_django_{name}_changelist", current_app=self.admin_site.name)
-            except NoReverseMatch:  # This site has the overview alone.
-                url = None
+            with contextlib.suppress(NoReverseMatch):  # This site may have the overview alone.
+                return reverse(f"admin:flu_django_{name}_changelist", current_app=self.admin_site.name)
+        return None
+
+    def _failed(self, request: HttpRequest, model: type[FailedEvent], counts: dict[str, int]) -> dict[str, Any]:
         bars = _chart(model) if counts else []
         return {
             "title": model._meta.verbose_name_plural,
-            "url": url,
+            "url": self._list_url(request, model),
             "reasons": [(reason, count, failures.ADVICE.get(reason)) for reason, count in counts.items()],
             "bars": bars,
             "peak": max((bar.events for bar in bars), default=0),

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from flu_django.events.message import Message
+from flu_django.events.message import HEADER_PREFIX, Message
 from flu_django.exceptions import OutageError, RefusedError
 
 # Called with a message and None for a confirm, or the refusal.
@@ -39,6 +39,13 @@ class Delivery(NamedTuple):
     routing_key: str
     body: bytes
     redelivered: bool
+    headers: dict[str, str]
+
+
+def own_headers(headers: object) -> dict[str, str]:
+    """Those of a message's headers that a `Delivery` has. A stranger's may hold anything."""
+    pairs = headers.items() if isinstance(headers, dict) else ()
+    return {name: text for name, text in pairs if str(name).startswith(HEADER_PREFIX) and isinstance(text, str)}
 
 
 class Sighting(NamedTuple):
@@ -74,6 +81,8 @@ class QueueLink(Link, Protocol):
 
     name: str
     consuming: bool
+    # While it consumes: how many messages may be unacked before no more are delivered.
+    window: int
 
     def guarded(self) -> AbstractContextManager[None]:
         """Turns the library's errors into OutageError."""
@@ -89,8 +98,11 @@ class QueueLink(Link, Protocol):
     def depth(self) -> int:
         """How many messages no consumer has been given."""
 
-    def consume(self, priority: int, *, idle: int = 0) -> None:
-        """Start consuming, or go on. `idle` messages wait for a retry, and must not use up the prefetch."""
+    def peek(self) -> bytes | None:
+        """The body of the first message, which stays first; None if it cannot be seen. Not while consuming."""
+
+    def consume(self, priority: int, batch: int = 1) -> None:
+        """Start consuming, or go on. `batch` is the most messages that one handler takes together."""
 
     def cancel(self) -> None:
         """Stop consuming. What was delivered can still be acked."""

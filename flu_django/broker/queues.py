@@ -15,6 +15,7 @@ class KombuQueue(KombuLink):
     def __init__(self, broker: KombuBroker, name: str) -> None:
         self.name = name
         self.consuming = False
+        self.window = 0
         self._broker = broker
         self._settings = broker.settings
         self._options = broker.settings.queue(name)

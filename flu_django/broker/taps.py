@@ -41,13 +41,10 @@ class KombuTap(KombuLink):
                 with contextlib.suppress(TimeoutError):
                     self.connection.drain_events(timeout=timeout)
                 self.connection.heartbeat_check()
-            if not self._arrived:
-                return None
-            message = self._take()
-        return Sighting(message.delivery_info["routing_key"], body_of(message))
+            return self._sighting(self._arrived.popleft()) if self._arrived else None
 
-    def _take(self) -> Any:
-        return self._arrived.popleft()
+    def _sighting(self, message: Any) -> Sighting:
+        return Sighting(message.delivery_info["routing_key"], body_of(message))
 
     def _subscribe(self) -> None:
         raise NotImplementedError

@@ -34,5 +34,6 @@ def _find_problems() -> Iterator[rules.Problem]:
         yield from project.check_django()
         yield from project.check_middleware()
         yield from project.check_queues()
+        yield from project.check_entities()
         # A misplaced app would fail the check of routers too, with a hint that leads astray.
         yield from list(tenants.check_tenant_apps()) or project.check_databases()

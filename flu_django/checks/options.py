@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from flu_django.capture.build.entities import Entity, looks_secret
-from flu_django.capture.build.options import ACTIONS, emitter_of, is_path
+from flu_django.capture.build.options import emitter_of, is_path
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.meta import concrete, is_named, pk_fields
 from flu_django.conf import resolve
 from flu_django.conf.rules import Problem, suggest
+from flu_django.events.event import ACTIONS
 from flu_django.events.names import segment
 
 

@@ -8,7 +8,7 @@ from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections, router
 
-from flu_django.capture.build.registry import entity_of
+from flu_django.capture.build.registry import entity_of, tracked_entities
 from flu_django.capture.orm.hooks import TESTED_DJANGO
 from flu_django.checks.options import why_not_callable
 from flu_django.checks.tenants import public_schema
@@ -16,7 +16,8 @@ from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 from flu_django.consumers import subscriptions
 from flu_django.db.own_transaction import locks_at_begin
-from flu_django.events.event import STATUSES
+from flu_django.events.event import ACTIONS, STATUSES
+from flu_django.events.names import snake_case
 from flu_django.models import AbandonedEvent, OutboxEvent
 
 MIDDLEWARE = "flu_django.middleware.FluMiddleware"
@@ -63,6 +64,17 @@ def check_queues() -> Iterator[Problem]:
         for status in (subscription.statuses or set()) - set(STATUSES):
             message = f"{subscription.id} asks for the status {status!r}, which no event of ours has."
             yield Problem("W005", message, suggest(status, STATUSES))
+
+
+def check_entities() -> Iterator[Problem]:
+    """Only a name that is one of ours in another spelling: any other may be another service's."""
+    known = {entity.name for entity in tracked_entities()}
+    for subscription in itertools.chain(*subscriptions.registry.values()):
+        parts = (name.partition(" ") for name in subscription.names or ())
+        for entity in sorted({entity for action, _, entity in parts if action in ACTIONS} - known):
+            if snake_case(entity) in known:
+                message = f"{subscription.id} asks for the entity {entity!r}, which no event of ours has."
+                yield Problem("W010", message, f"Did you mean {snake_case(entity)!r}?")
 
 
 def event_databases() -> set[str]:

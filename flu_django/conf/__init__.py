@@ -22,6 +22,8 @@ class QueueOptions:
     prefetch: int = 64
     max_attempts: int = 5
     retry_delay: float = 1.0
+    max_retry_delay: float = 300.0
+    timeout: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)  # No repr: it would show the broker's password.
@@ -62,7 +64,10 @@ class Settings:
         return all(url.startswith("memory:") for url in self.broker_urls)
 
     def queue(self, name: str) -> QueueOptions:
-        return QueueOptions(**self.queues.get(name, {}))
+        given = self.queues.get(name, {})
+        # A first delay above the default cap is meant as it is written.
+        cap = max(QueueOptions.max_retry_delay, given.get("retry_delay", 0))
+        return QueueOptions(**{"max_retry_delay": cap, **given})
 
 
 @cache

@@ -76,6 +76,7 @@ NAME = Rule(_is_short_text, "a string of 1 to 255 bytes")
 STRINGS = Rule(_is_strings, "a list of strings")
 _COUNT = Rule(lambda value: type(value) is int and value > 0, "a whole number above 0")
 _POSITIVE = Rule(lambda value: _is_number(value) and value > 0, "a number above 0")
+_SECONDS = Rule(lambda value: _is_number(value) and value >= 0, "a number of seconds")
 _PATTERNS = Rule(_is_patterns, "a list of valid regular expressions")
 _FUNCTION = Rule(lambda value: value is None or callable(value) or isinstance(value, str), "a function or its path")
 _SECTIONS = Rule(
@@ -127,7 +128,9 @@ _QUEUE_OPTIONS = {
     "concurrency": _COUNT,
     "prefetch": Rule(lambda value: type(value) is int and 0 < value < 2**16, "a whole number from 1 to 65535"),
     "max_attempts": _COUNT,
-    "retry_delay": Rule(lambda value: _is_number(value) and value >= 0, "a number of seconds"),
+    "retry_delay": _SECONDS,
+    "max_retry_delay": _SECONDS,
+    "timeout": Rule(lambda value: value is None or _POSITIVE.accepts(value), "a number of seconds above 0, or None"),
 }
 
 

@@ -7,7 +7,7 @@ row while its handler runs. One that finds its row still there runs alone, and i
 import contextlib
 import threading
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 from django.utils import timezone
 
@@ -22,10 +22,11 @@ from flu_django.models.consumers import UnfinishedAttempt, digest
 CLEARING_SECONDS, SOLITUDE_SECONDS = 3.0, 30.0
 
 
-def count_deaths(subscription: Subscription, event: Event) -> int:
-    """Not counting the first, which left no row."""
-    row = own_rows(UnfinishedAttempt).filter(pk=_name(subscription, event))
-    return row.values_list("count", flat=True).first() or 0
+def count_deaths(subscription: Subscription, events: Sequence[Event]) -> list[int]:
+    """For each event. Not counting the first, which left no row."""
+    names = [_name(subscription, event) for event in events]
+    counts = dict(own_rows(UnfinishedAttempt).filter(pk__in=names).values_list("pk", "count"))
+    return [counts.get(name, 0) for name in names]
 
 
 def is_proven(deaths: int, options: QueueOptions) -> bool:
@@ -34,19 +35,20 @@ def is_proven(deaths: int, options: QueueOptions) -> bool:
 
 
 @contextlib.contextmanager
-def attempting(subscription: Subscription, event: Event, deaths: int) -> Iterator[None]:
-    """Keep a row while the block runs. Only the death of the worker leaves it behind."""
-    name, news = _name(subscription, event), {"count": deaths + 1, "started_at": timezone.now()}
+def attempting(subscription: Subscription, events: Sequence[Event], deaths: int) -> Iterator[None]:
+    """Keep a row for each while the block runs. Only the death of the worker leaves it behind."""
+    rows, names = own_rows(UnfinishedAttempt), [_name(subscription, event) for event in events]
+    news = {"count": deaths + 1, "started_at": timezone.now()}
     try:
-        if not (deaths and own_rows(UnfinishedAttempt).filter(pk=name).update(**news)):
-            own_rows(UnfinishedAttempt).bulk_create([UnfinishedAttempt(digest=name, **news)], ignore_conflicts=True)
+        if not (deaths and rows.filter(pk__in=names).update(**news)):
+            rows.bulk_create([UnfinishedAttempt(digest=name, **news) for name in names], ignore_conflicts=True)
         yield
     finally:
-        forget(subscription, event)
+        forget(subscription, events)
 
 
-def forget(subscription: Subscription, event: Event) -> None:
-    own_rows(UnfinishedAttempt).filter(pk=_name(subscription, event)).delete()
+def forget(subscription: Subscription, events: Sequence[Event]) -> None:
+    own_rows(UnfinishedAttempt).filter(pk__in=[_name(subscription, event) for event in events]).delete()
 
 
 def prune() -> None:
@@ -66,9 +68,6 @@ class Gate:
         self._alone: Hashable = None
         self._shut_until = self._next_clearing_at = float("-inf")
 
-    def is_running(self, name: Hashable) -> bool:
-        return name in self._running
-
     def enter(self, name: Hashable, *, alone: bool) -> bool:
         with self._lock:
             now = time.monotonic()
@@ -78,7 +77,7 @@ class Gate:
                 return False
             if alone:
                 self._alone, self._shut_until, self._next_clearing_at = name, now + SOLITUDE_SECONDS, now
-            elif now < self._shut_until or name in self._running:
+            elif now < self._shut_until:
                 return False
             self._running.add(name)
             return True

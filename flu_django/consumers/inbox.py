@@ -1,31 +1,34 @@
 """Remembers which handler has handled which event."""
 
+from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import cache
 
-from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models.constants import OnConflict
 from django.utils import timezone
 
 from flu_django.conf import get_settings
 from flu_django.consumers.subscriptions import Subscription
-from flu_django.db.tables import own_rows
+from flu_django.db.own_transaction import undoable
+from flu_django.db.tables import insert_new, own_rows
 from flu_django.models.consumers import HandledEvent, digest
 
-PRUNED_TOGETHER = 900  # Within SQLite's 999 parameters.
+# Both within SQLite's 999 parameters.
+PRUNED_TOGETHER, _INSERTED_TOGETHER = 900, 190
 
 _COLUMNS = ("digest", "queue", "handler", "event_id", "handled_at")
 _MAX_DAYS = 36_500  # More could reach back past the year 1.
 
 
-def claim(connection: BaseDatabaseWrapper, subscription: Subscription, event_id: str) -> bool:
-    """Add the row to the open transaction, unless it exists. Waits for another transaction that is adding it."""
-    names = (subscription.queue, subscription.id, event_id)
-    now = connection.ops.adapt_datetimefield_value(timezone.now())
-    with connection.cursor() as cursor:
-        cursor.execute(_insert_sql(connection.alias), (digest(*names), *names, now))
-        return bool(cursor.rowcount)
+def claim(connection: BaseDatabaseWrapper, subscription: Subscription, event_ids: Sequence[str]) -> list[bool]:
+    """Add each one's row to the open transaction, and say which were new. Waits for others that are adding one."""
+    if len(event_ids) > 1:
+        # Not every database says which rows of an insert were new, but nearly always all are.
+        with undoable(connection) as undo:
+            parts = (event_ids[at : at + _INSERTED_TOGETHER] for at in range(0, len(event_ids), _INSERTED_TOGETHER))
+            if all(_insert(connection, subscription, part) for part in parts):
+                return [True] * len(event_ids)
+            undo()
+    return [_insert(connection, subscription, [event_id]) for event_id in event_ids]
 
 
 def horizon() -> datetime:
@@ -41,12 +44,8 @@ def prune(using: str) -> int:
     return len(digests)
 
 
-@cache
-def _insert_sql(alias: str) -> str:
-    """The ORM does not tell whether an insert that ignores conflicts has inserted."""
-    ops = connections[alias].ops
-    return (
-        f"{ops.insert_statement(on_conflict=OnConflict.IGNORE)} {ops.quote_name(HandledEvent._meta.db_table)} "
-        f"({', '.join(map(ops.quote_name, _COLUMNS))}) VALUES ({', '.join(['%s'] * len(_COLUMNS))}) "
-        f"{ops.on_conflict_suffix_sql([], OnConflict.IGNORE, None, None)}"
-    )
+def _insert(connection: BaseDatabaseWrapper, subscription: Subscription, event_ids: Sequence[str]) -> bool:
+    """Says whether all were new."""
+    now, queue, handler = connection.ops.adapt_datetimefield_value(timezone.now()), subscription.queue, subscription.id
+    rows = [(digest(queue, handler, event_id), queue, handler, event_id, now) for event_id in event_ids]
+    return insert_new(connection, HandledEvent, _COLUMNS, rows) == len(rows)

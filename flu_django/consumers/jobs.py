@@ -1,162 +1,123 @@
-"""A delivered message on its way to an ack: attempts, retries and parking."""
+"""An event in a worker's hands, from the broker or from the table of deferred events."""
 
-import contextlib
-import logging
+import hashlib
+import itertools
 import time
-from dataclasses import dataclass
-
-from django.db import Error, connections, router
+from typing import Self
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions
-from flu_django.consumers import crashes, handling, subscriptions
-from flu_django.consumers.parking import CrashedError, UnmatchedError, park
+from flu_django.consumers import subscriptions
+from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.consumers.subscriptions import Subscription
-from flu_django.db.trouble import close_connections
-from flu_django.delivery.retries import retry_delay
 from flu_django.events import wire
 from flu_django.events.event import Event
-from flu_django.exceptions import InvalidEventError
-from flu_django.models.failures import ParkedEvent
+from flu_django.events.message import HANDLER_HEADER, PARKED_HEADER
+from flu_django.events.values import clean_text
+from flu_django.models.consumers import digest
+from flu_django.models.deferred import DeferredEvent
 
-logger = logging.getLogger("flu_django")
-
-Reason = ParkedEvent.Reason
-
-_GATE_SECONDS = 0.2
-# A database that restarts can be back before anyone looks. But a handler may also lose its connection every time.
-_FORGIVEN_LOST_CONNECTIONS = 3
+_numbers = itertools.count()
 
 
-@dataclass(slots=True, eq=False)
-class _Task:
-    """One handler's share of a job."""
-
-    subscription: Subscription
-    attempts: int = 0
-    lost_connections: int = 0
-    error: BaseException | None = None
-    # How many workers died while they ran it, once that has been looked up.
-    deaths: int | None = None
-    succeeded: bool = False
-    due_at: float = float("-inf")
+def lane_column(options: QueueOptions) -> str:
+    """Events that agree in this attribute, of a job or a row, are handled one after another."""
+    if not options.ordered:
+        return "digest"
+    return "key_digest" if options.concurrency > 1 else "queue_digest"
 
 
 class Job:
-    __slots__ = ("_error", "_tasks", "delivery", "event", "key")
+    # None for one that was loaded from its row.
+    delivery: Delivery | None = None
+    # None for a message that is no event, and then `error` says why.
+    event: Event | None = None
+    error: Exception | None = None
+    # It has a row, or is about to get one, and so is finished by deleting that.
+    is_deferred = False
+    has_row = False
+    # A run has had it, so its row may be out of date.
+    has_run = False
+    # None of its remaining handlers is to be called now.
+    must_wait = False
+    _digest = ""
 
-    def __init__(self, delivery: Delivery) -> None:
-        self.delivery = delivery
-        self.event: Event | None = None
-        # What must be handled in order. Events that have no key count as one key's.
-        self.key: str | None = None
-        self._tasks: list[_Task] | None = None
+    def __init__(self, queue: str, body: bytes, progress: Progress, *, since: float, redelivered: bool) -> None:
+        """`since` is when it left the broker, in seconds since the epoch."""
+        self.queue = queue
+        self.body = body
+        self.progress = progress
+        self.redelivered = redelivered
+        self.number = next(_numbers)
+        self.arrived_at = time.monotonic()
+        self.lane = self.key = ""
+        self.subscriptions: dict[str, Subscription] = {}
         try:
-            self.event = event = wire.decode(delivery.body)
-        except InvalidEventError as error:
-            self._error = error
+            event = wire.decode(body)
+            # flu-rails sends no key. Events that have neither count as one key's.
+            self.key = event.key or (clean_text(f"{event.entity_name}:{event.entity_id}") if event.entity_name else "")
+        except Exception as error:  # Whatever a stranger's message causes, it must not stop its queue.
+            self.error = error
             return
-        self.key = event.key or (event.entity_name and f"{event.entity_name}:{event.entity_id}")  # As from flu-rails.
+        self.event = event
+        self._assign(event, since)
 
-    def advance(self, queue: str, options: QueueOptions) -> float | None:
-        """Try each unfinished handler once. Returns the seconds until the next round, or None for an ack.
+    @classmethod
+    def delivered(cls, queue: str, column: str, delivery: Delivery) -> Self:
+        progress = Progress(only=clean_text(delivery.headers.get(HANDLER_HEADER, ""))[:255])
+        job = cls(queue, delivery.body, progress, since=time.time(), redelivered=delivery.redelivered)
+        job.delivery = delivery
+        job.lane = getattr(job, column) if job.event else job.digest
+        return job
 
-        Raises a database's error while that is down, and then no attempt is spent.
-        """
-        body, event = self.delivery.body, self.event
-        if event is None:
-            park(queue, body, None, Reason.UNDECODABLE, self._error, routing_key=self.delivery.routing_key)
-            return None
-        if self._tasks is None:
-            if not (matching := subscriptions.matching(queue, event)):
-                park(queue, body, event, Reason.UNMATCHED, UnmatchedError(f"No handler of {queue!r} wants this event."))
-                return None
-            self._tasks = [_Task(subscription) for subscription in matching]
-        for task in list(self._tasks):
-            if task.due_at <= time.monotonic() and self._settle(task, event, options):
-                self._tasks.remove(task)
-        return max(0, min(task.due_at for task in self._tasks) - time.monotonic()) if self._tasks else None
+    @classmethod
+    def loaded(cls, row: DeferredEvent, column: str, *, redelivered: bool) -> Self:
+        progress, since = Progress.load(row.progress), row.deferred_at.timestamp()
+        job = cls(row.queue, bytes(row.body), progress, since=since, redelivered=redelivered)
+        job._digest, job.lane = row.digest, getattr(row, column)
+        job.is_deferred = job.has_row = True
+        job.arrived_at = float("-inf")  # No batch waits for more to come.
+        return job
 
     @property
-    def has_begun(self) -> bool:
-        return bool(self._tasks)
+    def digest(self) -> str:
+        if not self._digest:
+            retry = self.delivery.headers.get(PARKED_HEADER, "") if self.delivery else ""
+            self._digest = digest(self.queue, clean_text(retry), hashlib.blake2b(self.body).hexdigest())
+        return self._digest
 
-    def continue_from(self, earlier: "Job") -> None:
-        """Keep the attempts of an earlier delivery. The broker takes back an event whose retries last too long."""
-        self._tasks = earlier._tasks
+    @property
+    def key_digest(self) -> str:
+        return digest(self.queue, self.key)
 
-    def _settle(self, task: _Task, event: Event, options: QueueOptions) -> bool:
-        """Says whether this handler is done with the event."""
-        subscription, redelivered = task.subscription, self.delivery.redelivered
-        name, task.due_at = (subscription, event.id), time.monotonic() + _GATE_SECONDS
-        if crashes.gate.is_running(name):  # For an earlier delivery, whose row would look like a death.
-            return False
-        if task.deaths is None:
-            task.deaths = crashes.count_deaths(subscription, event) if redelivered else 0
-        if crashes.is_proven(task.deaths, options):
-            error = CrashedError(f"{task.deaths + 1} workers ended while {subscription.id} was handling this event.")
-            self._park(task, Reason.CRASHED, error, task.deaths + 1)
-            crashes.forget(subscription, event)
-            return True
-        if not crashes.gate.enter(name, alone=task.deaths > 0):
-            return False
-        with contextlib.ExitStack() as afterwards:
-            afterwards.callback(crashes.gate.leave, name)
-            if redelivered:
-                afterwards.enter_context(crashes.attempting(subscription, event, task.deaths))
-                task.deaths = 0
-            if not task.succeeded and task.attempts < options.max_attempts:
-                self._attempt(task, event, options)
-        if task.error and task.attempts >= options.max_attempts:
-            self._park(task, Reason.FAILED, task.error, task.attempts)
-        return task.error is None or task.attempts >= options.max_attempts
+    @property
+    def queue_digest(self) -> str:
+        return digest(self.queue)
 
-    def _attempt(self, task: _Task, event: Event, options: QueueOptions) -> None:
-        subscription = task.subscription
-        try:
-            handling.run(subscription, event, self.delivery.body)
-        except handling.InboxError:
-            raise
-        except BaseException as error:  # A handler's sys.exit() is a failure like any other.
-            broken = _broken_databases()
-            _require_databases({subscription.using, router.db_for_write(ParkedEvent), *broken})
-            lost = isinstance(error, handling.ConnectionLostError) or (broken and isinstance(error, Error))
-            if lost and task.lost_connections < _FORGIVEN_LOST_CONNECTIONS:
-                task.lost_connections += 1
-                raise
-            task.attempts, task.error = task.attempts + 1, error
-            if task.attempts < options.max_attempts:
-                task.due_at = time.monotonic() + retry_delay(task.attempts, options.retry_delay)
-                _log_failure(task, event, options)
-        else:
-            task.succeeded, task.error = True, None
+    @property
+    def is_done(self) -> bool:
+        return not (self.progress.tasks or self.error)
 
-    def _park(self, task: _Task, reason: Reason, error: BaseException, attempts: int) -> None:
-        queue, handler = task.subscription.queue, task.subscription.id
-        park(queue, self.delivery.body, self.event, reason, error, handler=handler, attempts=attempts)
+    @property
+    def first_task(self) -> Task | None:
+        """The one that is due first."""
+        return min(list(self.progress.tasks.values()), key=lambda task: task.next_at, default=None)
 
+    @property
+    def batcher(self) -> Subscription | None:
+        """The first handler that would take it together with others."""
+        for handler, task in self.progress.tasks.items():
+            if (subscription := self.subscriptions.get(handler)) and subscription.batch and task.may_join_batch:
+                return subscription
+        return None
 
-def _broken_databases() -> list[str]:
-    troubled = [connection for connection in connections.all(initialized_only=True) if connection.errors_occurred]
-    return [each.alias for each in troubled if each.connection is None or not each.is_usable()]
-
-
-def _require_databases(aliases: set[str]) -> None:
-    """Raise if one is down, since that may be why the handler failed."""
-    close_connections()
-    for alias in aliases:
-        with connections[alias].cursor() as cursor:
-            cursor.execute("SELECT 1")  # A pooler accepts connections for a database that is down.
-
-
-def _log_failure(task: _Task, event: Event, options: QueueOptions) -> None:
-    logger.warning(
-        "%s failed on event %r (attempt %d of %d); it will be tried again in %g s.",
-        task.subscription.id,
-        event.id,
-        task.attempts,
-        options.max_attempts,
-        retry_delay(task.attempts, options.retry_delay),
-        exc_info=task.error,
-        extra={"event_id": event.id, "routing_key": event.routing_key, "queue": task.subscription.queue},
-    )
+    def _assign(self, event: Event, since: float) -> None:
+        """A task for each handler that wants it. That of a handler which this worker lacks is kept."""
+        progress, tasks = self.progress, self.progress.tasks
+        self.subscriptions = {each.id: each for each in subscriptions.matching(self.queue, event)}
+        tasks.pop(UNKNOWN_HANDLER, None)
+        for handler in [progress.only] if progress.only else self.subscriptions:
+            if handler not in tasks and handler not in progress.done:
+                tasks[handler] = Task(handler, due=since)
+        if not (tasks or progress.done):
+            tasks[UNKNOWN_HANDLER] = Task(UNKNOWN_HANDLER, due=since)

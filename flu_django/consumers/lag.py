@@ -1,68 +1,16 @@
-"""How far behind each queue is: measured in a worker, published with its heartbeat, and merged for whoever asks."""
+"""How far behind each queue is: the workers' readings and the deferred events, merged for whoever asks."""
 
-import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+
+from django.db.models import Count, Min, Q
 
 from flu_django.consumers import pausing, subscriptions
-from flu_django.workers.registry import DEAD_AFTER_SECONDS, WorkerStatus, list_workers
-
-
-class Live(NamedTuple):
-    """What deliveries tell of a queue. Instants are events' timestamps, in seconds since the epoch."""
-
-    # Delivered to this worker, and not acked yet.
-    held: int
-    oldest_held: float | None
-    last_handled: float | None
-
-
-class _Entry(NamedTuple):
-    ready: int
-    held: int
-    behind_since: float
-    refreshed_at: float
-
-
-class LagRegistry:
-    """One worker's figures. Each queue's thread refreshes its own entry, and the heartbeat reads them all."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
-        self._lock = threading.Lock()
-
-    def refresh(self, queue: str, ready: int, live: Live, paused_at: datetime | None = None) -> None:
-        """Merge the broker's count of `ready` events with the live figures, which freeze during a pause."""
-        with self._lock:
-            stored = self._entries.get(queue)
-            if live.oldest_held is not None:
-                since = live.oldest_held
-            elif not ready:
-                since = time.time()
-            else:
-                # The later of the two: a queue that has been empty since its last event was not behind meanwhile.
-                known = [each for each in (stored and stored.behind_since, live.last_handled) if each is not None]
-                since = max(known, default=paused_at.timestamp() if paused_at else time.time())
-            self._entries[queue] = _Entry(ready, live.held, since, time.monotonic())
-
-    def evict(self, queue: str) -> None:
-        with self._lock:
-            self._entries.pop(queue, None)
-
-    def report(self) -> dict[str, Any]:
-        with self._lock:
-            entries = dict(self._entries)
-        now = time.monotonic()
-        return {
-            "lag": {
-                queue: {"ready": ready, "held": held, "age": max(0.0, time.time() - since), "staleness": now - at}
-                for queue, (ready, held, since, at) in entries.items()
-                if now - at < DEAD_AFTER_SECONDS
-            }
-        }
+from flu_django.db.tables import own_rows
+from flu_django.models.deferred import DeferredEvent
+from flu_django.workers.registry import WorkerStatus, list_workers
 
 
 @dataclass(frozen=True)
@@ -71,14 +19,21 @@ class QueueStatus:
     paused_at: datetime | None
     # Living workers that serve it, standbys included.
     workers: int
-    # Events in the broker or in a worker's hands. None, as is `age`, while no living worker measures the queue.
+    # Events in the broker, in a worker's hands or deferred. None while nobody measures the queue.
     waiting: int | None
-    # Seconds since the event being handled, else the last one handled, was published. 0 when nothing waits.
+    # Seconds since the oldest of them was published. 0 when nothing waits, and None when it is not known.
     age: float | None
+    deferred: int
+    # Those among the deferred that wait for a worker which has their handler.
+    awaiting_deploy: int
 
     @property
     def paused(self) -> bool:
         return self.paused_at is not None
+
+    @property
+    def paused_for(self) -> float | None:
+        return max(0.0, time.time() - self.paused_at.timestamp()) if self.paused_at else None
 
     @property
     def state(self) -> str:
@@ -86,23 +41,36 @@ class QueueStatus:
 
 
 def list_queues(workers: Iterable[WorkerStatus] | None = None) -> list[QueueStatus]:
-    """Every queue that has a handler, a worker or a pause, by name. It asks the database alone, never the broker.
+    """Every queue that has a handler, a worker, a pause or deferred events, by name. It never asks the broker.
 
     Pass `workers` if you have called `list_workers` already.
     """
     consumers = [each for each in (list_workers() if workers is None else workers) if each.role == "consumer"]
     living = [worker for worker in consumers if worker.state != "dead"]
     paused = pausing.paused_queues()
-    names = {*subscriptions.registry, *paused, *(name for worker in consumers for name in worker.serves)}
-    return [
-        QueueStatus(name, paused.get(name), sum(name in worker.serves for worker in living), *_merge(name, living))
-        for name in sorted(names)
-    ]
+    deferred = _read_deferred()
+    names = {*subscriptions.registry, *paused, *deferred, *(name for worker in consumers for name in worker.serves)}
+    queues = []
+    for name in sorted(names):
+        (waiting, age), (count, awaiting_deploy, oldest) = _merge(name, living), deferred.get(name, (0, 0, None))
+        if oldest is not None:
+            waiting, age = None if waiting is None else waiting + count, max(age or 0.0, time.time() - oldest)
+        serving = sum(name in worker.serves for worker in living)
+        queues.append(QueueStatus(name, paused.get(name), serving, waiting, age, count, awaiting_deploy))
+    return queues
 
 
 def find_queue(typed: str) -> str:
     """The queue that someone means. It may have no handler here, as after a deploy that removed it."""
     return subscriptions.find_queue(typed, also=[queue.name for queue in list_queues()])
+
+
+def _read_deferred() -> dict[str, tuple[int, int, float | None]]:
+    """By queue: how many there are, how many of them await a deploy, and the timestamp of the oldest."""
+    awaiting = Count("id", filter=Q(reason=DeferredEvent.Reason.DEPLOY))
+    queues = own_rows(DeferredEvent).values("queue_digest").order_by()
+    totals = queues.annotate(title=Min("queue"), count=Count("*"), awaiting=awaiting, oldest=Min("published"))
+    return {each["title"]: (each["count"], each["awaiting"], each["oldest"]) for each in totals}
 
 
 def _merge(queue: str, workers: Sequence[WorkerStatus]) -> tuple[int | None, float | None]:
@@ -114,7 +82,6 @@ def _merge(queue: str, workers: Sequence[WorkerStatus]) -> tuple[int | None, flo
     if not readings:
         return None, None
     _, freshest = min(readings, key=lambda pair: pair[0])
-    if holding := [reading for _, reading in readings if reading["held"]]:
-        return freshest["ready"] + sum(each["held"] for each in holding), max(each["age"] for each in holding)
-    # A worker that gets no events cannot know how far the others have come.
-    return freshest["ready"], min(reading["age"] for _, reading in readings) if freshest["ready"] else 0.0
+    if not (waiting := freshest["ready"] + sum(reading["held"] for _, reading in readings)):
+        return 0, 0.0
+    return waiting, max((reading["age"] for _, reading in readings if reading["age"] is not None), default=None)

@@ -2,6 +2,7 @@
 
 import logging
 import traceback
+from typing import Any
 
 from django.db import connections, transaction
 from django.db.models import QuerySet
@@ -42,36 +43,41 @@ def park(
 
     `event` is None for a message that cannot be decoded, and `routing_key` is the one that it came with.
     """
-    row = ParkedEvent(
-        queue=queue,
-        handler=handler,
-        event_id=event.id if event else "",
-        name=event.name[:255] if event else "",
-        key=stored_key(event.key if event else None),
-        routing_key=event.routing_key if event else clean_text(routing_key),
-        body=body,
-        reason=reason,
-        error=_describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error)),
-        attempts=attempts,
-    )
-    _store(row)
+    row = make_row(queue, body, event, reason, error, routing_key=routing_key, handler=handler, attempts=attempts)
+    store(row)
+    announce(row, event, error)
+
+
+def make_row(
+    queue: str, body: bytes, event: Event | None, reason: str, error: BaseException, **fields: Any
+) -> ParkedEvent:
+    text = describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error))
+    row = ParkedEvent(queue=queue, body=body, reason=reason, error=text, **fields)
+    if event:
+        row.event_id, row.name, row.key = event.id, event.name[:255], stored_key(event.key)
+    row.routing_key = event.routing_key if event else clean_text(row.routing_key)
+    return row
+
+
+def announce(row: ParkedEvent, event: Event | None, error: BaseException) -> None:
+    queue, handler, reason = row.queue, row.handler, str(row.reason)
     logger.error(
         "Parked message %r (%r) of queue %r as %s; `flu parked retry` hands it back.",
         row.reference,
         row.routing_key,
         queue,
-        reason.value,
+        reason,
         exc_info=error,
-        extra={"event_id": row.event_id, "routing_key": row.routing_key, "queue": queue, "reason": reason.value},
+        extra={"event_id": row.event_id, "routing_key": row.routing_key, "queue": queue, "reason": reason},
     )
-    signals.notify(signals.message_parked, queue=queue, reason=reason.value)
+    signals.notify(signals.message_parked, queue=queue, reason=reason)
     try:
         signals.event_parked.send_robust(Event, event=event, error=error, queue=queue, handler=handler)
     except SystemExit:
         logger.exception("Signalling parked message %r failed.", row.event_id)
 
 
-def _store(row: ParkedEvent) -> None:
+def store(row: ParkedEvent) -> None:
     rows, body = own_rows(ParkedEvent), bytes(row.body)
     same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler).values_list("pk", "body")
     # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
@@ -87,7 +93,8 @@ def _store(row: ParkedEvent) -> None:
         rows.filter(pk__in=earlier).delete()
 
 
-def _describe(error: BaseException) -> str:
+def describe(error: BaseException) -> str:
+    """Its traceback, as a row keeps it."""
     text = "".join(traceback.format_exception(error))
     if len(text) > _MAX_TRACEBACK_LENGTH:
         half = _MAX_TRACEBACK_LENGTH // 2

@@ -9,22 +9,23 @@ from typing import Any, TypeVar
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from flu_django.conf import rules
-from flu_django.events.event import Event
+from flu_django.events.event import ACTIONS, ENTITY_CHANGE, Event
 from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
 from flu_django.exceptions import ConfigurationError
 
-Handler = TypeVar("Handler", bound=Callable[[Event], Any])
+Handler = TypeVar("Handler", bound=Callable[[Any], Any])
 Filter = str | Collection[str] | None
 
 MAX_QUEUE_BYTES = 255
 MAX_PATTERNS = 1000
+MAX_BATCH = 10_000
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Subscription:
     queue: str
     id: str
-    handler: Callable[[Event], Any]
+    handler: Callable[[Any], Any]
     # None matches anything.
     statuses: frozenset[str] | None
     emitters: frozenset[str] | None
@@ -32,6 +33,8 @@ class Subscription:
     names: frozenset[str] | None
     atomic: bool
     using: str
+    # The most events in the list that the handler takes. None if it takes one event.
+    batch: int | None
 
     def matches(self, event: Event) -> bool:
         return (
@@ -40,6 +43,11 @@ class Subscription:
             and (self.emitters is None or event.emitter in self.emitters)
             and (self.statuses is None or event.status in self.statuses)
         )
+
+    def misses(self, event: Event) -> dict[str, frozenset[str]]:
+        """The filters that the event does not pass, by its attribute."""
+        filters = {"name": self.names, "kind": self.kinds, "emitter": self.emitters, "status": self.statuses}
+        return {part: wanted for part, wanted in filters.items() if wanted and getattr(event, part) not in wanted}
 
     def patterns(self) -> Iterable[str]:
         # A name from flu-rails may hold dots, so any name is "#".
@@ -55,17 +63,20 @@ def subscribe(
     queue: str,
     *,
     name: Filter = None,
+    entity: Filter = None,
     kind: Filter = None,
     emitter: Filter = None,
     status: Filter = "new",
     id: str | None = None,
     atomic: bool = True,
     using: str | None = None,
+    batch: int | None = None,
 ) -> Callable[[Handler], Handler]:
     """Have `manage.py flu consume` call the decorated function, sync or async, with each matching event.
 
-    A filter of None matches anything, and a list any of its items. The function's work on database `using` commits
-    together with an inbox row named by `id`, so it happens once; `atomic=False` gives up both.
+    A filter of None matches anything, and a list any of its items. `entity` stands for the names of that entity's
+    create, update and destroy. The function's work on database `using` commits together with an inbox row named by
+    `id`, so it happens once; `atomic=False` gives up both. With `batch`, it gets a list of up to so many events.
     """
     queue = _queue_name(queue)
     if id is not None and not rules.NAME.accepts(id):
@@ -74,8 +85,14 @@ def subscribe(
         raise ConfigurationError("subscribe() takes True or False for atomic.")
     if using is not None and using not in connections:
         raise ConfigurationError(f"There is no database {using!r}. {rules.suggest(using, connections)}")
+    if batch is not None and not (type(batch) is int and 0 < batch <= MAX_BATCH):
+        raise ConfigurationError(f"A handler's batch is a whole number from 1 to {MAX_BATCH:,}, or None.")
     statuses, emitters = _choices("status", status, ".*#"), _choices("emitter", emitter, ".*#")
     kinds, names = _choices("kind", kind, ".*#"), _choices("name", name, "*#")
+    if entity is not None:
+        if names or kinds not in (None, {ENTITY_CHANGE}):
+            raise ConfigurationError("entity= chooses the name and the kind. Leave those out, or subscribe twice.")
+        kinds, names = frozenset([ENTITY_CHANGE]), _names_of(entity)
 
     def register(handler: Handler) -> Handler:
         _check_handler(handler)
@@ -90,6 +107,7 @@ def subscribe(
                 names=names,
                 atomic=atomic,
                 using=using or DEFAULT_DB_ALIAS,
+                batch=batch,
             )
         )
         return handler
@@ -100,6 +118,10 @@ def subscribe(
 def matching(queue: str, event: Event) -> list[Subscription]:
     """The queue's handlers that want the event. One that is subscribed twice is listed once."""
     return list({each.id: each for each in registry.get(queue, ()) if each.matches(event)}.values())
+
+
+def largest_batch(queue: str) -> int:
+    return max((each.batch or 1 for each in registry.get(queue, ())), default=1)
 
 
 def patterns(queue: str) -> list[str]:
@@ -145,6 +167,12 @@ def _choices(what: str, given: object, forbidden: str) -> frozenset[str] | None:
     return frozenset(item.strip() for item in items)
 
 
+def _names_of(entity: object) -> frozenset[str]:
+    if isinstance(entity, type):
+        raise ConfigurationError("A handler's entity is a name as events spell it, such as 'order_line'; not a class.")
+    return frozenset(f"{action} {each}" for each in _choices("entity", entity, "*#") or () for action in ACTIONS)
+
+
 def _check_handler(handler: Any) -> None:
     try:
         inspect.signature(handler, follow_wrapped=False).bind("event")
@@ -161,6 +189,10 @@ def _dotted_path(handler: Any) -> str:
     return path
 
 
+def _manner(subscription: Subscription) -> tuple[object, ...]:
+    return subscription.handler, subscription.atomic, subscription.using, subscription.batch
+
+
 def _add(new: Subscription) -> None:
     for count, pattern in enumerate(new.patterns(), 1):
         if count > MAX_PATTERNS:
@@ -168,7 +200,7 @@ def _add(new: Subscription) -> None:
         if len(pattern.encode()) > MAX_ROUTING_KEY_BYTES:
             raise ConfigurationError(f"{new.id} asks for a routing key over {MAX_ROUTING_KEY_BYTES} bytes. Shorten it.")
     for other in registry.get(new.queue, ()):
-        if other.id == new.id and (other.handler, other.atomic, other.using) != (new.handler, new.atomic, new.using):
+        if other.id == new.id and _manner(other) != _manner(new):
             raise ConfigurationError(
                 f"Two handlers of queue {new.queue!r} have the id {new.id!r}, so the inbox would take one's work "
                 "for the other's. Give each its own id=."

@@ -1,18 +1,32 @@
 """Declares a queue as its handlers need it, and remembers the bindings."""
 
+from collections.abc import Iterable
+
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
 from flu_django.db.tables import own_rows
+from flu_django.events.event import Event
+from flu_django.events.topics import topic_matches
 from flu_django.models.consumers import QueueBinding, digest
+
+
+def record(queues: Iterable[str]) -> None:
+    """Call it before `declare`, so that no binding goes unrecorded."""
+    own_rows(QueueBinding).bulk_create([each for queue in queues for each in _wanted(queue)], ignore_conflicts=True)
 
 
 def declare(link: QueueLink) -> None:
     """It unbinds nothing: during a deploy, an older worker may still want what this one does not."""
-    # First, so that no binding goes unrecorded.
-    own_rows(QueueBinding).bulk_create(_wanted(link.name), ignore_conflicts=True)
     with link.guarded():
         link.declare(subscriptions.patterns(link.name))
+
+
+def is_wanted_elsewhere(queue: str, event: Event) -> bool:
+    """Whether a binding that was recorded for another version of the handlers takes the event."""
+    recorded = own_rows(QueueBinding).filter(queue=queue, exchange=get_settings().exchange)
+    patterns = {*recorded.values_list("pattern", flat=True)} - {*subscriptions.patterns(queue)}
+    return any(topic_matches(pattern.split("."), event.routing_key.split(".")) for pattern in patterns)
 
 
 def unwanted_bindings() -> list[QueueBinding]:

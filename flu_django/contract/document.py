@@ -8,11 +8,11 @@ from typing import Any
 from django.utils import translation
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import ACTIONS, emitter_of
+from flu_django.capture.build.options import emitter_of
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.conf import get_settings
 from flu_django.contract.payloads import META, data_schema
-from flu_django.events.event import ENTITY_CHANGE, STATUSES
+from flu_django.events.event import ACTIONS, ENTITY_CHANGE, STATUSES
 from flu_django.events.names import segment
 
 Document = dict[str, Any]

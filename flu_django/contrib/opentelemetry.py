@@ -4,7 +4,7 @@ The trace context travels in the event's `meta`, so it passes through the outbox
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from flu_django.broker.publisher import Outcomes
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import Event
+from flu_django.events.message import Message
 
 _tracer = trace.get_tracer("flu_django")
 # Not the application's own propagator: its baggage would reach every consumer, unmasked.
@@ -35,16 +36,18 @@ def _context_in(headers: dict[str, str]) -> Context | None:
     return (_propagator.extract(headers) or None) if headers else None
 
 
-def _attributes(operation: str, destination: str, event_id: str, routing_key: str) -> dict[str, str]:
+def _attributes(operation: str, destination: str, subject: Event | Message | None = None) -> dict[str, str]:
     settings = get_settings()
-    return {
+    attributes = {
         "messaging.system": broker_at(settings.broker_urls[0], settings).system,
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": destination,
-        "messaging.message.id": event_id,
-        "messaging.rabbitmq.destination.routing_key": routing_key,
     }
+    if subject:
+        attributes["messaging.message.id"] = subject.id
+        attributes["messaging.rabbitmq.destination.routing_key"] = subject.routing_key
+    return attributes
 
 
 def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> None:
@@ -57,7 +60,7 @@ def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> Non
                 f"send {destination}",
                 parent,
                 trace.SpanKind.PRODUCER,
-                _attributes("send", destination, message.id, message.routing_key),
+                _attributes("send", destination, message),
                 start_time=ended - int(seconds * 1e9),
             )
             if refusal := outcomes.refused.get(message):
@@ -66,12 +69,25 @@ def _trace_publication(outcomes: Outcomes, seconds: float, **kwargs: Any) -> Non
 
 
 @contextmanager
-def _trace_handler(queue: str, handler: str, event: Event, body: bytes, **kwargs: Any) -> Iterator[None]:
+def _trace_handler(
+    queue: str, handler: str, events: Sequence[Event], bodies: Sequence[bytes], **kwargs: Any
+) -> Iterator[None]:
+    """A span has one parent, so that of a batch starts a trace of its own, with a link to each event's."""
+    contexts = [context for body in bodies if (context := _context_in(wire.headers_of(body)))]
+    attributes: dict[str, Any] = {"flu.handler": handler}
+    parent, links = None, []
+    if len(events) == 1:
+        parent = next(iter(contexts), None)
+        attributes |= _attributes("process", queue, events[0])
+    else:
+        links = [trace.Link(trace.get_current_span(context).get_span_context()) for context in contexts]
+        attributes |= {**_attributes("process", queue), "messaging.batch.message_count": len(events)}
     with _tracer.start_as_current_span(
         f"process {queue}",
-        _context_in(wire.headers_of(body)),
+        parent,
         trace.SpanKind.CONSUMER,
-        {**_attributes("process", queue, event.id, event.routing_key), "flu.handler": handler},
+        attributes,
+        links,
         record_exception=False,
         set_status_on_exception=False,
     ) as span:

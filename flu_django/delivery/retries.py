@@ -12,9 +12,9 @@ _MAX_RETRY_DELAY_SECONDS = 300.0
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 1.0
 
 
-def retry_delay(attempts: int, first: float = 1.0) -> float:
+def retry_delay(attempts: int, first: float = 1.0, cap: float = _MAX_RETRY_DELAY_SECONDS) -> float:
     """Seconds until an event that has failed this many times is tried again."""
-    return min(first * 2.0 ** min(attempts - 1, 30), max(first, _MAX_RETRY_DELAY_SECONDS))
+    return min(first * 2.0 ** min(attempts - 1, 64), cap)
 
 
 def delay_after_refusal(attempts: int, settings: Settings) -> float | None:

@@ -9,6 +9,7 @@ from flu_django.events.names import camelize, formerly_camelized
 from flu_django.exceptions import MissingFieldError
 
 ENTITY_CHANGE: Final = "entity_change"
+ACTIONS: Final = ("create", "update", "destroy")
 STATUSES: Final = ["new", "replayed"]
 
 _NO_DEFAULT: Any = object()
@@ -49,15 +50,22 @@ class Event:
 
     @property
     def changes(self) -> dict[str, list[Any]]:
-        return self._of_change("changes") or {}
+        return self._part("changes")
 
     @property
     def associations(self) -> dict[str, Any]:
-        return self._of_change("associations") or {}
+        return self._part("associations")
+
+    @property
+    def relations(self) -> dict[str, dict[str, list[Any]]]:
+        return self._part("relations")
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._part("state")
 
     def changed(self, field: str) -> bool:
-        relations = self._of_change("relations") or ()
-        return self._find(field) is not None or _spelling_of(field, relations) is not None
+        return self._find(field) is not None or _spelling_of(field, self.relations) is not None
 
     def before(self, field: str, default: Any = _NO_DEFAULT) -> Any:
         return self._side(field, 0, default)
@@ -67,6 +75,9 @@ class Event:
 
     def _of_change(self, key: str) -> Any:
         return self.data.get(key) if self.kind == ENTITY_CHANGE else None
+
+    def _part(self, key: str) -> dict[str, Any]:
+        return part if isinstance(part := self._of_change(key), dict) else {}
 
     def _find(self, field: str) -> list[Any] | None:
         changes = self.changes

@@ -129,7 +129,7 @@ def decode(body: bytes | str) -> Event:
     data = _optional(document, "data", dict) or {}
     kind = _required(meta, "kind")
     if kind == ENTITY_CHANGE:
-        _validate_changes(data)
+        _validate_change(data)
     if len(event_id := _required(meta, "id")) > MAX_ID_LENGTH:
         raise InvalidEventError(f"The message is not an event: its 'id' is over {MAX_ID_LENGTH} characters.")
     # flu-rails has the request's id and metadata in `data` alone.
@@ -166,7 +166,8 @@ def _optional(section: dict[str, Any], key: str, kind: type) -> Any:
     return value
 
 
-def _validate_changes(data: dict[str, Any]) -> None:
+def _validate_change(data: dict[str, Any]) -> None:
+    _optional(data, "entityName", str)
     for pair in (_optional(data, "changes", dict) or {}).values():
         if not isinstance(pair, list) or len(pair) != 2:
             raise InvalidEventError("The message is not an event: a change is not a [before, after] pair.")

@@ -1,144 +1,35 @@
-"""`list`, `retry` and `purge`, which `flu abandoned` and `flu parked` share."""
+"""`retry` and `purge`, which `flu abandoned` and `flu parked` share."""
 
-import json
-import re
 import shlex
-from argparse import ArgumentParser, ArgumentTypeError
-from datetime import datetime, timedelta
-from typing import Any, ClassVar
+from typing import Any
 
-from django.conf import settings
 from django.core.management.base import CommandError
-from django.db.models import Q
-from django.utils import timezone
 
 from flu_django.db.tables import own_rows
-from flu_django.events.values import clean_text, format_instant
 from flu_django.exceptions import OutageError
-from flu_django.management.base import Subcommand
-from flu_django.management.terminal import positive_count, table
-from flu_django.models.failures import AbandonedEvent, ParkedEvent
+from flu_django.management.selection import SelectionCommand
+from flu_django.models.deferred import DeferredEvent
+from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations import failures, retrying
 from flu_django.operations.failures import Rows
-from flu_django.operations.readable import counted, gist, printable
+from flu_django.operations.readable import counted, printable
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_DRY_RUN_ROWS = 20
-
-
-def moment(text: str) -> datetime:
-    """A time in ISO 8601, or an age such as 30m."""
-    try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower()):
-            return timezone.now() - timedelta(**{_UNITS[age[2]]: float(age[1])})
-        instant = datetime.fromisoformat(text.strip().upper())
-        instant = instant if instant.tzinfo else timezone.make_aware(instant)
-        local = timezone.localtime(instant)
-    except (ValueError, OverflowError):
-        raise ArgumentTypeError(
-            f"{text!r} is no time. Give an age such as 30m, 12h or 7d, or a date such as 2026-03-01T09:30."
-        ) from None
-    return local if settings.USE_TZ else local.replace(tzinfo=None)
+_ERASING: dict[type[FailedEvent], str] = {
+    AbandonedEvent: "flu abandoned purge --key {0}",
+    ParkedEvent: "flu parked purge --key {0}",
+    DeferredEvent: "flu deferred park --key {0}, and then flu parked purge --key {0}",
+}
 
 
-def _text(typed: str) -> str:
-    return clean_text(typed.strip())
+class FailuresCommand(SelectionCommand):
+    actions = {"retry": "Send them again, oldest first.", "purge": "Delete them for good."}
 
-
-class FailuresCommand(Subcommand):
-    model: ClassVar[type[AbandonedEvent | ParkedEvent]]
-    # Fields beyond the common ones, each with a column and a filter.
-    extra_fields: ClassVar[tuple[str, ...]] = ()
-
-    def add_arguments(self, parser: ArgumentParser) -> None:
-        actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-        listing = self._add_selection(actions.add_parser("list", help="Show them, newest first."))
-        listing.add_argument("--limit", type=positive_count, default=50, help="Show this many (default: 50).")
-        listing.add_argument("--json", action="store_true", help="Print one JSON object a line, with the body.")
-        for action, summary in (("retry", "Send them again, oldest first."), ("purge", "Delete them for good.")):
-            changing = self._add_selection(actions.add_parser(action, help=summary))
-            changing.add_argument("--all", action="store_true", help="Needed where no id and no filter is given.")
-            changing.add_argument("--dry-run", action="store_true", help="Show what matches, and change nothing.")
-
-    def _add_selection(self, parser: ArgumentParser) -> ArgumentParser:
-        parser.add_argument("ids", nargs="*", metavar="ID", help="Ids, as `list` shows them.")
-        parser.add_argument("--reason", type=lambda typed: _text(typed).lower(), choices=self.model.Reason.values)
-        parser.add_argument("--name", type=_text, help="The event's name, such as 'create order'.")
-        parser.add_argument("--key", help="The event's key, such as customer:7.")
-        for field in self.extra_fields:
-            parser.add_argument(f"--{field}", type=_text, help=f"The name of the {field}.")
-        parser.add_argument("--since", type=moment, metavar="TIME", help="An age (30m, 12h, 7d) or a date and time.")
-        parser.add_argument("--before", type=moment, metavar="TIME", help="Likewise.")
-        return parser
-
-    def handle(self, **options: Any) -> None:
-        action, conditions = options["action"], self._conditions(options)
-        rows = own_rows(self.model).filter(*conditions)
-        if action == "list":
-            self._list(rows, options["limit"], as_json=options["json"], is_filtered=bool(conditions))
-            return
-        if not conditions and not options["all"]:
-            raise CommandError(f"Say which events to {action}: give ids, a filter such as --reason, or --all.")
-        self._require(options["ids"])
-        if options["dry_run"]:
-            self._list(rows, _DRY_RUN_ROWS, as_json=False, is_filtered=bool(conditions))
-            self.stdout.write(f"Would {action} {self._counted(rows.count())}.")
-        elif action == "retry":
+    def act(self, action: str, rows: Rows, options: dict[str, Any]) -> None:
+        if action == "retry":
             self._retry(rows)
         else:
-            self.stdout.write(f"Purged {self._counted(sum(failures.purge(rows)))}.")
-            self._mention_other_table(options["key"])
-
-    def _conditions(self, options: dict[str, Any]) -> list[Q]:
-        # An empty value, as an unset shell variable gives, is a filter too: it must not select everything.
-        lookups = {name: name for name in ("reason", "name", *self.extra_fields)}
-        lookups |= {"since": f"{self.model.TIME_FIELD}__gte", "before": f"{self.model.TIME_FIELD}__lt"}
-        conditions = [Q(**{lookup: options[name]}) for name, lookup in lookups.items() if options[name] is not None]
-        if options["key"] is not None:
-            conditions.append(failures.with_key(options["key"]))
-        if options["ids"]:
-            conditions.append(failures.with_ids(options["ids"]))
-        return conditions
-
-    def _require(self, ids: list[str]) -> None:
-        rows = own_rows(self.model)
-        if unknown := [typed for typed in ids if not rows.filter(failures.with_ids([typed])).exists()]:
-            raise CommandError(
-                f"No {self.model._meta.verbose_name} has the id {', '.join(map(repr, unknown))}, so nothing was done. "
-                "`list` shows the ids."
-            )
-
-    def _list(self, rows: Rows, limit: int, *, as_json: bool, is_filtered: bool) -> None:
-        newest = rows.order_by(f"-{self.model.TIME_FIELD}", "-pk")[:limit]
-        if as_json:
-            for row in newest.iterator(chunk_size=20):
-                self.stdout.write(json.dumps(self._to_json(row)))
-            return
-        fields = ("reason", *self.extra_fields, "name", "key")
-        lines = [
-            [
-                row.reference,
-                f"{row.failed_at.astimezone(timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S}",
-                *(getattr(row, field) for field in fields),
-                gist(row.error, 80),
-            ]
-            for row in newest.defer("body")
-        ]
-        if not lines:
-            self.stdout.write(f"No {self.model._meta.verbose_name_plural}{' match' if is_filtered else ''}.")
-            return
-        self.stdout.write(table(["id", "when", *fields, "error"], lines))
-        if len(lines) == limit and (total := rows.count()) > limit:
-            self.stdout.write(f"These are the newest {limit:,} of {total:,}.")
-
-    def _to_json(self, row: Any) -> dict[str, Any]:
-        fields = ("reason", *self.extra_fields, "name", "key", "routing_key", "attempts", "error")
-        return {
-            "id": row.reference,
-            row.TIME_FIELD: format_instant(row.failed_at),
-            **{field: getattr(row, field) for field in fields},
-            "body": bytes(row.body).decode(errors="backslashreplace"),
-        }
+            self.stdout.write(f"Purged {self.counted(sum(failures.purge(rows)))}.")
+            self._mention_other_tables(options["key"])
 
     def _retry(self, rows: Rows) -> None:
         sent = kept = 0
@@ -152,18 +43,15 @@ class FailuresCommand(Subcommand):
             raise CommandError(printable(f"{outage} The rest are kept; retry once the broker is back.")) from None
         finally:
             where = " through the outbox" if retrying.uses_outbox(self.model) else ""
-            self.stdout.write(f"Retried {self._counted(sent)}{where}.")
+            self.stdout.write(f"Retried {self.counted(sent)}{where}.")
         if kept:
-            raise CommandError(f"Kept {self._counted(kept)} that could not be sent.")
+            raise CommandError(f"Kept {self.counted(kept)} that could not be sent.")
 
-    def _mention_other_table(self, key: str | None) -> None:
-        """An erasure is complete only once both tables are clear of the key."""
-        other, command = (ParkedEvent, "parked") if self.model is AbandonedEvent else (AbandonedEvent, "abandoned")
-        if key and (count := own_rows(other).filter(failures.with_key(key)).count()):
-            self.stdout.write(
-                f"This key still has {counted(count, f'{command} event')}. "
-                f"To erase those too: flu {command} purge --key {printable(shlex.quote(key))}"
-            )
-
-    def _counted(self, count: int) -> str:
-        return counted(count, str(self.model._meta.verbose_name))
+    def _mention_other_tables(self, key: str | None) -> None:
+        """An erasure is complete only once every table is clear of the key."""
+        for other, command in _ERASING.items():
+            if key and other is not self.model and (count := own_rows(other).filter(failures.with_key(key)).count()):
+                self.stdout.write(
+                    f"This key still has {counted(count, str(other._meta.verbose_name))}. "
+                    f"To erase those too: {command.format(printable(shlex.quote(key)))}"
+                )

@@ -56,7 +56,7 @@ class WorkerCommand(Subcommand):
             elif report.failure:
                 logger.error("A work loop failed.", exc_info=report.failure)
                 problems.insert(0, f"Stopped by {first_line(report.failure)}")
-        if report.stranded and self.owns_process:
+        if problems and self.owns_process:
             _exit_soon()
         if problems:
             raise CommandError("\n".join(problems)) from report.failure

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from flu_django.conf import get_settings
+from flu_django.consumers.lag import QueueStatus
 from flu_django.operations.readable import counted, duration
 from flu_django.operations.status import Status
 
@@ -28,7 +29,18 @@ class Concern:
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
+    running += _of_handlers(status)
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
+
+
+def find_notices(status: Status) -> Iterator[str]:
+    """What an operator must not overlook, although it may be meant."""
+    for queue in status.queues:
+        if queue.paused:
+            depth = "an unknown number of events" if queue.waiting is None else counted(queue.waiting, "event")
+            yield f"Queue {queue.name!r} has been paused for {duration(queue.paused_for)}, and holds {depth}."
+        if queue.awaiting_deploy:
+            yield f"Queue {queue.name!r} keeps {counted(queue.awaiting_deploy, 'event')} for a newer worker."
 
 
 def _of_brokers(status: Status) -> Iterator[Concern]:
@@ -72,12 +84,31 @@ def _of_queues(status: Status, limits: Thresholds) -> Iterator[Concern]:
         if not (queue.workers or queue.paused):
             yield Concern("no_consumer", f"No consumer serves queue {queue.name!r}.", "Run `flu consume`.")
         elif waiting > limits.lag or age > limits.lag_age:
-            advice = "Look for a stuck or failing handler in the consumer's log, or raise the queue's concurrency."
-            yield Concern(
-                "lag",
-                f"Queue {queue.name!r} is {counted(waiting, 'event')} and {duration(age)} behind.",
-                "It is paused: resume it once you can." if queue.paused else advice,
-            )
+            behind = counted(waiting or queue.deferred, "event") + (f" and {duration(age)}" if age else "")
+            yield Concern("lag", f"Queue {queue.name!r} is {behind} behind.", _advice_on_lag(queue))
+        elif queue.paused and waiting and (queue.age is None or not queue.workers):  # No limit on age could fire.
+            advice = "Resume it once you can" + ("." if queue.workers else ", and run `flu consume`.")
+            yield Concern("paused", f"Events of unknown age wait in the paused queue {queue.name!r}.", advice)
+
+
+def _advice_on_lag(queue: QueueStatus) -> str:
+    if queue.paused:
+        return "It is paused: resume it once you can."
+    if queue.awaiting_deploy:
+        return "Deploy the handler that its events wait for, or run `flu declare --prune` if that was removed."
+    if queue.deferred:
+        return f"It has {counted(queue.deferred, 'deferred event')}: `flu deferred list` says what they wait for."
+    return "Look for a stuck or failing handler in the consumer's log, or raise the queue's concurrency."
+
+
+def _of_handlers(status: Status) -> Iterator[Concern]:
+    for call in (call for worker in status.workers if worker.state != "dead" for call in worker.slow_calls):
+        yield Concern(
+            "slow_handler",
+            f"{call['handler']} has been at event {call['event_id']} of queue {call['queue']!r} "
+            f"for {duration(call['seconds'])}.",
+            "The consumer's log has its stack. Set the queue's `timeout` to have such a call ended.",
+        )
 
 
 def _of_failures(status: Status, limits: Thresholds) -> Iterator[Concern]:

@@ -15,15 +15,16 @@ from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import Broker, Tap
 from flu_django.broker.publisher import Publisher
-from flu_django.capture.build.options import ACTIONS, emitter_of
+from flu_django.capture.build.options import emitter_of
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
 from flu_django.db.errors import first_line
 from flu_django.events import wire
-from flu_django.events.event import ENTITY_CHANGE
+from flu_django.events.event import ACTIONS, ENTITY_CHANGE
 from flu_django.events.names import segment
+from flu_django.events.topics import topic_matches
 from flu_django.exceptions import FluError, OutageError
 from flu_django.models import AbandonedEvent
 from flu_django.operations.background import in_background
@@ -31,7 +32,6 @@ from flu_django.operations.concerns import Thresholds, find_concerns
 from flu_django.operations.findings import Finding
 from flu_django.operations.status import read_status
 from flu_django.operations.tables import examine_tables
-from flu_django.operations.tailing import topic_matches
 from flu_django.operations.tenants import examine_tenants
 
 # Logging in, declaring, publishing and receiving may each take TIMEOUT.

@@ -1,4 +1,4 @@
-"""Finding and deleting abandoned and parked events."""
+"""Finding and deleting stored events."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,17 +11,20 @@ from flu_django.models.failures import ROW_PREFIX, stored_key
 
 Rows = QuerySet[Any]
 
-# What to do about each reason, before a retry.
+# What to do about each reason, before a retry. The last three are those of deferred events.
 ADVICE = {
     "refused": "The broker would not take it. Make room in the full queue, or bind one, and then retry.",
     "overflow": "It outlasted the memory buffer during an outage. Retry once the broker is back.",
     "oversized": "It is over MAX_EVENT_BYTES. Raise that limit and retry, or delete it.",
     "unbuildable": "A part of it could not be built. A retry sends it without that part.",
     "shutdown": "Its process ended before the broker confirmed it. Retry once the broker is back.",
-    "failed": "The handler raised on every attempt. Fix the handler, and then retry.",
+    "failed": "The handler raised on every attempt, or it or an operator parked it. Mend the cause, and then retry.",
     "crashed": "Its worker died each time while handling it. Find out why before you retry.",
     "undecodable": "It is not an event in the wire format. Fix its sender, and delete it.",
     "unmatched": "No handler of the queue wants it. Add one and retry, or run `flu declare --prune` and delete it.",
+    "retry": "Its handler failed, and is called again when it is due. Later events of its key wait for it.",
+    "deploy": "No running worker has its handler. Deploy that, or run `flu declare --prune` if it was removed.",
+    "behind": "It waits for an earlier event, and needs nothing from you.",
 }
 
 _DELETED_TOGETHER = 5000

@@ -89,8 +89,7 @@ def _details(event: Event) -> Iterator[str]:
         yield {"create": f"+ {field}: {after}", "destroy": f"- {field}: {before}"}.get(
             str(event.action), f"~ {field}: {before} -> {after}"
         )
-    relations = event.data.get("relations")
-    for field, links in relations.items() if isinstance(relations, dict) else ():
+    for field, links in event.relations.items():
         for sign, side in (("+", "added"), ("-", "removed")):
             if isinstance(links, dict) and links.get(side):
                 yield f"{sign} {printable(field)}: {format_value(links[side])}"

@@ -14,9 +14,9 @@ from flu_django.conf import Settings, get_settings, require_enabled
 from flu_django.db.tables import own_rows
 from flu_django.delivery.outbox import storing
 from flu_django.events import wire
-from flu_django.events.message import Fault, Message
+from flu_django.events.message import HANDLER_HEADER, PARKED_HEADER, Fault, Message
 from flu_django.exceptions import OutageError
-from flu_django.models.failures import AbandonedEvent, FailedEvent
+from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations.background import in_background
 from flu_django.operations.failures import Rows, in_batches
 
@@ -85,7 +85,10 @@ def _to_message(row: Any) -> Message:
     fits = 0 < len(row.event_id.encode()) <= _MAX_MESSAGE_ID_BYTES
     message_id = row.event_id if fits else f"parked-{row.pk}"
     body = bytes(row.body)
-    return Message(message_id, row.routing_key, body, row.key or None, wire.headers_of(body), row.queue, repeat=True)
+    headers = wire.headers_of(body)
+    if isinstance(row, ParkedEvent):
+        headers |= {PARKED_HEADER: str(row.pk), HANDLER_HEADER: row.handler}
+    return Message(message_id, row.routing_key, body, row.key or None, headers, row.queue, repeat=True)
 
 
 def _fault(message: Message, row: FailedEvent) -> Fault | None:

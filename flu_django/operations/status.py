@@ -1,6 +1,8 @@
 """The state of the whole system, as the overview, `flu status` and Prometheus show it."""
 
-from dataclasses import dataclass, field
+import time
+from concurrent.futures import wait
+from dataclasses import dataclass, field, replace
 
 from django.db import Error
 from django.db.models import Count
@@ -11,7 +13,7 @@ from flu_django.db.errors import first_line
 from flu_django.db.tables import own_rows
 from flu_django.delivery.outbox.backlog import Backlog, outbox_databases, read_backlog
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
-from flu_django.operations.brokers import BrokerStatus, ask_brokers
+from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
 from flu_django.operations.failures import Rows
 from flu_django.workers.registry import WorkerStatus, list_workers
 
@@ -53,8 +55,22 @@ def read_status(broker_patience: float | None) -> Status:
             if settings.delivery == "outbox":
                 status.unreadable[alias] = first_line(error)
     if settings.enabled and broker_patience:
-        status.brokers = ask_brokers(broker_patience)
+        _ask_broker(status, broker_patience)
     return status
+
+
+def _ask_broker(status: Status, patience: float) -> None:
+    """Also for the depth of each paused queue that no worker measures."""
+    deadline = time.monotonic() + patience
+    unmeasured = [queue.name for queue in status.queues if queue.paused and queue.waiting is None]
+    answer = ask_depths(unmeasured) if unmeasured else None
+    status.brokers = ask_brokers(patience)
+    if answer and wait([answer], max(0, deadline - time.monotonic())).done and not answer.exception():
+        depths = answer.result()
+        status.queues = [
+            replace(each, waiting=depths[each.name] + each.deferred) if each.name in depths else each
+            for each in status.queues
+        ]
 
 
 def _by_reason(model: type[FailedEvent]) -> dict[str, int]:

@@ -10,6 +10,7 @@ from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import Sighting
 from flu_django.conf import get_settings, require_enabled
+from flu_django.events.topics import topic_matches
 from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
 from flu_django.exceptions import ConfigurationError, OutageError
 
@@ -56,14 +57,3 @@ def _parse(pattern: str) -> tuple[str, Callable[[str], bool]]:
             "# for any number, as in 'new.shop.#'. A word without dots is looked for in the name."
         )
     return pattern, lambda routing_key: topic_matches(words, routing_key.split("."))
-
-
-def topic_matches(pattern: list[str], words: list[str]) -> bool:
-    """As an AMQP topic exchange matches."""
-    reached = {0}
-    for part in pattern:
-        if part == "#":
-            reached = set(range(min(reached, default=len(words) + 1), len(words) + 1))
-        else:
-            reached = {at + 1 for at in reached if at < len(words) and part in ("*", words[at])}
-    return len(words) in reached

@@ -11,27 +11,26 @@ STANDBY_SLOWDOWN = 3
 
 
 class Precedence:
-    """Whether a healthy worker of higher priority serves the same queue or outbox."""
+    """The queues or outboxes that a healthy worker of higher priority serves."""
 
-    def __init__(self, worker: Worker, name: str) -> None:
+    def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._name = name
-        self._outranked = False
+        self._outranked: set[str] = set()
         self._trouble = Trouble("The look-up of other workers")
         self.reset()
 
     def reset(self) -> None:
         self._fresh_until = float("-inf")
 
-    def outranked(self) -> bool:
+    def outranked(self) -> set[str]:
         if (now := time.monotonic()) >= self._fresh_until:
             self._fresh_until = now + CACHE_SECONDS
-            self._outranked = False  # If the look-up fails, the worker works.
+            self._outranked = set()  # If the look-up fails, the worker works.
             with self._trouble.survived():
                 self._outranked = self._look_up()
         return self._outranked
 
-    def _look_up(self) -> bool:
+    def _look_up(self) -> set[str]:
         worker = self._worker
         betters = healthy_records().filter(role=worker.role, priority__gt=worker.priority).exclude(id=worker.id)
-        return any(self._name in serves for serves in betters.values_list("serves", flat=True))
+        return {name for serves in betters.values_list("serves", flat=True) for name in serves}

@@ -30,7 +30,10 @@ class _Server(socketserver.ThreadingTCPServer):
     def is_alive(self) -> bool:
         settings = get_settings()
         limit = max(STUCK_AFTER_SECONDS, _WAITS_PER_URL * settings.timeout * len(settings.broker_urls))
-        return all(worker.has_left or time.monotonic() - worker.alive_at < limit for worker in self.workers)
+        return all(
+            not worker.is_broken and (worker.has_left or time.monotonic() - worker.alive_at < limit)
+            for worker in self.workers
+        )
 
 
 class _Handler(BaseHTTPRequestHandler):

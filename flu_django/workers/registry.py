@@ -31,12 +31,10 @@ def healthy_records() -> QuerySet[WorkerRecord]:
 
 
 class LeaseState(Protocol):
-    """What a worker needs to know of each of its leases."""
-
-    name: str
+    """What a worker needs to know of its leases."""
 
     @property
-    def held(self) -> bool: ...
+    def lacking(self) -> list[str]: ...
 
     @property
     def unreachable(self) -> bool: ...
@@ -52,10 +50,12 @@ class Worker:
         self.role = role
         self.serves = list(serves)
         self.priority = priority
-        self.leases: list[LeaseState] = []
+        self.leases: LeaseState | None = None
         # When its loop last came round, on the monotonic clock. The liveness probe reads it.
         self.alive_at = time.monotonic()
         self.has_left = False
+        # Only a new process can mend it, so the probe fails from now on.
+        self.is_broken = False
         self._beat_at = self._swept_at = float("-inf")
         self._duties: dict[str, list[str]] = {}
         self._writing = threading.Lock()
@@ -68,9 +68,9 @@ class Worker:
         It never raises over the database. Call it outside any transaction.
         """
         now = self.alive_at = time.monotonic()
-        if any(lease.unreachable for lease in self.leases):
+        if self.leases and self.leases.unreachable:
             return  # It cannot work, so it must not outrank a worker that can.
-        duties = {"serves": self.serves, "standing_by": [lease.name for lease in self.leases if not lease.held]}
+        duties = {"serves": self.serves, "standing_by": self.leases.lacking if self.leases else []}
         if now < self._beat_at + HEARTBEAT_SECONDS and duties == self._duties:
             return
         self._beat_at, self._duties = now, duties
@@ -83,8 +83,8 @@ class Worker:
     def leave(self) -> None:
         """Give up its leases and its entry, for good. `drain.serve` calls it."""
         self.has_left = True
-        for lease in self.leases:
-            lease.release()
+        if self.leases:
+            self.leases.release()
         with self._writing, self._trouble.survived():
             _delete(own_rows(WorkerRecord).filter(id=self.id))
 
@@ -127,6 +127,11 @@ class WorkerStatus:
     # In seconds, on the database's clock.
     uptime: float
     heartbeat_age: float
+
+    @property
+    def slow_calls(self) -> list[dict[str, Any]]:
+        """A consumer's handlers that have been running for too long."""
+        return list(self.report.get("slow", ()))
 
     @property
     def state(self) -> Literal["active", "standby", "dead"]:

@@ -1,12 +1,16 @@
+import contextlib
 import itertools
+import json
 
 import pytest
+from django.core.management import CommandError
 from django.db import connections, transaction
 
 import flu_django as flu
 from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
+from flu_django.models.deferred import DeferredEvent
 from tests.app.models import Effect
 from tests.consumers import handlers
 from tests.support.databases import Router
@@ -29,18 +33,26 @@ class Consumers:
         name = self.broker.name(suffix)
         self._configure(QUEUES={**get_settings().queues, name: {"retry_delay": 0.01, **options}})
         for handler in handlers:
-            self._subscribe(name, handler, {"name": suffix, **(subscribe or {})})
+            self.subscribe(name, handler, **{"name": suffix, **(subscribe or {})})
         link = open_queue([self.broker.url], get_settings(), name)
         link.declare(subscriptions.patterns(name))
         link.close()
         return name
 
-    def _subscribe(self, queue, handler, options):
+    def subscribe(self, queue, handler, **options):
         flu.subscribe(queue, **options)(getattr(handlers, handler))
         self._subscriptions.append(f"flu.subscribe({queue!r}, **{options!r})(handlers.{handler})")
 
-    def start(self, *arguments, **options):
+    def unsubscribe(self, handler):
+        """For the consumers that start from now on."""
+        self._subscriptions = [line for line in self._subscriptions if not line.endswith(f"(handlers.{handler})")]
+
+    def start(self, *arguments, constants=None, **options):
+        """`constants` shortens waits of minutes or hours, by their paths below `flu_django.consumers`."""
         lines = ["from tests.consumers import handlers", *self._subscriptions]
+        for path, value in (constants or {}).items():
+            module, _, name = f"flu_django.consumers.{path}".rpartition(".")
+            lines += [f"import {module} as module; assert module.{name}; module.{name} = {value!r}"]
         lines += ["from django.core.management import execute_from_command_line as run"]
         lines += [f"run(['manage.py', 'flu', 'consume', *{arguments!r}])"]
         options.setdefault("DATABASES", {"default": {**connections[Router.alias].settings_dict, "CONN_MAX_AGE": None}})
@@ -48,20 +60,44 @@ class Consumers:
 
     def send(self, count=1, key=None, name="work", **data):
         """Events with rising numbers. `key` may be a function of the number."""
-        with transaction.atomic():
+        with transaction.atomic(Router.alias):
             events = [
-                flu.publish(name, {"number": number, **data}, key=key(number) if callable(key) else key)
+                flu.publish(
+                    name, {"number": number, **data}, key=key(number) if callable(key) else key, using=Router.alias
+                )
                 for number in itertools.islice(self._numbers, count)
             ]
         assert flu.flush(30) == 0
         return events
 
+    def messages(self, queue):
+        """How many the broker holds, unacked ones too. It ends the consumers, whose messages then come back."""
+        self._processes.end_all()
+        wait_until(lambda: self.subscribers(queue) == 0)
+        return self.ready(queue)
+
     def open(self, gate):
         (self._folder / gate).touch()
 
-    def attempts(self, handler="record"):
+    def notes(self, handler):
         lines = path.read_text().splitlines() if (path := self._folder / "attempts").exists() else []
-        return [int(line.split()[1]) for line in lines if line.split()[0] == handler]
+        return [list(map(int, line.split()[1:])) for line in lines if line.split()[0] == handler]
+
+    def attempts(self, handler="record"):
+        """The number of the event of each call."""
+        return [number for number, _ in self.notes(handler)]
+
+    def attempt_numbers(self, handler="record"):
+        return [attempt for _, attempt in self.notes(handler)]
+
+    def deferred(self, count):
+        """The rows in their order, once there are exactly so many and no worker has one in hand."""
+
+        def settled():
+            rows = list(DeferredEvent.objects.order_by("pk"))
+            return len(rows) == count and not any(row.holder for row in rows) and [rows]
+
+        return wait_until(settled)[0]
 
     def handled(self, count=0, timeout=60, **filters):
         """The numbers whose effects have committed, once there are at least `count`."""
@@ -79,6 +115,19 @@ class Consumers:
 
     def subscribers(self, queue):
         return self.broker.channel.queue_declare(queue, passive=True).consumer_count
+
+
+@pytest.fixture
+def status(flu_command):
+    """What `flu status` prints, whether or not it finds a problem."""
+
+    def read(*arguments):
+        with contextlib.suppress(CommandError):
+            flu_command("status", *arguments)
+        printed = flu_command.out.getvalue()
+        return json.loads(printed) if "--json" in arguments else printed
+
+    return read
 
 
 @pytest.fixture

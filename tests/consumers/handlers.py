@@ -1,12 +1,14 @@
 """Handlers for the consumers that tests start. An event's data says how its handler behaves."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import time
 from pathlib import Path
 
 from asgiref.sync import sync_to_async
-from django.db import connection, transaction
+from django.db import DatabaseError, connection, transaction
 
 import flu_django as flu
 from tests.app.models import Book, Effect
@@ -24,13 +26,17 @@ def is_open(gate):
 
 def record(event, handler="record"):
     data = event.data
-    note(f"{handler} {data['number']}")
+    note(f"{handler} {data['number']} {flu.current_attempt()}")
     Effect.objects.create(handler=handler, key=event.key or "", number=data["number"], pid=os.getpid())
     while "wait_for" in data and not is_open(data["wait_for"]):
         time.sleep(0.01)
     time.sleep(data.get("work", 0))
     if "fail_until" in data and not is_open(data["fail_until"]):
         raise RuntimeError("the handler failed")
+    if flu.current_attempt() <= data.get("retries", 0):
+        raise flu.Retry(after=data.get("after"))
+    if "park" in data:
+        raise flu.Park(data["park"])
     if data.get("crash"):
         os.kill(os.getpid(), signal.SIGKILL)
     if data.get("fail_after_commit"):
@@ -55,3 +61,59 @@ def cause(event):
 
 def record_change(event):
     Effect.objects.create(handler=event.name, key=event.after("unit_price"), number=event.entity_id, pid=0)
+
+
+def refund(event):
+    record(event, "refund")
+
+
+def record_batch(events):
+    note(f"batch {' '.join(str(event.data['number']) for event in events)}")
+    for event in events:
+        record(event)
+
+
+async def record_batch_async(events):
+    await sync_to_async(record_batch)(events)
+
+
+def succeed_batch(events):
+    for event in events:
+        succeed(event)
+
+
+_ENDLESS_QUERIES = {
+    "postgresql": "SELECT pg_sleep(1000)",
+    "mysql": "SELECT SLEEP(1000)",
+    "sqlite": "WITH RECURSIVE endless(n) AS (SELECT 1 UNION ALL SELECT n FROM endless) SELECT count(*) FROM endless",
+}
+
+
+def hang_in_query(event):
+    record(event)
+    if event.data.get("hang") and flu.current_attempt() == 1:
+        connection.cursor().execute(_ENDLESS_QUERIES[connection.vendor])
+
+
+def write_for_ever(event):
+    record(event)
+    while event.data.get("hang") and flu.current_attempt() == 1:
+        with contextlib.suppress(DatabaseError):
+            Effect.objects.filter(number=event.data["number"]).update(pid=0)
+
+
+async def hang_in_coroutine(event):
+    await sync_to_async(record)(event)
+    if event.data.get("hang") and flu.current_attempt() == 1:
+        await asyncio.sleep(1000)
+
+
+def hang_in_thread(event):
+    record(event)
+    if event.data.get("hang") and flu.current_attempt() == 1:
+        time.sleep(1000)
+
+
+def hang_in_batch(events):
+    for event in events:
+        hang_in_thread(event)

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from flu_django.consumers.lag import LagRegistry, Live, list_queues
+from flu_django.consumers.lag import list_queues
 from flu_django.workers.registry import list_workers
 from tests.support.waiting import wait_until
 
@@ -89,18 +89,6 @@ def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_comman
     consumers.open("go")
     wait_until(lambda: (status(queue).waiting, status(queue).age) == (0, 0))
     assert consumers.handled() == list(range(11))
-
-
-def test_lag_registry_keeps_other_queues_and_evicts():
-    lag = LagRegistry()
-    lag.refresh("a", 5, Live(0, None, 100.0))
-    lag.refresh("b", 1, Live(2, 50.0, 40.0))
-    age = lag.report()["lag"]["a"]["age"]
-    lag.refresh("a", 9, Live(0, None, None))  # Live figures are gone, as after a pause; the stored ones stand.
-    assert {queue: entry["ready"] for queue, entry in lag.report()["lag"].items()} == {"a": 9, "b": 1}
-    assert lag.report()["lag"]["a"]["age"] >= age
-    lag.evict("a")
-    assert list(lag.report()["lag"]) == ["b"]
 
 
 def test_stuck_async_handler_does_not_keep_the_process_alive(consumers):

@@ -14,7 +14,7 @@ from django.test.utils import CaptureQueriesContext
 from flu_django.models.workers import LeaseRecord, WorkerRecord
 from flu_django.workers import lease as lease_module
 from flu_django.workers import priority, registry
-from flu_django.workers.lease import Lease
+from flu_django.workers.lease import Leases
 from flu_django.workers.priority import Precedence
 from flu_django.workers.registry import Worker, list_workers
 from tests.support.waiting import run_in_threads
@@ -36,7 +36,7 @@ def pass_time(each_database, monkeypatch):
 
 def start(priority=0, name="billing", role="consumer"):
     worker = Worker(role, [name], priority)
-    lease = Lease(worker, name)
+    lease = Leases(worker, [name])
     worker.beat()
     return worker, lease
 
@@ -94,7 +94,7 @@ def test_one_of_many_racing_workers_gets_the_lease(each_database):
     leases = [start()[1] for _ in range(6)]
     barrier = threading.Barrier(len(leases))
     run_in_threads(*(lambda lease=lease: (barrier.wait(), lease.claim()) for lease in leases))
-    assert sum(lease.held for lease in leases) == 1
+    assert sum(lease.holds("billing") for lease in leases) == 1
 
 
 def test_names_that_differ_in_case_or_are_long_have_leases_of_their_own(each_database):
@@ -116,7 +116,7 @@ def test_holder_stops_trusting_its_lease_before_another_can_take_it(pass_time):
     held, wanted = start()[1], start()[1]
     assert held.claim()
     pass_time(9)
-    assert not held.held
+    assert not held.holds("billing")
     pass_time(1)
     assert wanted.claim()
     assert not held.claim()
@@ -131,15 +131,15 @@ def test_outranked_holder_keeps_the_lease_until_it_releases(pass_time):
     for _ in range(3):
         pass_time(5)
         preferred.beat()
-        assert (low.claim(), low.held, high.claim()) == (False, True, False)
+        assert (low.claim(), low.holds("billing"), high.claim()) == (set(), True, set())
     low.release()
     pass_time(1)
-    assert (low.claim(), high.claim()) == (False, True)
+    assert (low.claim(), high.claim()) == (set(), {"billing"})
 
 
 def test_standby_does_not_wait_for_its_cached_look_up_after_an_orderly_stop(pass_time):
     (preferred, high), (_, low) = start(5), start(0)
-    assert (low.claim(), high.claim()) == (False, True)
+    assert (low.claim(), high.claim()) == (set(), {"billing"})
     preferred.leave()
     pass_time(0.31)
     assert low.claim()
@@ -160,11 +160,11 @@ def test_standby_polls_at_three_times_the_base_interval(each_database, pass_time
 def test_only_a_higher_worker_of_the_same_role_and_queue_outranks(database, other):
     worker, _ = start(1)
     start(**other)
-    assert not Precedence(worker, "billing").outranked()
+    assert not Precedence(worker).outranked() & {"billing"}
 
 
 def test_look_up_is_cached_can_be_reset_and_ignores_the_dead(pass_time):
-    precedence = Precedence(start(0)[0], "billing")
+    precedence = Precedence(start(0)[0])
     assert not precedence.outranked()
     start(5)
     pass_time(4.9)
@@ -177,7 +177,7 @@ def test_look_up_is_cached_can_be_reset_and_ignores_the_dead(pass_time):
 
 def test_worker_works_if_the_look_up_fails(database):
     start(5)
-    precedence = Precedence(start(0)[0], "billing")
+    precedence = Precedence(start(0)[0])
     assert precedence.outranked()
     precedence.reset()
     with database.execute_wrapper(refuse):
@@ -191,7 +191,20 @@ def test_database_outage_is_logged_once_and_lets_the_lease_lapse(each_database, 
         pass_time(4)
         with each_database.execute_wrapper(refuse):
             worker.beat()
-            assert lease.claim() is still_held
+            assert bool(lease.claim()) is still_held
     assert caplog.text.count("heartbeat failed") == caplog.text.count("lease on 'billing' failed") == 1
     pass_time(1)
     assert lease.claim()
+
+
+def test_many_leases_are_shared_out_and_renewed_in_one_query(each_database, pass_time):
+    names = [f"queue {number}" for number in range(30)]
+    assert start(name="queue 7")[1].claim()
+    leases = Leases(Worker("consumer", names), names)
+    assert (leases.claim(), leases.lacking) == ({*names} - {"queue 7"}, ["queue 7"])
+    pass_time(2)
+    with CaptureQueriesContext(each_database) as queries:
+        leases.claim()
+    assert [query["sql"].split()[0] for query in queries] == ["UPDATE", "SELECT"]
+    leases.release(["queue 8"])
+    assert (bool(start(name="queue 8")[1].claim()), bool(start(name="queue 9")[1].claim())) == (True, False)

@@ -11,7 +11,7 @@ from flu_django.events.message import Message
 
 # A frame's type, channel and size come before its payload, and an end mark after it.
 _FRAME_OVERHEAD = 8
-_METHOD_FRAME, _HEADER_FRAME, _BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
+METHOD_FRAME, HEADER_FRAME, BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
 _BASIC_CLASS, _PUBLISH_METHOD = 60, 40
 # Which properties follow: content-type, content-encoding, delivery-mode and message-id; and headers.
 _USUAL_FLAGS, _HEADERS_FLAG = 0xD080, 0x2000
@@ -30,9 +30,9 @@ def publish_frames(message: Message, channel: int, frame_max: int, settings: Set
     flags = _USUAL_FLAGS | _HEADERS_FLAG if table else _USUAL_FLAGS
     header = struct.pack(">HHQH", _BASIC_CLASS, 0, len(body), flags)
     properties = _CONTENT + table + _PERSISTENT + _short_string(message.id)
-    frames = [method, _frame(_HEADER_FRAME, channel, header + properties)]
+    frames = [method, _frame(HEADER_FRAME, channel, header + properties)]
     step = frame_max - _FRAME_OVERHEAD
-    frames += [_frame(_BODY_FRAME, channel, body[start : start + step]) for start in range(0, len(body), step)]
+    frames += [_frame(BODY_FRAME, channel, body[start : start + step]) for start in range(0, len(body), step)]
     return b"".join(frames)
 
 
@@ -40,7 +40,7 @@ def publish_frames(message: Message, channel: int, frame_max: int, settings: Set
 def _publish_frame(channel: int, exchange: str, routing_key: str, mandatory: bool) -> bytes:
     method = struct.pack(">HHH", _BASIC_CLASS, _PUBLISH_METHOD, 0)
     arguments = _short_string(exchange) + _short_string(routing_key) + bytes([mandatory])
-    return _frame(_METHOD_FRAME, channel, method + arguments)
+    return _frame(METHOD_FRAME, channel, method + arguments)
 
 
 def _frame(kind: int, channel: int, payload: bytes) -> bytes:
@@ -70,18 +70,6 @@ def read_arrived(amqp: Any) -> None:
         if not chunk:
             raise ConnectionResetError("the broker closed the connection")
         transport._read_buffer += chunk
-
-
-def ignore_properties(amqp: Any) -> None:
-    """A reader needs none, and one that py-amqp cannot parse would end each connection that it is delivered on."""
-    handle = amqp.on_inbound_frame
-
-    def handle_bare(frame: tuple[int, int, bytes]) -> Any:
-        kind, channel, payload = frame
-        # A header frame holds the class, a weight and the body's size, and then flags for its properties.
-        return handle((kind, channel, payload[:12] + b"\0\0") if kind == _HEADER_FRAME else frame)
-
-    amqp.on_inbound_frame = handle_bare
 
 
 def _holds_a_frame(buffer: bytes) -> bool:

@@ -6,12 +6,12 @@ import selectors
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from amqp import spec
 from amqp.exceptions import NotFound, PreconditionFailed
 
 from flu_django.broker.amqp import frames
+from flu_django.broker.amqp.deliveries import DeliveryReader
 from flu_django.broker.amqp.exchanges import declare_exchange
-from flu_django.broker.connections import KombuBroker, body_of
+from flu_django.broker.connections import KombuBroker
 from flu_django.broker.protocol import Delivery
 from flu_django.broker.queues import KombuQueue
 from flu_django.conf import QueueOptions
@@ -20,6 +20,8 @@ from flu_django.exceptions import ConfigurationError
 # RabbitMQ 4 drops a message after 20 deliveries unless told otherwise. Without any limit, RabbitMQ 3 puts a message
 # that is given back at the end of a quorum queue. Only 4 takes -1.
 _DELIVERY_LIMIT = 2**31 - 1
+_MAX_PREFETCH = 2**16 - 1
+_PEEK_SECONDS = 1.0
 
 
 class AmqpQueue(KombuQueue):
@@ -27,10 +29,8 @@ class AmqpQueue(KombuQueue):
         self._tags = map("flu-{}".format, itertools.count(1))
         self._tag = ""
         self._arrived: list[Delivery] = []
-        # How many of the messages that wait for a retry came to earlier consumers, and so use none of this prefetch.
-        self._idle_before = 0
         super().__init__(broker, name)
-        frames.ignore_properties(self._amqp)
+        DeliveryReader(self._amqp, self._on_delivery)
         self._selector.register(self._amqp.sock, selectors.EVENT_READ)
 
     def declare(self, patterns: Iterable[str]) -> None:
@@ -56,25 +56,33 @@ class AmqpQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         self._channel.queue_unbind(self.name, exchange, pattern)
 
-    def consume(self, priority: int, *, idle: int = 0) -> None:
-        self._idle_before = min(self._idle_before, idle)
-        if self.consuming and 2 * (idle - self._idle_before) < self._options.prefetch:
-            return
-        self.cancel()  # Prefetch is counted by consumer, so a new one starts from nothing.
-        self._tag, self._idle_before = next(self._tags), idle
-        arguments = None if self._options.ordered else {"x-priority": priority}
-        self._channel.callbacks[self._tag] = self._on_message  # A message can overtake the broker's answer.
-        self._channel.basic_consume(self.name, self._tag, callback=self._on_message, arguments=arguments)
-        self.consuming = True
+    def peek(self) -> bytes | None:
+        """basic.get is refused on a quorum queue with a single active consumer."""
+        self._subscribe(1, None)
+        with contextlib.suppress(TimeoutError):
+            if not self._arrived:
+                self._amqp.drain_events(_PEEK_SECONDS)
+        body = self._arrived[0].body if self._arrived else None
+        self.start_over()
+        return body
+
+    def consume(self, priority: int, batch: int = 1) -> None:
+        if not self.consuming:
+            options = self._options
+            # A batch for each thread, and one that fills meanwhile.
+            batches = batch * (options.concurrency + 1) if batch > 1 else 0
+            arguments = None if options.ordered else {"x-priority": priority}
+            self._subscribe(min(max(options.prefetch, batches), _MAX_PREFETCH), arguments)
 
     def cancel(self) -> None:
         if self.consuming:
             self.consuming = False
             self._channel.basic_cancel(self._tag)
-            self._channel.callbacks[self._tag] = self._on_message  # For those in transit.
 
     def receive(self, timeout: float) -> list[Delivery]:
         frames.read_arrived(self._amqp)
+        if heartbeat := self._amqp.heartbeat:
+            timeout = min(timeout, heartbeat / 4)
         if not self._arrived and self._selector.select(timeout):
             frames.read_arrived(self._amqp)
         self._amqp.heartbeat_tick()
@@ -105,18 +113,20 @@ class AmqpQueue(KombuQueue):
             self._unacked.clear()
             self._open_channel()
 
+    def _subscribe(self, window: int, arguments: dict[str, Any] | None) -> None:
+        self.window, self._tag = window, next(self._tags)
+        self._channel.basic_qos(0, window, False)
+        self._channel.basic_consume(self.name, self._tag, arguments=arguments)
+        self.consuming = True
+
     def _open_channel(self) -> None:
         self._amqp = self.connection.connection  # Apart from kombu's wrapper, whose methods reconnect unasked.
         self._channel = self._amqp.channel()
-        # Or py-amqp logs a warning for each message that is in transit as the channel closes.
-        self._channel._ALLOWED_METHODS_WHEN_CLOSING = {spec.Channel.Close, spec.Channel.CloseOk, spec.Basic.Deliver}
-        self._channel.basic_qos(0, self._options.prefetch, False)
         self._arrived.clear()
 
-    def _on_message(self, message: Any) -> None:
-        info = message.delivery_info
-        self._unacked[info["delivery_tag"]] = None
-        self._arrived.append(Delivery(info["delivery_tag"], info["routing_key"], body_of(message), info["redelivered"]))
+    def _on_delivery(self, delivery: Delivery) -> None:
+        self._unacked[delivery.receipt] = None
+        self._arrived.append(delivery)
 
 
 def _arguments(options: QueueOptions) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """A temporary queue. It is exclusive, so the broker removes it with the connection."""
 
-from typing import Any
-
-from flu_django.broker.amqp import frames
+from flu_django.broker.amqp.deliveries import DeliveryReader
 from flu_django.broker.amqp.exchanges import declare_exchange
+from flu_django.broker.protocol import Delivery, Sighting
 from flu_django.broker.taps import KombuTap
 
 # A reader that falls further behind loses the oldest, so that it cannot fill the broker's memory.
@@ -18,11 +17,10 @@ class AmqpTap(KombuTap):
         channel.queue_declare(self.queue, exclusive=True, auto_delete=False, arguments=_LIMITS)
         if self._pattern is not None:
             channel.queue_bind(self.queue, self._settings.exchange, self._pattern)
-        frames.ignore_properties(amqp)
+        DeliveryReader(amqp, self._arrived.append)
         channel.basic_qos(0, _PREFETCH, False)
-        channel.basic_consume(self.queue, callback=self._arrived.append, consumer_tag=self.queue)
+        channel.basic_consume(self.queue, consumer_tag=self.queue)
 
-    def _take(self) -> Any:
-        message = super()._take()
-        self._channel.basic_ack(message.delivery_tag)
-        return message
+    def _sighting(self, message: Delivery) -> Sighting:
+        self._channel.basic_ack(message.receipt)
+        return Sighting(message.routing_key, message.body)

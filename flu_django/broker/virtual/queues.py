@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from amqp.exceptions import ChannelError
 
 from flu_django.broker.connections import body_of
-from flu_django.broker.protocol import Delivery
+from flu_django.broker.protocol import Delivery, own_headers
 from flu_django.broker.queues import KombuQueue
 from flu_django.broker.virtual.exchanges import declare_exchange, read_bindings
 from flu_django.exceptions import ConfigurationError
@@ -16,8 +16,6 @@ _POLL_SECONDS = 0.02
 
 class VirtualQueue(KombuQueue):
     """Takes no more than it can start, since these transports give a message back to the end of its queue."""
-
-    _allowance = 0
 
     def declare(self, patterns: Iterable[str]) -> None:
         declare_exchange(self._channel, self._settings)
@@ -32,8 +30,11 @@ class VirtualQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         raise ConfigurationError("Only RabbitMQ can remove a binding. Elsewhere, subscribe under a new queue's name.")
 
-    def consume(self, priority: int, *, idle: int = 0) -> None:
-        self.consuming, self._allowance = True, self._options.concurrency + idle
+    def peek(self) -> bytes | None:
+        return None  # It would go back to the end of its queue.
+
+    def consume(self, priority: int, batch: int = 1) -> None:
+        self.consuming, self.window = True, self._options.concurrency * batch
 
     def depth(self) -> int:
         self._channel.qos.restore_visible(interval=1)  # On Redis: what a killed consumer held.
@@ -47,13 +48,14 @@ class VirtualQueue(KombuQueue):
 
     def receive(self, timeout: float) -> list[Delivery]:
         arrived = []
-        while self.consuming and len(self._unacked) < self._allowance:
+        while self.consuming and len(self._unacked) < self.window:
             if (message := self._channel.basic_get(self.name)) is None:
                 break
             info = message.delivery_info
             self._unacked[message.delivery_tag] = message
-            body, redelivered = body_of(message), bool(info.get("redelivered"))
-            arrived.append(Delivery(message.delivery_tag, info.get("routing_key", ""), body, redelivered))
+            routing_key, redelivered = info.get("routing_key", ""), bool(info.get("redelivered"))
+            headers = own_headers(message.headers)
+            arrived.append(Delivery(message.delivery_tag, routing_key, body_of(message), redelivered, headers))
         if not arrived:
             self._selector.select(min(timeout, _POLL_SECONDS))
         return arrived
@@ -78,5 +80,6 @@ class VirtualQueue(KombuQueue):
         for receipt in receipts:
             message = self._unacked.pop(receipt)
             # kombu would route it again, to every queue that is bound.
-            self._channel.basic_publish(self._channel.prepare_message(body_of(message)), "", self.name)
+            copy = self._channel.prepare_message(body_of(message), headers=message.headers)
+            self._channel.basic_publish(copy, "", self.name)
             message.ack()

@@ -7,8 +7,7 @@ from typing import Any
 
 from flu_django.conf import resolve
 from flu_django.conf.rules import FLAG, STRINGS, Problem, Rule, apply_rules
-
-ACTIONS = ("create", "update", "destroy")
+from flu_django.events.event import ACTIONS
 
 # A string is a function's dotted path.
 Predicate = Callable[[Any, str], object] | str

@@ -6,12 +6,12 @@ from django.apps.registry import Apps
 from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import ACTIONS
 from flu_django.capture.build.registry import derived, entity_of
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.meta import child_links, columns_of, concrete, is_wide, pk_fields, unique_sets
 from flu_django.capture.muting import is_muted, mutes_anything
 from flu_django.conf import get_settings
+from flu_django.events.event import ACTIONS
 
 
 class Plan:

@@ -43,6 +43,7 @@ class StatusCollector:
             ),
             _gauge("queue_lag_events", "Events not yet handled.", ["queue"], ([q.name, q.waiting] for q in queues)),
             _gauge("queue_lag_seconds", "How far a queue is behind.", ["queue"], ([q.name, q.age] for q in queues)),
+            _gauge("queue_deferred_events", "Deferred events.", ["queue"], ([q.name, q.deferred] for q in queues)),
             _gauge("queue_workers", "Living consumers.", ["queue"], ([q.name, q.workers] for q in queues)),
             _gauge("queue_paused", "Whether a queue is paused.", ["queue"], ([q.name, q.paused] for q in queues)),
             _gauge("workers", "Registered workers.", ["role", "state"], ([*key, n] for key, n in workers.items())),

@@ -18,7 +18,7 @@ from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.exceptions import ConfigurationError, FluError, OutageError
 from flu_django.models.outbox import HighestSequence, OutboxEvent
 from flu_django.models.workers import LeaseRecord
-from flu_django.workers.lease import LEASE_SECONDS, Lease
+from flu_django.workers.lease import LEASE_SECONDS, Leases
 from flu_django.workers.priority import STANDBY_SLOWDOWN
 from flu_django.workers.registry import Worker
 
@@ -39,7 +39,7 @@ class Relay:
         self.database = database
         self.worker = Worker("relay", [database], priority)
         self._required = required
-        self._lease = Lease(self.worker, database, database=database, interval=POLL_SECONDS)
+        self._lease = Leases(self.worker, [database], database=database, interval=POLL_SECONDS)
         self._forwarder = Forwarder(database, get_settings())
         self._trouble = Trouble(f"Relaying the outbox of {database!r}")
         self._stopping = threading.Event()
@@ -85,7 +85,7 @@ class Relay:
 
     def _relay_or_stand_by(self) -> float:
         forwarder = self._forwarder
-        if not self._lease.held:
+        if not self._lease.holds(self.database):
             forwarder.forget()
         if not (active := self._lease.claim()):
             self._lease.release()
@@ -125,7 +125,7 @@ class SingleDrain(Relay):
         while (oldest := waiting.aggregate(oldest=Min("id"))["oldest"]) is not None:
             if self._stopping.wait(rest):
                 raise FluError(f"Stopped before the outbox of {self.database!r} was drained.")
-            if oldest != stuck_at or self._lease.held:
+            if oldest != stuck_at or self._lease.holds(self.database):
                 stuck_at, stuck_since = oldest, time.monotonic()
             elif time.monotonic() > stuck_since + PATIENCE_SECONDS:
                 raise FluError(

@@ -3,8 +3,9 @@ from typing import Any
 
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers import subscriptions
-from flu_django.consumers.consumer import Consumer
+from flu_django.consumers.worker.consumer import DEFAULT_THREADS, Consumer
 from flu_django.management.serving import WorkerCommand
+from flu_django.management.terminal import positive_count
 
 
 class Command(WorkerCommand):
@@ -12,6 +13,12 @@ class Command(WorkerCommand):
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("queues", nargs="*", metavar="QUEUE", help="Default: every queue that has a handler.")
+        parser.add_argument(
+            "--threads",
+            type=positive_count,
+            metavar="N",
+            help=f"Handler threads, which all queues share. Default: {DEFAULT_THREADS}, or the largest concurrency.",
+        )
         super().add_arguments(parser)
 
     def handle(self, **options: Any) -> None:
@@ -19,4 +26,4 @@ class Command(WorkerCommand):
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
         if get_settings().inline:
             self.stderr.write("memory:// brings no events from other processes. Use filesystem://FOLDER, or a server.")
-        self.serve(Consumer(queues, options["priority"]).loops, options)
+        self.serve(Consumer(queues, options["priority"], options["threads"]).loops, options)

@@ -7,9 +7,11 @@ from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers import subscriptions, topology
+from flu_django.consumers.deferred.table import DeferredTable
 from flu_django.db.tables import require_tables
 from flu_django.management.base import Subcommand
 from flu_django.models.consumers import QueueBinding
+from flu_django.models.deferred import DeferredEvent
 from flu_django.operations.readable import counted, printable
 
 
@@ -23,9 +25,10 @@ class Command(Subcommand):
 
     def handle(self, **options: Any) -> None:
         require_enabled()
-        require_tables(QueueBinding)
+        require_tables(QueueBinding, *([DeferredEvent] if options["prune"] else []))
         if not subscriptions.registry:
             self.stdout.write("No queue has a handler, so there is nothing to declare.")
+        topology.record(subscriptions.registry)
         for queue in sorted(subscriptions.registry):
             with _opened(queue) as link:
                 topology.declare(link)
@@ -35,6 +38,7 @@ class Command(Subcommand):
             if options["prune"]:
                 with _opened(binding.queue) as link:
                     topology.unbind(link, binding)
+                DeferredTable(binding.queue).recheck_deploys()
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
 
 

@@ -5,7 +5,7 @@ from flu_django.models import ParkedEvent
 class Command(FailuresCommand):
     """List, retry or purge events that could not be handled.
 
-    A retry reaches only the queue that parked the event.
+    A retry runs only the handler that the row names, on the queue that parked it.
     """
 
     model = ParkedEvent

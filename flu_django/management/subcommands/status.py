@@ -8,9 +8,10 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from flu_django.conf import get_settings
+from flu_django.consumers.lag import QueueStatus
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import table
-from flu_django.operations.concerns import Concern, Thresholds, find_concerns
+from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
 from flu_django.operations.readable import counted, duration, printable
 from flu_django.operations.status import PENDING_IS_UNKNOWN, Status, read_status
 
@@ -69,27 +70,29 @@ class Command(Subcommand):
                 for w in status.workers
             ],
         )
-        self._table(
-            ["queue", "state", "workers", "waiting", "behind"],
-            [
-                [q.name, q.state, q.workers, "unknown" if q.waiting is None else f"{q.waiting:,}", duration(q.age)]
-                for q in status.queues
-            ],
-        )
+        self._table(["queue", "state", "workers", "waiting", "behind", "deferred"], list(map(_to_cells, status.queues)))
         failed = {"abandoned": status.abandoned, "parked": status.parked}
         self._table(
             ["failed", "reason", "events"],
             [[kind, reason, f"{count:,}"] for kind, counts in failed.items() for reason, count in counts.items()],
         )
         self.stdout.write("")
+        for notice in (notices := list(find_notices(status))):
+            self.stdout.write(self.style.WARNING(printable(notice)))
         for concern in concerns:
             self.stdout.write(f"{self.style.ERROR(printable(concern.text))}\n  {concern.advice}")
-        if not concerns:
+        if not (concerns or notices):
             self.stdout.write(self.style.SUCCESS("Nothing needs an operator."))
 
     def _table(self, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         if rows:
             self.stdout.write(f"\n{table(header, rows)}")
+
+
+def _to_cells(queue: QueueStatus) -> list[object]:
+    waiting = "unknown" if queue.waiting is None else f"{queue.waiting:,}"
+    age = "unknown" if queue.age is None else duration(queue.age)
+    return [queue.name, queue.state, queue.workers, waiting, age, f"{queue.deferred:,}"]
 
 
 def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
@@ -103,8 +106,10 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
         "delivery": status.delivery,
         "brokers": fields(status.brokers, "url up detail"),
         "outboxes": fields(status.outboxes, "database events exact oldest_age"),
-        "workers": fields(status.workers, "id role state priority host pid serves standing_by uptime heartbeat_age"),
-        "queues": fields(status.queues, "name paused workers waiting age"),
+        "workers": fields(
+            status.workers, "id role state priority host pid serves standing_by uptime heartbeat_age slow_calls"
+        ),
+        "queues": fields(status.queues, "name paused paused_for workers waiting deferred age"),
         "abandoned": status.abandoned,
         "parked": status.parked,
     }

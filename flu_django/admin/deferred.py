@@ -1,0 +1,43 @@
+"""The list and detail page of deferred events."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.http import HttpRequest
+
+from flu_django.admin import actions, listing
+from flu_django.admin.events import Button, StoredEventAdmin
+from flu_django.operations import deferred
+from flu_django.operations.failures import Rows
+
+
+class DeferredEventAdmin(StoredEventAdmin):
+    buttons = [Button("run", "Run now", "run", actions.run), Button("park", "Park", "run", actions.park)]
+    actions = ["run_selected", "park_selected"]
+    gone_message = "That event has been handled or parked already."
+    list_display = ["event", "entity", "queue", "runner", "cause", "attempts", "due_in", "summary"]
+    list_filter = [listing.QueueFilter, "reason"]
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False  # Park it first, which lets the events behind it go on.
+
+    def has_run_permission(self, request: HttpRequest) -> bool:
+        return self.permits(request, "run")
+
+    def get_ordering(self, request: HttpRequest) -> list[Any]:
+        return ["id"]  # The order in which they are handled, so those that hold up others come first.
+
+    def history_of(self, row: Any) -> tuple[str, str]:
+        return "Deferred", f", and due {deferred.describe_due(row)}"
+
+    @admin.display(description="due")
+    def due_in(self, row: Any) -> str:
+        return deferred.describe_due(row)
+
+    @admin.action(description="Run selected %(verbose_name_plural)s now", permissions=["run"])
+    def run_selected(self, request: HttpRequest, rows: Rows) -> None:
+        actions.run(request, rows)
+
+    @admin.action(description="Park selected %(verbose_name_plural)s", permissions=["run"])
+    def park_selected(self, request: HttpRequest, rows: Rows) -> None:
+        actions.park(request, rows)

@@ -1,0 +1,80 @@
+"""One visit to the table of deferred events, for all that a queue has to write and to ask."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from flu_django.consumers.deferred.table import DeferredTable, Entry, Place
+from flu_django.consumers.jobs import Job
+
+_MAX_LANES = 200
+# Another worker was faster, or the rows changed meanwhile.
+_CONTENTION_SECONDS = 0.05
+
+
+class Room(NamedTuple):
+    """How much may be loaded."""
+
+    lanes: int
+    jobs: int
+    # The lanes that the worker has in hand already.
+    busy: Collection[str]
+
+
+@dataclass(eq=False)
+class Filing:
+    """After a database's error, all of it may be done again."""
+
+    table: DeferredTable
+    finished: list[Job]
+    to_store: dict[Job, Place]
+    # New deliveries, which line up where their lane has rows.
+    arrivals: list[Job]
+    # None where nothing is to be loaded.
+    room: Room | None
+    # Whether this worker has just begun on the queue, and whether to look for lanes that no poll would find.
+    is_first: bool
+    sweeps: bool
+
+    # The results.
+    lined_up: dict[Job, Place] = field(default_factory=dict)
+    loaded: list[Job] = field(default_factory=list)
+    # When to load next, in seconds since the epoch. None if nothing has been learnt of that.
+    next_due: float | None = None
+    is_empty: bool = False
+
+    def perform(self) -> None:
+        table = self.table
+        table.delete(self.finished)
+        table.put_back({job: place for job, place in self.to_store.items() if job.has_row})
+        table.add({job: place for job, place in self.to_store.items() if not job.has_row})
+        occupied = table.first_entries({job.lane for job in self.arrivals})
+        self.lined_up = {job: Place() for job in self.arrivals if job.lane in occupied}
+        table.add(self.lined_up)
+        # Also after lining up: an operator may have parked the lane's last row in the meantime.
+        marked = table.mark_firsts({job.lane for job in (*self.finished, *self.to_store, *self.lined_up)})
+        if self.is_first:
+            table.recheck_deploys()
+        if self.sweeps:
+            table.mark_all_firsts()
+        if self.room:
+            self._load(self.room)
+        elif marked or self.finished or self.to_store or self.sweeps:
+            self.next_due = time.time()
+        self.is_empty = not (self.to_store or occupied or self.loaded) and table.is_empty()
+
+    def _load(self, room: Room) -> None:
+        now, wanted = time.time(), min(room.lanes, _MAX_LANES)
+        times = [each for each in self.table.due_lanes(wanted + 1 + len(room.busy)) if each[0] not in room.busy]
+        lanes = {lane for lane, due in times[:wanted] if due <= now}
+        entries: list[Entry] = []
+        for page in self.table.first_entries(lanes, max(1, room.jobs // max(1, len(lanes)))).values():
+            if (page[0].due or now) <= now:
+                entries += page
+            else:
+                self.table.unmark_behind(page[0])
+        self.loaded = self.table.take(entries)
+        self.next_due = next((due for lane, due in times if lane not in lanes), float("inf"))
+        if len({job.lane for job in self.loaded}) < len(lanes):
+            self.next_due = now + _CONTENTION_SECONDS

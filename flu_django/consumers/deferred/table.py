@@ -1,0 +1,198 @@
+"""One queue's deferred events in the database.
+
+A worker writes with single statements and no transaction, so that one that freezes locks nobody out. Each step may
+be repeated, and `mark_firsts` or `mark_all_firsts` mends what an interruption between two of them leaves.
+"""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+from django.db import connections, router
+from django.db.models import Count, Min, Q, QuerySet
+from django.utils import timezone
+
+from flu_django.conf import get_settings
+from flu_django.consumers.jobs import Job, lane_column
+from flu_django.db import packets
+from flu_django.db.raw import raw_query
+from flu_django.db.tables import insert_new, own_rows
+from flu_django.models.consumers import digest
+from flu_django.models.deferred import DeferredEvent
+from flu_django.models.failures import stored_key
+from flu_django.workers.registry import healthy_records
+
+Item = TypeVar("Item")
+Reason = DeferredEvent.Reason
+
+_STATE = ("due", "holder", "reason", "handler", "attempts", "error", "progress")
+_FACTS = ("digest", "key_digest", "queue_digest", "queue", "event_id", "name", "key", "routing_key", "published")
+_COLUMNS = (*_STATE, *_FACTS, "deferred_at", "body")
+# Both within SQLite's 999 parameters.
+_INSERTED_TOGETHER, _NAMED_TOGETHER = 55, 200
+
+
+class Place(NamedTuple):
+    """How a job is to be left in the table."""
+
+    # None for one that is behind another.
+    due: float | None = None
+    # Its handler is still running, so it stays this worker's.
+    is_held: bool = False
+
+
+class Entry(NamedTuple):
+    """A row without its event."""
+
+    id: int
+    lane: str
+    due: float | None
+    holder: str
+
+
+class DeferredTable:
+    def __init__(self, queue: str, worker_id: str = "") -> None:
+        options = get_settings().queue(queue)
+        self.column = lane_column(options)
+        self._digest = digest(queue)
+        self._worker_id = worker_id
+        # On an ordered queue the lease decides who works, so a row is taken from whoever has it.
+        self._is_shared = not options.ordered
+
+    def is_empty(self) -> bool:
+        return not self._entries("queue_digest", [self._digest], 1)
+
+    def first_entries(self, lanes: Collection[str], count: int = 1) -> dict[str, list[Entry]]:
+        """The start of each of these lanes that has rows."""
+        found: dict[str, list[Entry]] = {}
+        for entry in sorted(self._entries(self.column, lanes, count)):
+            found.setdefault(entry.lane, []).append(entry)
+        return found
+
+    def due_lanes(self, limit: int) -> list[tuple[str, float]]:
+        """The lanes that are due first, now or later, and when."""
+        rows = self._takeable(self._rows().filter(queue_digest=self._digest, due__isnull=False))
+        return list(rows.order_by("due").values_list(self.column, "due")[:limit])
+
+    def take(self, entries: Sequence[Entry]) -> list[Job]:
+        """Those of the rows that are still there, and that no other worker took first."""
+        # One that another worker never let go of may be what killed it.
+        suspects = {entry.id for entry in entries if entry.holder not in ("", self._worker_id)}
+        rows: list[DeferredEvent] = []
+        for part in _parts([entry.id for entry in entries]):
+            self._takeable(self._rows().filter(pk__in=part)).update(holder=self._worker_id)
+            rows += self._rows().filter(pk__in=part, holder=self._worker_id).defer("error")
+        rows.sort(key=lambda row: row.pk)
+        return [Job.loaded(row, self.column, redelivered=row.pk in suspects) for row in rows]
+
+    def add(self, places: Mapping[Job, Place]) -> None:
+        """In order. A job that has a row already, as a repeat does, leaves that as it is."""
+        now = connections[self._alias].ops.adapt_datetimefield_value(timezone.now())
+        for part in _parts(places.items(), _INSERTED_TOGETHER):
+            self._insert([(*self._state(job, place), *_facts(job), now, job.body) for job, place in part])
+
+    def put_back(self, places: Mapping[Job, Place]) -> None:
+        """For jobs that have a row."""
+        ours = self._rows().filter(holder=self._worker_id)
+        for job, place in places.items():
+            if job.has_run:
+                ours.filter(digest=job.digest).update(**dict(zip(_STATE, self._state(job, place), strict=True)))
+        for part in _parts(job.digest for job, place in places.items() if not (job.has_run or place.is_held)):
+            ours.filter(digest__in=part).update(holder="")
+
+    def delete(self, jobs: Iterable[Job]) -> None:
+        for part in _parts(job.digest for job in jobs):
+            self._rows().filter(digest__in=part)._raw_delete(self._alias)
+
+    def mark_firsts(self, lanes: Collection[str]) -> bool:
+        """Have the first row of each lane due, unless it has a time of its own. Says whether one had none."""
+        return self._mark([first.id for first in self._entries(self.column, lanes, 1) if first.due is None])
+
+    def mark_all_firsts(self) -> None:
+        """It reads all of the queue's rows."""
+        lanes = self._rows().filter(queue_digest=self._digest).values(self.column).order_by()
+        unmarked = lanes.annotate(marks=Count("due"), first=Min("id")).filter(marks=0)
+        self._mark(list(unmarked.values_list("first", flat=True)))
+
+    def unmark_behind(self, first: Entry) -> None:
+        """Or a lane whose first row is not due would be found due by each poll."""
+        self._rows().filter(**{self.column: first.lane}, pk__gt=first.id, due__isnull=False).update(due=None)
+
+    def recheck_deploys(self) -> None:
+        """Have the events that wait for a newer worker looked at now."""
+        now = time.time()
+        self._rows().filter(queue_digest=self._digest, due__gt=now, reason=Reason.DEPLOY).update(due=now)
+
+    @property
+    def _alias(self) -> str:
+        return router.db_for_write(DeferredEvent)
+
+    def _rows(self) -> QuerySet[DeferredEvent]:
+        return own_rows(DeferredEvent)
+
+    def _takeable(self, rows: QuerySet[DeferredEvent]) -> QuerySet[DeferredEvent]:
+        if not self._is_shared:
+            return rows
+        others = healthy_records().filter(role="consumer").exclude(id=self._worker_id)
+        return rows.filter(~Q(holder__in=list(others.values_list("id", flat=True))))
+
+    def _mark(self, numbers: list[int]) -> bool:
+        for part in _parts(numbers):
+            self._rows().filter(pk__in=part, due=None).update(due=time.time())
+        return bool(numbers)
+
+    def _entries(self, column: str, lanes: Collection[str], count: int) -> list[Entry]:
+        """A few steps of an index for each lane, however long it is."""
+        connection = connections[self._alias]
+        table, lane = map(connection.ops.quote_name, (DeferredEvent._meta.db_table, column))
+        # Given `=`, PostgreSQL may walk the primary key instead, past every row of the lanes that began earlier.
+        start = f"SELECT id, {lane}, due, holder FROM {table} WHERE {lane} BETWEEN %s AND %s ORDER BY {lane}, id"
+        entries: list[Entry] = []
+        for part in _parts(lanes):
+            sql = " UNION ALL ".join([f"SELECT * FROM ({start} LIMIT {count:d}) lane"] * len(part))
+            entries += map(Entry._make, raw_query(connection, sql, [each for name in part for each in (name, name)]))
+        return entries
+
+    def _insert(self, rows: list[tuple[Any, ...]]) -> None:
+        connection = connections[self._alias]
+        if packets.fits(connection, sum(len(row[-1]) for row in rows)):
+            insert_new(connection, DeferredEvent, _COLUMNS, rows)
+        elif half := len(rows) // 2:
+            self._insert(rows[:half])
+            self._insert(rows[half:])
+        else:
+            *values, body = rows[0]
+
+            def insert(start: bytes) -> QuerySet[DeferredEvent]:
+                row = self._rows().filter(digest=values[_COLUMNS.index("digest")])
+                return row if insert_new(connection, DeferredEvent, _COLUMNS, [(*values, start)]) else row.none()
+
+            packets.write_in_pieces(connection, body, insert)
+
+    def _state(self, job: Job, place: Place) -> tuple[Any, ...]:
+        holder, progress, task = self._worker_id if place.is_held else "", job.progress, job.first_task
+        if not (task and job.has_run):
+            return place.due, holder, Reason.BEHIND.value, progress.only, 0, "", progress.only and progress.dump()
+        reason = Reason.DEPLOY if task.recheck else Reason.RETRY if task.attempts else Reason.BEHIND
+        return place.due, holder, reason.value, task.handler, task.attempts, task.error, progress.dump()
+
+
+def due_queues(queues: Iterable[str], until: float) -> dict[str, float]:
+    """Those that have a row due by then, each with its earliest time."""
+    names = {digest(queue): queue for queue in queues}
+    rows = own_rows(DeferredEvent).filter(queue_digest__in=names, due__lte=until)
+    return {names[each]: due for each, due in rows.values_list("queue_digest").annotate(Min("due")).order_by()}
+
+
+def _facts(job: Job) -> tuple[Any, ...]:
+    event = job.event
+    assert event, "a message that is no event is parked, and never deferred"
+    digests = job.digest, job.key_digest, job.queue_digest
+    names = job.queue, event.id, event.name[:255], stored_key(job.key), event.routing_key
+    return *digests, *names, event.timestamp.timestamp()
+
+
+def _parts(items: Iterable[Item], size: int = _NAMED_TOGETHER) -> Iterator[list[Item]]:
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])

@@ -1,0 +1,1 @@
+"""The threads of `flu consume`, and what decides which event each of them takes."""

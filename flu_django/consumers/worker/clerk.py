@@ -1,0 +1,173 @@
+"""Keeps a queue's lanes in memory and its deferred events in step, through one filing at a time.
+
+Order rests on one rule: a new delivery enters a lane in memory only while that lane has no row, and none is about to
+be written. While the queue is known to have no rows at all, that costs no query.
+"""
+
+import time
+from collections.abc import Callable, Collection
+
+from flu_django.consumers.deferred.filing import Filing, Room
+from flu_django.consumers.deferred.table import DeferredTable, Place
+from flu_django.consumers.jobs import Job
+from flu_django.consumers.worker.lanes import Lane, Lanes
+
+# While a lane is being worked through, its rows are deleted together this often.
+_DELETE_SECONDS = 0.1
+_SWEEP_SECONDS = 60.0
+_NEVER = float("inf")
+
+
+class Clerk:
+    """Use it under the pool's lock. Instants are on the monotonic clock."""
+
+    def __init__(self, table: DeferredTable, lanes: Lanes, concurrency: int, page: int) -> None:
+        self._table = table
+        self._lanes = lanes
+        self._concurrency = concurrency
+        # About how many deferred events are in memory at a time.
+        self._page = page
+        # Each of these three stays here until a filing has succeeded with it.
+        self._arrivals: dict[Job, None] = {}
+        self._to_store: dict[Job, Place] = {}
+        self._finished: list[Job] = []
+        self._filing: Filing | None = None
+        self._load_at = self._delete_at = self._sweep_at = _NEVER
+        self._is_first = False
+        # The queue is known to have no rows while a filing found none, and nothing has raised a doubt since it began.
+        self._is_empty = self._has_doubt = False
+
+    @property
+    def is_filing(self) -> bool:
+        return self._filing is not None
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self._to_store or self._finished)
+
+    def begin(self) -> None:
+        """This worker may work on the queue from now on, and another may have left anything."""
+        self.doubt()
+        self._is_first, self._sweep_at = True, time.monotonic()
+
+    def doubt(self) -> None:
+        self._is_empty, self._has_doubt = False, True
+        if self._sweep_at == _NEVER:
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+
+    def expect(self, due: float) -> None:
+        """A row is due then, in seconds since the epoch."""
+        self.doubt()
+        self._load_at = min(self._load_at, _on_our_clock(due))
+
+    def admit(self, job: Job, *, may_have_row: bool) -> None:
+        """A new delivery."""
+        if may_have_row and (self._arrivals or not self._is_empty):
+            self._arrivals[job] = None
+        else:
+            self._lanes.add(job)
+
+    def take_arrivals(self) -> list[Job]:
+        arrivals, self._arrivals = list(self._arrivals), {}
+        return arrivals
+
+    def defer(self, lane: Lane) -> None:
+        """Move a lane to the table. A job that is running gets a row too, so that it keeps its place."""
+        self.doubt()
+        for place, job in enumerate(lane.jobs):
+            due = max(time.time(), task.next_at if job.must_wait and (task := job.first_task) else 0)
+            is_running = place < len(lane.running)
+            if not (is_running and job.is_deferred):
+                job.is_deferred, self._to_store[job] = True, Place(None if place else due, is_running)
+        self._lanes.remove(lane, list(lane.waiting))
+
+    def finish(self, job: Job, *, is_last: bool) -> None:
+        """A deferred job is done. Its lane's next rows can be loaded only once its own is gone."""
+        self._to_store.pop(job, None)
+        self._finished.append(job)
+        self._delete_at = min(self._delete_at, time.monotonic() + (0 if is_last else _DELETE_SECONDS))
+
+    def drop_writes(self, is_obsolete: Callable[[Job], bool]) -> None:
+        self._to_store = {job: place for job, place in self._to_store.items() if job.has_row or not is_obsolete(job)}
+
+    def next_at(self, now: float, *, is_open: bool) -> float:
+        """When there is something to file."""
+        if self._filing:
+            return _NEVER
+        if self._to_store or (self._arrivals if is_open else self._finished):
+            return now
+        if not is_open:
+            return _NEVER
+        # Without room, the end of a run has this asked again.
+        return min(self._delete_at, self._sweep_at, self._load_at if self._load_at > now or self._room() else _NEVER)
+
+    def start(self, now: float, *, is_open: bool) -> Filing:
+        if is_open:
+            self._join_lanes()
+        sweeps = is_open and now >= self._sweep_at
+        loads = is_open and (now >= self._load_at or sweeps or self.has_writes)
+        self._has_doubt, self._delete_at = False, _NEVER
+        self._filing = Filing(
+            self._table,
+            list(self._finished),
+            dict(self._to_store),
+            list(self._arrivals) if is_open else [],
+            self._room() if loads else None,
+            is_first=sweeps and self._is_first,
+            sweeps=sweeps,
+        )
+        return self._filing
+
+    def fail(self) -> None:
+        self._filing = None
+        if self._finished:
+            self._delete_at = time.monotonic()
+
+    def conclude(self, filing: Filing) -> Collection[Job]:
+        """Returns the jobs that are now safe in the table."""
+        self._filing = None
+        del self._finished[: len(filing.finished)]
+        for job, place in filing.to_store.items():
+            job.has_row = True
+            if self._to_store.get(job) is place:  # Otherwise its handler has failed meanwhile.
+                del self._to_store[job]
+        for job in filing.loaded:
+            self._lanes.add(job)
+        deferred_since = {job.lane for job in self._to_store}
+        for job in filing.arrivals:
+            if job in self._arrivals and (job in filing.lined_up or job.lane not in deferred_since):
+                del self._arrivals[job]
+                if job not in filing.lined_up:
+                    self._lanes.add(job)
+        self._learn(filing)
+        return [*filing.to_store, *filing.lined_up]
+
+    def _learn(self, filing: Filing) -> None:
+        if filing.next_due is not None:
+            self._load_at = _on_our_clock(filing.next_due)
+        if filing.sweeps:
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+        self._is_first = self._is_first and not filing.is_first
+        self._is_empty = filing.is_empty and not self._has_doubt
+        if self._is_empty and not self._is_first:
+            self._sweep_at = _NEVER
+
+    def _join_lanes(self) -> None:
+        """An arrival goes behind the delivered jobs of its lane, whatever rows a stale worker has added since."""
+        for job in list(self._arrivals):
+            if (lane := self._lanes.get(job.lane)) and not (lane.waiting or lane.running)[-1].is_deferred:
+                del self._arrivals[job]
+                lane.waiting.append(job)
+
+    def _room(self) -> Room | None:
+        """Enough lanes to keep the threads busy, also while one slow lane fills the page."""
+        lanes = list(self._lanes)
+        counts = [count for lane in lanes if (count := sum(job.is_deferred for job in lane.jobs))]
+        jobs, idle = self._page - sum(counts), self._concurrency - len(counts)
+        if idle <= 0 and 2 * jobs < self._page:
+            return None
+        return Room(max(jobs, idle), jobs, {lane.name for lane in lanes})
+
+
+def _on_our_clock(instant: float) -> float:
+    return instant - time.time() + time.monotonic()

@@ -1,0 +1,77 @@
+"""A queue's link to the broker, through outages and from one URL to the next."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+
+from flu_django.broker.families import open_queue
+from flu_django.broker.protocol import QueueLink
+from flu_django.conf import get_settings
+from flu_django.consumers import topology
+from flu_django.exceptions import OutageError
+
+logger = logging.getLogger("flu_django")
+
+_FIRST_RECONNECT_SECONDS, _RECONNECT_SECONDS = 0.1, 0.5
+
+
+class Feed:
+    """It belongs to the queue's loop. Other threads may `wake` it, read `outage`, and set `is_recorded`."""
+
+    def __init__(self, queue: str, priority: int) -> None:
+        self.link: QueueLink | None = None
+        self.outage: OutageError | None = None
+        # The housekeeper has recorded the bindings that the next connection makes.
+        self.is_recorded = threading.Event()
+        self._queue = queue
+        self._priority = priority
+        self._urls = get_settings().broker_urls
+        self._connect_at = float("-inf")
+        self._wakeup_reader, self._wakeup_writer = socket.socketpair()
+        self._wakeup_reader.setblocking(False)
+        self._wakeup_writer.setblocking(False)
+
+    def connect(self) -> QueueLink | None:
+        """None while it is too early to try. Raises OutageError."""
+        if time.monotonic() < self._connect_at or not self.is_recorded.is_set():
+            return None
+        with contextlib.ExitStack() as unfinished:
+            link = open_queue(self._urls, get_settings(), self._queue)
+            unfinished.callback(link.drop)
+            topology.declare(link)
+            link.wake_on(self._wakeup_reader)
+            unfinished.pop_all()
+        self.link, self.outage = link, None
+        logger.info("Serving queue %r with priority %d.", self._queue, self._priority)
+        return link
+
+    def lose(self, outage: OutageError) -> None:
+        if self.outage is None:
+            logger.warning("%s Queue %r waits for the broker.", outage, self._queue)
+        self._connect_at = time.monotonic() + (_RECONNECT_SECONDS if self.outage else _FIRST_RECONNECT_SECONDS)
+        self.outage = outage
+        self._urls.append(self._urls.pop(0))
+        if link := self.link:
+            self.link = None
+            self.is_recorded.clear()  # They may have been pruned since.
+            link.drop()
+
+    def hang_up(self) -> None:
+        if link := self.link:
+            self.link = None
+            link.close()
+
+    def wake(self) -> None:
+        """End the link's wait for deliveries."""
+        with contextlib.suppress(OSError):  # A wake-up is pending already, or the feed is closed.
+            self._wakeup_writer.send(b"!")
+
+    def clear_wakeups(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._wakeup_reader.recv(4096)
+
+    def close(self) -> None:
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()

@@ -1,0 +1,68 @@
+"""The deliveries of one queue that the broker awaits an ack for."""
+
+import time
+from collections.abc import Iterable
+
+from flu_django.broker.protocol import Delivery
+from flu_django.consumers.jobs import Job
+from flu_django.consumers.worker.meter import Live
+
+# For this long, the event that was settled last says how far the queue has come.
+_RECENT_SECONDS = 1.0
+
+
+class Held:
+    def __init__(self) -> None:
+        # Nothing has been delivered since the broker last took everything back.
+        self.is_new = True
+        # Oldest first.
+        self._unsettled: dict[Job, Delivery] = {}
+        self._settled: list[Delivery] = []
+        self._window = 1
+        self._last: tuple[float, Job] | None = None
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._unsettled
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._unsettled or self._settled)
+
+    @property
+    def is_full(self) -> bool:
+        """The broker delivers no more until one is settled."""
+        return len(self._unsettled) >= self._window
+
+    @property
+    def is_half_settled(self) -> bool:
+        return 2 * len(self._settled) >= self._window
+
+    @property
+    def oldest_arrival(self) -> float:
+        return next((job.arrived_at for job in self._unsettled), float("inf"))
+
+    def add(self, jobs: Iterable[Job], window: int) -> None:
+        self.is_new, self._window = False, window
+        self._unsettled |= {job: job.delivery for job in jobs if job.delivery}
+
+    def settle(self, job: Job) -> None:
+        """It is done, or safe in the database."""
+        if delivery := self._unsettled.pop(job, None):
+            self._settled.append(delivery)
+            self._last = time.monotonic(), job
+
+    def take_settled(self) -> list[Delivery]:
+        settled, self._settled = self._settled, []
+        return settled
+
+    def take_back(self, jobs: Iterable[Job]) -> list[Delivery]:
+        returned = sorted((job for job in jobs if job in self._unsettled), key=lambda job: job.number)
+        return [self._unsettled.pop(job) for job in returned]
+
+    def forget(self) -> None:
+        self._unsettled, self._settled, self.is_new = {}, [], True
+
+    def live(self) -> Live:
+        recent = [self._last[1]] if self._last and time.monotonic() < self._last[0] + _RECENT_SECONDS else []
+        events = (job.event for job in self._unsettled or recent if job.event)
+        return Live(len(self._unsettled), next((event.timestamp.timestamp() for event in events), None))

@@ -1,0 +1,78 @@
+"""How far behind a queue is, as one worker sees it. It publishes that with its heartbeat."""
+
+import contextlib
+import time
+from typing import Any, NamedTuple
+
+from flu_django.broker.protocol import QueueLink
+from flu_django.events import wire
+from flu_django.exceptions import InvalidEventError
+from flu_django.workers.registry import DEAD_AFTER_SECONDS
+
+# How often the broker is asked for a queue's depth: while something happens there, and while nothing does.
+_REFRESH_SECONDS, _IDLE_REFRESH_SECONDS = 1.0, 3.0
+
+
+class Live(NamedTuple):
+    """What deliveries tell of a queue."""
+
+    # Delivered to this worker, and not settled yet.
+    held: int
+    # The timestamp of the oldest of them, else of one that has only just been settled. In seconds since the epoch.
+    front: float | None
+
+
+class _Reading(NamedTuple):
+    ready: int
+    held: int
+    # The timestamp of the oldest event that waits, if that is known.
+    since: float | None
+    has_peeked: bool
+    taken_at: float
+
+
+class LagMeter:
+    """One worker's figures for one queue. The queue's loop refreshes them, and the heartbeat reads them."""
+
+    def __init__(self) -> None:
+        self.is_paused = False
+        self._reading: _Reading | None = None
+
+    def seconds_left(self, *, is_active: bool = False) -> float:
+        """Until the next refresh."""
+        if (reading := self._reading) is None:
+            return 0.0
+        is_active = is_active or self.is_paused or bool(reading.ready or reading.held)
+        interval = _REFRESH_SECONDS if is_active else _IDLE_REFRESH_SECONDS
+        return max(0.0, reading.taken_at + interval - time.monotonic())
+
+    def refresh(self, link: QueueLink, live: Live, *, is_standby: bool) -> None:
+        """A standby gives no age: it knows neither which events the active worker holds, nor how far that has come."""
+        with link.guarded():
+            ready = link.depth()
+        before, since, has_peeked = self._reading, live.front, False
+        if not (live.held or ready):
+            since = None
+        elif self.is_paused and not (live.held or link.consuming or is_standby):
+            # Each look counts as a delivery. The first event stays the first unless somebody removes events.
+            is_same = before and before.has_peeked and ready >= before.ready
+            since, has_peeked = before.since if before and is_same else _peek(link), True
+        self._reading = _Reading(ready, live.held, since, has_peeked, time.monotonic())
+
+    def forget(self) -> None:
+        self._reading = None
+
+    def report(self) -> dict[str, Any] | None:
+        reading, now = self._reading, time.monotonic()
+        if reading is None or now - reading.taken_at >= DEAD_AFTER_SECONDS:
+            return None
+        age = None if reading.since is None else max(0.0, time.time() - reading.since)
+        return {"ready": reading.ready, "held": reading.held, "age": age, "staleness": now - reading.taken_at}
+
+
+def _peek(link: QueueLink) -> float | None:
+    with link.guarded():
+        body = link.peek()
+    with contextlib.suppress(InvalidEventError):
+        return wire.decode(body).timestamp.timestamp() if body else None
+    return None

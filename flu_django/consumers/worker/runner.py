@@ -1,0 +1,125 @@
+"""The work loop of one queue. It speaks to the broker, also while handlers run, and never to a database."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from flu_django.broker.protocol import QueueLink
+from flu_django.conf import get_settings
+from flu_django.consumers import subscriptions
+from flu_django.consumers.worker.feed import Feed
+from flu_django.consumers.worker.meter import LagMeter
+from flu_django.consumers.worker.pool import Pool
+from flu_django.consumers.worker.schedule import Schedule
+from flu_django.exceptions import OutageError
+from flu_django.workers.registry import Worker
+
+# The longest wait for the broker while there may be something to ack.
+_TURN_SECONDS = 0.1
+_HOLD_SECONDS = 0.5
+
+
+class QueueLoop:
+    """A `workers.drain.WorkLoop`. It consumes while its schedule is open, which the housekeeper decides."""
+
+    def __init__(self, name: str, worker: Worker, pool: Pool, may_handle: Callable[[], bool]) -> None:
+        self.name = name
+        self.worker = worker
+        self.feed = Feed(name, worker.priority)
+        self.schedule = Schedule(name, worker.id, pool, may_handle, self.feed.wake)
+        self.lag = LagMeter()
+        self.turned_at = time.monotonic()
+        self.has_ended = False
+        self._is_ordered = get_settings().queue(name).ordered
+        self._hold_until = float("inf")
+        self._is_stopping = self._is_released = False
+        self._running = threading.Lock()
+
+    def run(self) -> None:
+        with self._running:
+            try:
+                while not (self._is_released or self._take_turn()):
+                    self.turned_at = time.monotonic()
+            finally:
+                self.schedule.close(for_good=True)
+                self.schedule.forget()
+                self.has_ended = True
+                self.feed.hang_up()
+
+    def stop(self) -> None:
+        self.schedule.close(for_good=True)
+        if all(subscription.atomic for subscription in subscriptions.registry[self.name]):
+            # A slow handler's event then goes back with the others. If it does finish, the inbox skips the repeat.
+            self._hold_until = min(self._hold_until, time.monotonic() + _HOLD_SECONDS)
+        self._is_stopping = True
+        self.feed.wake()
+
+    def stranded(self) -> Mapping[str, int]:
+        return {self.name: sum(not job.is_done for run in list(self.schedule.runs) for job in run.jobs)}
+
+    def release(self) -> None:
+        self._is_released = True
+        self.feed.wake()
+        with self._running:  # The loop closes its own connection.
+            self.feed.close()
+
+    def _take_turn(self) -> bool:
+        """Says whether the loop is over."""
+        self.feed.clear_wakeups()
+        stopping, schedule = self._is_stopping, self.schedule
+        if not schedule.may_handle():  # The housekeeper may be waiting for the database.
+            schedule.close()
+        try:
+            if link := self.feed.link or (None if stopping else self.feed.connect()):
+                return self._exchange_with(link, stopping=stopping)
+        except OutageError as outage:
+            schedule.forget()
+            self.lag.forget()
+            self.feed.lose(outage)
+            return False
+        if stopping and not schedule.is_busy:
+            return True
+        time.sleep(_TURN_SECONDS)
+        return False
+
+    def _exchange_with(self, link: QueueLink, *, stopping: bool) -> bool:
+        """Only the link's calls are guarded, since any error there counts as an outage."""
+        schedule = self.schedule
+        if schedule.is_open:
+            self._ack(link)
+            if not link.consuming:
+                with link.guarded():
+                    link.consume(self.worker.priority, subscriptions.largest_batch(self.name))
+            schedule.relieve()
+        elif self._withdraw(link) and stopping:
+            return True
+        holds = schedule.holds_deliveries
+        if not self.lag.seconds_left(is_active=holds):
+            self.lag.refresh(link, schedule.live(), is_standby=not schedule.may_handle())
+        with link.guarded():
+            deliveries = link.receive(_TURN_SECONDS if holds or stopping else self.lag.seconds_left())
+        if deliveries:
+            schedule.add(deliveries, link.window)
+        return False
+
+    def _withdraw(self, link: QueueLink) -> bool:
+        """Take no more events, and give back those that have not started. Says whether nothing is left to wait for."""
+        is_busy = self.schedule.is_busy
+        self._ack(link)
+        if is_busy and not self._is_ordered:
+            unstarted = self.schedule.take_unstarted()
+            with link.guarded():
+                link.cancel()
+                link.give_back(unstarted)
+        elif not is_busy or not self.schedule.may_handle() or time.monotonic() > self._hold_until:
+            # Order survives only if all go back together: a quorum queue lines events up as they return, and on a
+            # cancel it returns those in transit first.
+            self.schedule.forget()
+            with link.guarded():
+                link.start_over()
+        return not is_busy
+
+    def _ack(self, link: QueueLink) -> None:
+        if settled := self.schedule.take_settled():
+            with link.guarded():
+                link.ack(settled)

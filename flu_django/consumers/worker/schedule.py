@@ -1,0 +1,226 @@
+"""What one queue has for the pool to do. It stands between the queue's loop and the handler threads."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from django.db import close_old_connections
+
+from flu_django.broker.protocol import Delivery
+from flu_django.conf import get_settings
+from flu_django.consumers import subscriptions
+from flu_django.consumers.deferred.filing import Filing
+from flu_django.consumers.deferred.table import DeferredTable
+from flu_django.consumers.jobs import Job
+from flu_django.consumers.runs import Run
+from flu_django.consumers.worker.clerk import Clerk
+from flu_django.consumers.worker.held import Held
+from flu_django.consumers.worker.lanes import Lanes
+from flu_django.consumers.worker.meter import Live
+from flu_django.consumers.worker.pool import Pool, Work
+from flu_django.db.sessions import return_pooled
+from flu_django.db.trouble import Trouble
+
+# A lane that has filled the prefetch for this long is deferred, so that other keys get past it.
+CROWDING_SECONDS = 1.0
+# So is any delivery that has been held for this long, which is well within RabbitMQ's consumer_timeout.
+HOLDING_SECONDS = 600.0
+_DATABASE_RETRY_SECONDS = 1.0
+# The rest of a job that was not let past a suspect of a crash.
+_GATE_SECONDS = 0.2
+
+
+class Schedule:
+    """A `pool.Source`. It starts jobs while it is open and `may_handle` agrees."""
+
+    def __init__(
+        self, queue: str, worker_id: str, pool: Pool, may_handle: Callable[[], bool], wake_loop: Callable[[], None]
+    ) -> None:
+        self.queue = queue
+        self.may_handle = may_handle
+        self.is_open = self._has_ended = False
+        self.runs: set[Run] = set()
+        self._options = options = get_settings().queue(queue)
+        self._pool = pool
+        self._wake_loop = wake_loop
+        self._held = Held()
+        self._lanes = Lanes()
+        table, page = DeferredTable(queue, worker_id), max(options.prefetch, 2 * subscriptions.largest_batch(queue))
+        self._column = table.column
+        self._clerk = Clerk(table, self._lanes, options.concurrency, page)
+        self._files_at = float("-inf")
+        self._run_trouble = Trouble(f"Handling an event of queue {queue!r}")
+        self._filing_trouble = Trouble(f"Deferring the events of queue {queue!r}")
+
+    # The housekeeper's side.
+
+    def open(self) -> None:
+        with self._pool.lock:
+            if not (self.is_open or self._has_ended):
+                self.is_open = True
+                self._clerk.begin()
+                self._pool.offer(self)
+                self._wake_loop()
+
+    def close(self, *, for_good: bool = False) -> None:
+        """Start no more jobs, and let go of the deferred ones that wait in memory."""
+        with self._pool.lock:
+            self._has_ended = self._has_ended or for_good
+            if self.is_open:
+                self.is_open = False
+                self._let_go_of_rows()
+                self._pool.offer(self)
+                self._wake_loop()
+
+    def expect(self, due: float) -> None:
+        with self._pool.lock:
+            self._clerk.expect(due)
+            self._pool.offer(self)
+
+    @property
+    def is_busy(self) -> bool:
+        """A handler runs, or something is about to be written. What cannot be written goes back to the broker."""
+        with self._pool.lock:
+            clerk = self._clerk
+            return bool(self.runs) or clerk.is_filing or (clerk.has_writes and not self._filing_trouble.error)
+
+    @property
+    def holds_deliveries(self) -> bool:
+        return not self._held.is_empty
+
+    # The loop's side.
+
+    def add(self, deliveries: Iterable[Delivery], window: int) -> None:
+        jobs = [Job.delivered(self.queue, self._column, delivery) for delivery in deliveries]
+        with self._pool.lock:
+            if self._held.is_new:
+                self._clerk.doubt()  # The broker's previous consumer may have deferred events until a moment ago.
+            self._held.add(jobs, window)
+            for job in jobs:
+                # Without an order, only a repeat can have a row to wait behind.
+                self._clerk.admit(job, may_have_row=bool(job.event) and (self._options.ordered or job.redelivered))
+            self._pool.offer(self)
+
+    def take_settled(self) -> list[Delivery]:
+        """Those that may be acked."""
+        with self._pool.lock:
+            return self._held.take_settled()
+
+    def relieve(self) -> None:
+        """Defer the lanes whose deliveries have been held for too long."""
+        now = time.monotonic()
+        with self._pool.lock:
+            if now - self._held.oldest_arrival < CROWDING_SECONDS:
+                return
+            could_start_more = len(self.runs) < self._options.concurrency and not self._lanes.has_ready
+            is_crowded = self._column == "key_digest" and self._held.is_full and could_start_more
+            for lane in self._lanes:
+                jobs, limit = (lane.waiting, CROWDING_SECONDS) if is_crowded else (lane.jobs, HOLDING_SECONDS)
+                if any(job.event and not job.is_deferred and now - job.arrived_at >= limit for job in jobs):
+                    self._clerk.defer(lane)
+            self._pool.offer(self)
+
+    def take_unstarted(self) -> list[Delivery]:
+        """For the broker to take back, on an unordered queue."""
+        with self._pool.lock:
+            return self._held.take_back(self._remove_unstarted())
+
+    def forget(self) -> None:
+        """The broker takes everything back, so a job that is still running has nothing to ack."""
+        with self._pool.lock:
+            self._remove_unstarted()
+            self._held.forget()
+
+    def live(self) -> Live:
+        with self._pool.lock:
+            return self._held.live()
+
+    # The watchdog's side.
+
+    def give_up(self, run: Run) -> None:
+        self._pool.replace(Work(self, partial(self._perform, run.give_up), partial(self._end_run, run)))
+
+    # The pool's side, under its lock.
+
+    @property
+    def load(self) -> int:
+        return len(self.runs)
+
+    def take(self, now: float) -> Work | float:
+        is_open = self._may_start()
+        if (wake_at := max(self._clerk.next_at(now, is_open=is_open), self._files_at)) <= now:
+            if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
+                self._clerk.drop_writes(lambda job: job not in self._held)
+            filing = self._clerk.start(now, is_open=is_open)
+            return Work(self, partial(self._file, filing), partial(self._end_filing, filing))
+        if is_open and len(self.runs) < self._options.concurrency:
+            if jobs := self._lanes.start(now, more_may_come=not self._held.is_full):
+                self.runs.add(run := Run(jobs, self._options, self._may_start))
+                return Work(self, partial(self._perform, run.perform), partial(self._end_run, run))
+            return min(wake_at, self._lanes.next_at)
+        return wake_at
+
+    def _may_start(self) -> bool:
+        return self.is_open and self.may_handle()
+
+    def _perform(self, step: Callable[[], None]) -> bool:
+        with self._run_trouble.survived():
+            self._pool.recycle_stale_connections()
+            step()
+            close_old_connections()  # As after a request.
+            return True
+        return False
+
+    def _end_run(self, run: Run, succeeded: bool) -> None:
+        self.runs.remove(run)
+        run.conclude()
+        rests_until = time.monotonic() + (_GATE_SECONDS if succeeded else _DATABASE_RETRY_SECONDS)
+        for name in dict.fromkeys(job.lane for job in run.jobs):
+            lane = self._lanes.get(name)
+            assert lane
+            jobs, must_wait = lane.running, any(job.must_wait for job in lane.running)
+            # One that the broker has taken back comes again. Only its attempts are worth keeping.
+            kept = [job for job in jobs if must_wait or job.is_deferred or job in self._held]
+            self._lanes.stop(lane, [job for job in kept if not job.is_done], rests_until)
+            for job in jobs:
+                if job.is_done:
+                    self._held.settle(job)
+                    if job.is_deferred:
+                        self._clerk.finish(job, is_last=not lane.waiting)
+            if must_wait:
+                self._clerk.defer(lane)
+        if not self.is_open:
+            self._let_go_of_rows()
+        # While work is at hand, acks wait to go together.
+        if not (self.is_open and self._lanes.has_ready) or self._held.is_half_settled:
+            self._wake_loop()
+
+    def _file(self, filing: Filing) -> bool:
+        with self._filing_trouble.survived():
+            filing.perform()
+            return_pooled()
+            return True
+        return False
+
+    def _end_filing(self, filing: Filing, succeeded: bool) -> None:
+        if succeeded:
+            for job in self._clerk.conclude(filing):
+                self._held.settle(job)
+        else:
+            self._clerk.fail()
+            self._files_at = time.monotonic() + _DATABASE_RETRY_SECONDS
+        if not self.is_open:
+            self._let_go_of_rows()
+        self._wake_loop()
+
+    def _let_go_of_rows(self) -> None:
+        for lane in self._lanes:
+            if any(job.is_deferred for job in lane.waiting):
+                self._clerk.defer(lane)
+
+    def _remove_unstarted(self) -> list[Job]:
+        unstarted = self._clerk.take_arrivals()
+        for lane in self._lanes:
+            unstarted += (jobs := [job for job in lane.waiting if not job.is_deferred])
+            self._lanes.remove(lane, jobs)
+        return unstarted
