@@ -23,6 +23,9 @@ from flu_django.exceptions import FluError
 class OverrunError(FluError):
     """A handler ran for longer than its queue's `timeout`."""
 
+    # A database did not answer the interruption either, so the handler may not be to blame.
+    database_was_silent = False
+
 
 class Call:
     """Python cannot stop a thread. It can cancel a coroutine, and take a thread's database away."""
@@ -32,7 +35,6 @@ class Call:
         subscription: Subscription,
         events: Sequence[Event],
         bodies: Sequence[bytes] = (),
-        *,
         attempt: int = 1,
         timeout: float | None = None,
     ) -> None:
@@ -102,20 +104,19 @@ class Call:
     def interrupt(self, error: OverrunError) -> None:
         """It returns at once, also while a database hangs."""
         self.overrun = error
-        threading.Thread(target=self._interrupt, name="flu-interrupt", daemon=True).start()
+        threading.Thread(target=self._interrupt, args=[error], name="flu-interrupt", daemon=True).start()
 
     def give_up(self) -> bool:
         """Take the outcome out of its thread's hands. False if it has ended after all."""
         return self._deciding.acquire(blocking=False)
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, error: OverrunError) -> None:
         with self._interrupting:
             if self.deadline < float("inf"):
                 if self._task:
                     with contextlib.suppress(RuntimeError):  # Its loop has closed.
                         self._task[0].get_loop().call_soon_threadsafe(self._task[0].cancel)
-                for connection in self._connections:
-                    end_session(connection)
+                error.database_was_silent = False in list(map(end_session, self._connections))
 
 
 def _awaited_frames(coroutine: Any) -> Iterator[tuple[FrameType, int]]:

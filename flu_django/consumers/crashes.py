@@ -4,10 +4,9 @@ The broker's count of deliveries cannot: it rises for every prefetched event ali
 row while its handler runs. One that finds its row still there runs alone, and is then the only one to blame.
 """
 
-import contextlib
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from django.utils import timezone
 
@@ -34,17 +33,12 @@ def is_proven(deaths: int, options: QueueOptions) -> bool:
     return deaths >= max(2, options.max_attempts - 1)
 
 
-@contextlib.contextmanager
-def attempting(subscription: Subscription, events: Sequence[Event], deaths: int) -> Iterator[None]:
-    """Keep a row for each while the block runs. Only the death of the worker leaves it behind."""
+def mark(subscription: Subscription, events: Sequence[Event], deaths: int) -> None:
+    """Leave a row for each, and `forget` it after the attempt. Only the death of the worker leaves it behind."""
     rows, names = own_rows(UnfinishedAttempt), [_name(subscription, event) for event in events]
     news = {"count": deaths + 1, "started_at": timezone.now()}
-    try:
-        if not (deaths and rows.filter(pk__in=names).update(**news)):
-            rows.bulk_create([UnfinishedAttempt(digest=name, **news) for name in names], ignore_conflicts=True)
-        yield
-    finally:
-        forget(subscription, events)
+    if not (deaths and rows.filter(pk__in=names).update(**news)):
+        rows.bulk_create([UnfinishedAttempt(digest=name, **news) for name in names], ignore_conflicts=True)
 
 
 def forget(subscription: Subscription, events: Sequence[Event]) -> None:

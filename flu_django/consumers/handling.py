@@ -38,8 +38,8 @@ class RolledBackError(FluError):
 def run(call: Call) -> bool:
     """Make one attempt. False if the inbox says that there is nothing to do."""
     subscription, events = call.subscription, call.events
-    details = {"queue": subscription.queue, "handler": subscription.id, "events": events, "bodies": call.bodies}
-    with signals.around(signals.handler_running, **details):
+    queue, handler = subscription.queue, subscription.id
+    with signals.around(signals.handler_running, queue=queue, handler=handler, events=events, bodies=call.bodies):
         scope = _scope_of(events)
         scope_token, call_token = active_scope.set(scope), active_call.set(call)
         try:

@@ -8,12 +8,12 @@ from django.utils import timezone
 
 from flu_django.conf import get_settings
 from flu_django.consumers.subscriptions import Subscription
+from flu_django.db.inserts import insert_new
 from flu_django.db.own_transaction import undoable
-from flu_django.db.tables import insert_new, own_rows
+from flu_django.db.tables import own_rows
 from flu_django.models.consumers import HandledEvent, digest
 
-# Both within SQLite's 999 parameters.
-PRUNED_TOGETHER, _INSERTED_TOGETHER = 900, 190
+PRUNED_TOGETHER = 900  # Within SQLite's 999 parameters.
 
 _COLUMNS = ("digest", "queue", "handler", "event_id", "handled_at")
 _MAX_DAYS = 36_500  # More could reach back past the year 1.
@@ -24,8 +24,7 @@ def claim(connection: BaseDatabaseWrapper, subscription: Subscription, event_ids
     if len(event_ids) > 1:
         # Not every database says which rows of an insert were new, but nearly always all are.
         with undoable(connection) as undo:
-            parts = (event_ids[at : at + _INSERTED_TOGETHER] for at in range(0, len(event_ids), _INSERTED_TOGETHER))
-            if all(_insert(connection, subscription, part) for part in parts):
+            if _insert(connection, subscription, event_ids):
                 return [True] * len(event_ids)
             undo()
     return [_insert(connection, subscription, [event_id]) for event_id in event_ids]

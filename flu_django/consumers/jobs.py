@@ -3,13 +3,14 @@
 import hashlib
 import itertools
 import time
+import uuid
+from collections.abc import Mapping
 from typing import Self
 
 from flu_django.broker.protocol import Delivery
-from flu_django.conf import QueueOptions
-from flu_django.consumers import subscriptions
+from flu_django.conf import QueueOptions, get_settings
 from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.subscriptions import Subscription, matching, registry
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.message import HANDLER_HEADER, PARKED_HEADER
@@ -33,6 +34,8 @@ class Job:
     # None for a message that is no event, and then `error` says why.
     event: Event | None = None
     error: Exception | None = None
+    # Those that want it, by id.
+    subscriptions: Mapping[str, Subscription] = {}
     # It has a row, or is about to get one, and so is finished by deleting that.
     is_deferred = False
     has_row = False
@@ -40,6 +43,8 @@ class Job:
     has_run = False
     # None of its remaining handlers is to be called now.
     must_wait = False
+    # It gets a row of its own even if it repeats a message that has one.
+    is_replayed = False
     _digest = ""
 
     def __init__(self, queue: str, body: bytes, progress: Progress, *, since: float, redelivered: bool) -> None:
@@ -51,7 +56,6 @@ class Job:
         self.number = next(_numbers)
         self.arrived_at = time.monotonic()
         self.lane = self.key = ""
-        self.subscriptions: dict[str, Subscription] = {}
         try:
             event = wire.decode(body)
             # flu-rails sends no key. Events that have neither count as one key's.
@@ -63,27 +67,19 @@ class Job:
         self._assign(event, since)
 
     @classmethod
-    def delivered(cls, queue: str, column: str, delivery: Delivery) -> Self:
-        progress = Progress(only=clean_text(delivery.headers.get(HANDLER_HEADER, ""))[:255])
-        job = cls(queue, delivery.body, progress, since=time.time(), redelivered=delivery.redelivered)
-        job.delivery = delivery
-        job.lane = getattr(job, column) if job.event else job.digest
-        return job
-
-    @classmethod
     def loaded(cls, row: DeferredEvent, column: str, *, redelivered: bool) -> Self:
         progress, since = Progress.load(row.progress), row.deferred_at.timestamp()
         job = cls(row.queue, bytes(row.body), progress, since=since, redelivered=redelivered)
         job._digest, job.lane = row.digest, getattr(row, column)
         job.is_deferred = job.has_row = True
-        job.arrived_at = float("-inf")  # No batch waits for more to come.
         return job
 
     @property
     def digest(self) -> str:
         if not self._digest:
             retry = self.delivery.headers.get(PARKED_HEADER, "") if self.delivery else ""
-            self._digest = digest(self.queue, clean_text(retry), hashlib.blake2b(self.body).hexdigest())
+            occasion = uuid.uuid4().hex if self.is_replayed else clean_text(retry)
+            self._digest = digest(self.queue, occasion, hashlib.blake2b(self.body).hexdigest())
         return self._digest
 
     @property
@@ -114,10 +110,30 @@ class Job:
     def _assign(self, event: Event, since: float) -> None:
         """A task for each handler that wants it. That of a handler which this worker lacks is kept."""
         progress, tasks = self.progress, self.progress.tasks
-        self.subscriptions = {each.id: each for each in subscriptions.matching(self.queue, event)}
+        self.subscriptions = matching(self.queue, event)
         tasks.pop(UNKNOWN_HANDLER, None)
         for handler in [progress.only] if progress.only else self.subscriptions:
             if handler not in tasks and handler not in progress.done:
-                tasks[handler] = Task(handler, due=since)
+                tasks[handler] = Task(handler, 0, since)
         if not (tasks or progress.done):
             tasks[UNKNOWN_HANDLER] = Task(UNKNOWN_HANDLER, due=since)
+
+
+class Intake:
+    """Makes jobs of one queue's deliveries."""
+
+    def __init__(self, queue: str) -> None:
+        options = get_settings().queue(queue)
+        self._queue = queue
+        self._column = lane_column(options)
+        self._only_lane = digest(queue) if self._column == "queue_digest" else ""
+        # Repeats come as a run of old events. Without an inbox, those that were handled are handled again, and if the
+        # others were then dropped for having rows, the key would end on an old event.
+        self._replays = options.ordered and not all(each.atomic for each in registry.get(queue, ()))
+
+    def job_of(self, delivery: Delivery) -> Job:
+        only = clean_text(delivery.headers.get(HANDLER_HEADER, ""))[:255] if delivery.headers else ""
+        job = Job(self._queue, delivery.body, Progress(only), since=time.time(), redelivered=delivery.redelivered)
+        job.delivery, job.is_replayed = delivery, self._replays
+        job.lane = (self._only_lane or getattr(job, self._column)) if job.event else job.digest
+        return job

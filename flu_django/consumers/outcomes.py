@@ -34,6 +34,8 @@ def raise_unless_to_blame(subscription: Subscription, task: Task, error: BaseExc
     """Raise a database's error if the handler may have failed because that was down. Then no attempt is spent."""
     if isinstance(error, handling.InboxError):
         raise error
+    if isinstance(error, OverrunError) and error.database_was_silent:
+        error = handling.ConnectionLostError("The database did not answer while the handler ran.")
     broken = _broken_databases()
     _require_databases({subscription.using, router.db_for_write(ParkedEvent), *broken})
     lost = isinstance(error, handling.ConnectionLostError) or (broken and isinstance(error, Error))
@@ -70,7 +72,10 @@ def await_deploy(job: Job, event: Event, task: Task) -> None:
     now, waited = time.time(), time.time() - task.due
     if task.handler == UNKNOWN_HANDLER:
         why = f"No handler of {job.queue!r} wants this event."
-        is_expected = topology.is_wanted_elsewhere(job.queue, event)
+        bindings = topology.awaited_bindings(job.queue, event)
+        if bindings and waited >= DEPLOY_SECONDS:  # Or a removed handler would keep the queue an hour behind for good.
+            topology.stop_awaiting(bindings)
+        is_expected = bool(bindings)
     else:
         why = f"No handler {task.handler!r} of {job.queue!r} wants this event. If it was renamed, pass that as its id=."
         is_expected = task.attempts > 0 or not job.progress.only
@@ -96,9 +101,10 @@ def park_crashed(job: Job, task: Task, deaths: int) -> None:
     job.progress.finish(task)
 
 
-def park_undecodable(job: Job, error: Exception) -> None:
+def park_undecodable(job: Job) -> None:
+    assert job.error is not None
     routing_key = job.delivery.routing_key if job.delivery else ""
-    parking.park(job.queue, job.body, None, Reason.UNDECODABLE, error, routing_key=routing_key)
+    parking.park(job.queue, job.body, None, Reason.UNDECODABLE, job.error, routing_key=routing_key)
     job.error = None
     job.progress.tasks.clear()
 

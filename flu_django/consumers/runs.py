@@ -1,10 +1,9 @@
 """A thread's turn at one job, or at the jobs of a batch: each handler that is due is tried once."""
 
-import contextlib
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import NamedTuple
 
 from flu_django.conf import QueueOptions
 from flu_django.consumers import crashes, handling, outcomes
@@ -15,7 +14,8 @@ from flu_django.consumers.subscriptions import Subscription
 from flu_django.events.event import Event
 
 
-class _Share(NamedTuple):
+@dataclass(slots=True)
+class _Share:
     """What one handler has to do for one job."""
 
     job: Job
@@ -33,7 +33,8 @@ class Run:
         self._options = options
         self._may_go_on = may_go_on
         self._shares: Sequence[_Share] = ()
-        self._after_call = contextlib.ExitStack()
+        # The events that have a row of `crashes` while they are attempted.
+        self._marked: Sequence[Event] = ()
         self._tried: set[Task] = set()
         self._now = time.time()
 
@@ -50,37 +51,44 @@ class Run:
     def give_up(self) -> None:
         """Count the running call as failed, on another thread, since its own will not come back."""
         assert self.call and self.call.overrun
-        with self._after_call:
-            if len(self._shares) == 1:
-                self._fail(self._shares[0], self.call.overrun)
+        shares, error = self._shares, self.call.overrun
+        try:
+            outcomes.raise_unless_to_blame(self.call.subscription, shares[0].task, error)
+            if len(shares) == 1:
+                self._fail(shares[0], error)
             else:  # The next worker finds the guilty one.
-                for share in self._shares:
+                for share in shares:
                     share.task.alone = True
                     self._tried.add(share.task)
+        finally:
+            self._end_attempt(self.call.subscription)
 
-    def conclude(self) -> None:
-        """Mark the jobs that must wait. Any other that is not done was cut short, and can go on soon."""
-        for job in self.jobs:
-            job.has_run = True
-            job.must_wait = bool(job.progress.tasks) and not any(map(self._is_due, job.progress.tasks.values()))
+    def has_put_off(self, job: Job) -> bool:
+        """Whether an unfinished job has something to wait for, or attempts that must not be forgotten."""
+        tasks = job.progress.tasks.values()
+        return bool(tasks) and (not self._tried.isdisjoint(tasks) or not any(map(self._is_due, tasks)))
 
     def _is_due(self, task: Task) -> bool:
         return task not in self._tried and (task.due <= self._now or not task.attempts)
 
     def _advance(self, job: Job, place: int) -> None:
         if (event := job.event) is None:
-            assert job.error
-            outcomes.park_undecodable(job, job.error)
+            outcomes.park_undecodable(job)
             return
-        for task in list(filter(self._is_due, job.progress.tasks.values())):
-            if task.fatal:
+        for task in list(job.progress.tasks.values()):
+            if not self._is_due(task):
+                continue
+            if task.fatal is not None:
                 outcomes.park(job, task, outcomes.Reason.FAILED, task.fatal)
-            elif subscription := job.subscriptions.get(task.handler):
-                shares = self._gather(subscription, place) if subscription.batch else [_Share(job, event, task)]
-                self._try(subscription, self._clear_of_crashes(subscription, shares), set())
-            else:
+            elif (subscription := job.subscriptions.get(task.handler)) is None:
                 outcomes.await_deploy(job, event, task)
                 self._tried.add(task)
+            elif subscription.batch:
+                self._try_batch(subscription, self._clear(subscription, self._gather(subscription, place)), set())
+            else:
+                shares = [_Share(job, event, task)]
+                if not job.redelivered or self._clear(subscription, shares):
+                    self._attempt(subscription, shares)
 
     def _gather(self, subscription: Subscription, start: int) -> list[_Share]:
         """A later job joins only if each unfinished one ahead of it in its lane has joined, and is not held up."""
@@ -100,13 +108,13 @@ class Run:
             closed.add(job.lane)
         return shares
 
-    def _clear_of_crashes(self, subscription: Subscription, shares: list[_Share]) -> list[_Share]:
+    def _clear(self, subscription: Subscription, shares: list[_Share]) -> list[_Share]:
         """The first ones that may run together. A suspect runs alone, and one that is proven guilty is parked."""
         if unknown := [share for share in shares if share.job.redelivered and share.task.deaths is None]:
             counts = crashes.count_deaths(subscription, [share.event for share in unknown])
             for share, count in zip(unknown, counts, strict=True):
                 share.task.deaths = count
-        job, event, task = shares[0]
+        job, event, task = shares[0].job, shares[0].event, shares[0].task
         if not task.deaths:
             return list(takewhile(lambda share: not share.task.deaths, shares))
         if not crashes.is_proven(task.deaths, self._options):
@@ -115,39 +123,47 @@ class Run:
         crashes.forget(subscription, [event])
         return []
 
-    def _try(self, subscription: Subscription, shares: list[_Share], halted: set[str]) -> None:
+    def _try_batch(self, subscription: Subscription, shares: list[_Share], halted: set[str]) -> None:
         """A batch that fails is halved until the guilty event stands alone. `halted` collects the lanes that stop."""
         if not (shares := [share for share in shares if share.job.lane not in halted]):
             return
         if self._attempt(subscription, shares) and (half := len(shares) // 2):
             for part in (shares[:half], shares[half:]):
                 if self._may_go_on():
-                    self._try(subscription, part, halted)
-        halted.update(job.lane for job, _, task in shares if task.handler in job.progress.tasks)
+                    self._try_batch(subscription, part, halted)
+        halted.update(share.job.lane for share in shares if subscription.id in share.job.progress.tasks)
 
     def _attempt(self, subscription: Subscription, shares: list[_Share]) -> bool:
         """Says whether the handler failed."""
         first = shares[0].task
         if not crashes.gate.enter(self, alone=bool(first.deaths)):
             return False
-        with self._after_call:
-            self._after_call.callback(crashes.gate.leave, self)
-            if redelivered := [share.event for share in shares if share.job.redelivered]:
-                self._after_call.enter_context(crashes.attempting(subscription, redelivered, first.deaths or 0))
+        try:
+            self._shares, self._marked = shares, [share.event for share in shares if share.job.redelivered]
+            if self._marked:
+                crashes.mark(subscription, self._marked, first.deaths or 0)
                 first.deaths = 0
-            if (error := self._call(subscription, shares)) is not None:
-                outcomes.raise_unless_to_blame(subscription, first, error)
-                if len(shares) == 1:
-                    self._fail(shares[0], error)
-                return True
-            for job, _, task in shares:
-                job.progress.finish(task)
-        return False
+            if (error := self._call(subscription, shares)) is None:
+                for share in shares:
+                    share.job.progress.finish(share.task)
+                return False
+            outcomes.raise_unless_to_blame(subscription, first, error)
+            if len(shares) == 1:
+                self._fail(shares[0], error)
+            return True
+        finally:
+            self._end_attempt(subscription)
+
+    def _end_attempt(self, subscription: Subscription) -> None:
+        try:
+            if self._marked:
+                crashes.forget(subscription, self._marked)
+        finally:
+            crashes.gate.leave(self)
 
     def _call(self, subscription: Subscription, shares: list[_Share]) -> BaseException | None:
         events, bodies = [share.event for share in shares], [share.job.body for share in shares]
-        attempt, self._shares = shares[0].task.attempts + 1, shares
-        self.call = Call(subscription, events, bodies, attempt=attempt, timeout=self._options.timeout)
+        self.call = Call(subscription, events, bodies, shares[0].task.attempts + 1, self._options.timeout)
         try:
             handling.run(self.call)
         except BaseException as error:  # A handler's sys.exit() is a failure like any other.
@@ -157,5 +173,5 @@ class Run:
         return None
 
     def _fail(self, share: _Share, error: BaseException) -> None:
-        outcomes.spend_attempt(*share, error, self._options)
+        outcomes.spend_attempt(share.job, share.event, share.task, error, self._options)
         self._tried.add(share.task)

@@ -115,9 +115,9 @@ def subscribe(
     return register
 
 
-def matching(queue: str, event: Event) -> list[Subscription]:
-    """The queue's handlers that want the event. One that is subscribed twice is listed once."""
-    return list({each.id: each for each in registry.get(queue, ()) if each.matches(event)}.values())
+def matching(queue: str, event: Event) -> dict[str, Subscription]:
+    """The queue's handlers that want the event, by id."""
+    return {each.id: each for each in registry.get(queue, ()) if each.matches(event)}
 
 
 def largest_batch(queue: str) -> int:

@@ -13,7 +13,10 @@ from flu_django.models.consumers import QueueBinding, digest
 
 def record(queues: Iterable[str]) -> None:
     """Call it before `declare`, so that no binding goes unrecorded."""
-    own_rows(QueueBinding).bulk_create([each for queue in queues for each in _wanted(queue)], ignore_conflicts=True)
+    rows, wanted = own_rows(QueueBinding), [each for queue in queues for each in _wanted(queue)]
+    rows.bulk_create(wanted, ignore_conflicts=True)
+    if forgotten := {*rows.filter(is_awaited=False).values_list("pk", flat=True)} & {each.pk for each in wanted}:
+        rows.filter(pk__in=forgotten).update(is_awaited=True)
 
 
 def declare(link: QueueLink) -> None:
@@ -22,11 +25,16 @@ def declare(link: QueueLink) -> None:
         link.declare(subscriptions.patterns(link.name))
 
 
-def is_wanted_elsewhere(queue: str, event: Event) -> bool:
-    """Whether a binding that was recorded for another version of the handlers takes the event."""
-    recorded = own_rows(QueueBinding).filter(queue=queue, exchange=get_settings().exchange)
-    patterns = {*recorded.values_list("pattern", flat=True)} - {*subscriptions.patterns(queue)}
-    return any(topic_matches(pattern.split("."), event.routing_key.split(".")) for pattern in patterns)
+def awaited_bindings(queue: str, event: Event) -> list[str]:
+    """The digests of those that take the event, and that another version of the handlers has recorded."""
+    recorded = own_rows(QueueBinding).filter(queue=queue, exchange=get_settings().exchange, is_awaited=True)
+    own, words = subscriptions.patterns(queue), event.routing_key.split(".")
+    return [each.pk for each in recorded if each.pattern not in own and topic_matches(each.pattern.split("."), words)]
+
+
+def stop_awaiting(digests: list[str]) -> None:
+    """Until they are recorded again."""
+    own_rows(QueueBinding).filter(pk__in=digests).update(is_awaited=False)
 
 
 def unwanted_bindings() -> list[QueueBinding]:
@@ -47,6 +55,6 @@ def _wanted(queue: str) -> list[QueueBinding]:
     settings = get_settings()
     names = {"application": settings.application_name, "exchange": settings.exchange, "queue": queue}
     return [
-        QueueBinding(digest=digest(*names.values(), pattern), pattern=pattern, **names)
+        QueueBinding(digest=digest(*names.values(), pattern), pattern=pattern, is_awaited=True, **names)
         for pattern in subscriptions.patterns(queue)
     ]

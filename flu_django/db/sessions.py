@@ -4,6 +4,8 @@ import contextlib
 import logging
 import os
 import socket
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from django.db import connections
@@ -12,6 +14,8 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from flu_django.db.errors import first_line
 
 logger = logging.getLogger("flu_django")
+
+_ANSWER_SECONDS = 2.0
 
 
 def pool_size(alias: str) -> int | None:
@@ -27,28 +31,48 @@ def return_pooled() -> None:
             connection.close()
 
 
-def end_session(connection: BaseDatabaseWrapper) -> None:
-    """Stop the statement of another thread's connection, and have its transaction rolled back."""
+def end_session(connection: BaseDatabaseWrapper) -> bool:
+    """Stop the statement of another thread's connection, and have its transaction rolled back.
+
+    Says whether the database answered in time.
+    """
     if (driver := connection.connection) is None:
-        return
-    try:
+        return True
+    with contextlib.ExitStack() as afterwards:
         if connection.vendor == "postgresql":
-            _end_postgresql(driver)
+            # Unlike pg_terminate_backend(), this needs no free connection, and finds the session behind a pooler.
+            with _logged(connection):
+                link = afterwards.enter_context(socket.socket(fileno=os.dup(driver.fileno())))
+                afterwards.callback(_hang_up, link)
+        # Not every driver takes a timeout for this.
+        thread = threading.Thread(target=_stop_statement, args=[connection, driver], name="flu-cancel", daemon=True)
+        thread.start()
+        thread.join(_ANSWER_SECONDS)
+        if is_silent := thread.is_alive():
+            logger.warning("Database %r does not answer the request to stop a statement.", connection.alias)
+        return not is_silent
+
+
+def _stop_statement(connection: BaseDatabaseWrapper, driver: Any) -> None:
+    with _logged(connection):
+        if connection.vendor == "postgresql":  # The server notices that its client has gone only between statements.
+            getattr(driver, "cancel_safe", driver.cancel)()
         elif connection.vendor == "mysql":
             with contextlib.closing(connection.copy()) as other, other.cursor() as cursor:
                 cursor.execute("KILL CONNECTION %s", [driver.thread_id()])
         elif connection.vendor == "sqlite":
             driver.interrupt()
             driver.rollback()
+
+
+def _hang_up(link: socket.socket) -> None:
+    with contextlib.suppress(OSError):  # The other end was first.
+        link.shutdown(socket.SHUT_RDWR)
+
+
+@contextlib.contextmanager
+def _logged(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The driver's own, which Django has had no chance to translate.
         logger.warning("Cannot end a session of database %r: %s", connection.alias, first_line(error))
-
-
-def _end_postgresql(driver: Any) -> None:
-    """Unlike pg_terminate_backend(), this needs no free connection, and finds the right session behind a pooler."""
-    with socket.socket(fileno=os.dup(driver.fileno())) as link:
-        try:
-            # The server notices that its client has gone only between statements.
-            getattr(driver, "cancel_safe", driver.cancel)()
-        finally:
-            link.shutdown(socket.SHUT_RDWR)

@@ -1,14 +1,10 @@
 """How the package reaches its own tables."""
 
-from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeVar
 
 from django.core.exceptions import FullResultSet
 from django.db import connections, router
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Lookup, Model, QuerySet
-from django.db.models.constants import OnConflict
 from django.db.models.functions import Now
 
 from flu_django.exceptions import ConfigurationError
@@ -33,29 +29,6 @@ def own_rows(model: type[Record], using: str | None = None) -> QuerySet[Record]:
     """
     rows = model._default_manager.using(using or router.db_for_write(model)).filter(_AtThisMoment())
     return rows.nocache() if hasattr(rows, "nocache") else rows  # With django-cacheops.
-
-
-def insert_new(
-    connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
-) -> int:
-    """Insert the rows whose unique keys are new, in order, and say how many were.
-
-    `bulk_create` would not say that, costs several times as much, and opens a transaction.
-    """
-    with connection.cursor() as cursor:
-        sql = _insert_sql(connection.alias, model._meta.db_table, columns, len(rows))
-        cursor.execute(sql, [value for row in rows for value in row])
-        return int(cursor.rowcount)
-
-
-@lru_cache(maxsize=512)
-def _insert_sql(alias: str, table: str, columns: tuple[str, ...], rows: int) -> str:
-    ops, row = connections[alias].ops, f"({', '.join(['%s'] * len(columns))})"
-    return (
-        f"{ops.insert_statement(on_conflict=OnConflict.IGNORE)} {ops.quote_name(table)} "
-        f"({', '.join(map(ops.quote_name, columns))}) VALUES {', '.join([row] * rows)} "
-        f"{ops.on_conflict_suffix_sql([], OnConflict.IGNORE, None, None)}"
-    )
 
 
 def has_table(model: type[Model], using: str) -> bool:

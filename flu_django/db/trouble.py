@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from typing import Self
 
 from django.db import Error, connections
 
@@ -18,19 +18,24 @@ class Trouble:
         self._step = step
         self.error: Error | None = None
 
-    @contextlib.contextmanager
-    def survived(self) -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
+    def survived(self) -> Self:
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if error is None:
+            if self.error is not None:
+                logger.info("%s works again.", self._step)
+            self.error = None
+        elif isinstance(error, Error):
             if self.error is None:
                 logger.warning("%s failed, and will be tried again: %s", self._step, first_line(error))
             self.error = error
             close_connections()
-        else:
-            if self.error is not None:
-                logger.info("%s works again.", self._step)
-            self.error = None
+            return True
+        return False
 
 
 def close_connections() -> None:

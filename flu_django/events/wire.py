@@ -154,7 +154,8 @@ def decode(body: bytes | str) -> Event:
 
 
 def _required(meta: dict[str, Any], key: str) -> str:
-    if not (value := _optional(meta, key, str)):
+    if not (isinstance(value := meta.get(key), str) and value):
+        _optional(meta, key, str)
         raise InvalidEventError(f"The message is not an event: its 'meta' lacks {key!r}.")
     return clean_text(value)
 

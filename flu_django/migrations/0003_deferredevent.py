@@ -8,6 +8,11 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.AddField(
+            model_name="queuebinding",
+            name="is_awaited",
+            field=models.BooleanField(db_default=False),
+        ),
         migrations.CreateModel(
             name="DeferredEvent",
             fields=[

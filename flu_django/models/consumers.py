@@ -52,6 +52,8 @@ class QueueBinding(models.Model):
     exchange = models.CharField(max_length=255)
     queue = models.CharField(max_length=255)
     pattern = models.CharField(max_length=255)
+    # Whether a worker that lacks its handler keeps its events for one that has it.
+    is_awaited = models.BooleanField(db_default=False)
 
     class Meta:
         default_permissions = ()

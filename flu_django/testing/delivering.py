@@ -42,7 +42,7 @@ def deliver(event: Event, *more: Event, queue: str | None = None, attempt: int =
 
 def _calls(queue: str, events: Sequence[Event]) -> Iterator[tuple[Subscription, list[Event]]]:
     """As on a queue that keeps its whole order: a batch ends at the first event that its handler does not want."""
-    pending = [{each.id: each for each in subscriptions.matching(queue, event)} for event in events]
+    pending = [subscriptions.matching(queue, event) for event in events]
     for start, wanting in enumerate(pending):
         for subscription in list(wanting.values()):
             batch: list[Event] = []

@@ -30,7 +30,7 @@ def record(event, handler="record"):
     Effect.objects.create(handler=handler, key=event.key or "", number=data["number"], pid=os.getpid())
     while "wait_for" in data and not is_open(data["wait_for"]):
         time.sleep(0.01)
-    time.sleep(data.get("work", 0))
+    time.sleep(1000 if data.get("hang_at") == flu.current_attempt() else data.get("work", 0))
     if "fail_until" in data and not is_open(data["fail_until"]):
         raise RuntimeError("the handler failed")
     if flu.current_attempt() <= data.get("retries", 0):
@@ -106,14 +106,3 @@ async def hang_in_coroutine(event):
     await sync_to_async(record)(event)
     if event.data.get("hang") and flu.current_attempt() == 1:
         await asyncio.sleep(1000)
-
-
-def hang_in_thread(event):
-    record(event)
-    if event.data.get("hang") and flu.current_attempt() == 1:
-        time.sleep(1000)
-
-
-def hang_in_batch(events):
-    for event in events:
-        hang_in_thread(event)

@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from itertools import groupby
 
 import pytest
 from django.core.management import CommandError
@@ -170,7 +171,7 @@ def test_events_behind_a_long_handler_are_not_left_unacked(consumers, expire_lea
     queue = consumers.queue()
     consumers.send(wait_for="go")
     consumers.send(3)
-    process = consumers.start(constants={"worker.schedule.HOLDING_SECONDS": 1})
+    process = consumers.start("--threads", "1", constants={"worker.schedule.HOLDING_SECONDS": 1})
     wait_until(lambda: DeferredEvent.objects.count() == 4 and list_queues()[0].waiting == 4)
     kill(process, expire_leases)
     assert consumers.messages(queue) == 0
@@ -196,23 +197,24 @@ def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, expir
     consumers.assert_once_and_in_order(6)
 
 
-def test_events_that_were_stored_and_never_acked_are_handled_once(consumers, proxy, flu_command):
-    consumers.queue(concurrency=2, subscribe={"atomic": False})
-    consumers.send(key="a", wait_for="go", retries=1, after=DAY)
-    consumers.send(5, key="a")
+@pytest.mark.parametrize("atomic", [True, False])
+def test_events_that_were_stored_and_never_acked_still_end_in_order(consumers, proxy, flu_command, atomic):
+    queue = consumers.queue(concurrency=2, subscribe={"atomic": atomic})
+    consumers.send(key="a", wait_for="go")
+    consumers.send(key="a", retries=1, after=DAY)
+    consumers.send(2, key="a")
     process = consumers.start()
-    wait_until(consumers.attempts)
+    wait_until(lambda: consumers.attempts() and not consumers.ready(queue))
+    wait_until(lambda: list_queues()[0].waiting == 4)
     proxy.hang()
     consumers.open("go")
-    consumers.deferred(6)
+    consumers.deferred(3)
     proxy.refuse()
     proxy.heal()
     wait_until(lambda: process.output.count("Serving queue") == 2)
-    consumers.send(key="a")
-    consumers.deferred(7)
-    flu_command("deferred", "run", "--all")
-    consumers.deferred(0)
-    assert consumers.attempts() == [0, *range(7)]
+    consumers.deferred(4 if atomic else 7)
+    wait_until(lambda: flu_command("deferred", "run", "--all") and not DeferredEvent.objects.exists())
+    assert [number for number, _ in groupby(consumers.handled())] == [0, 1, 2, 3] * (1 if atomic else 2)
 
 
 def test_deferred_events_go_on_while_the_broker_is_down(consumers, proxy, flu_command):
@@ -236,6 +238,18 @@ def test_workers_of_an_unordered_queue_share_its_deferred_events(consumers, flu_
     consumers.deferred(0)
     assert sorted(consumers.notes("record")) == [[number, attempt] for number in range(100) for attempt in (1, 2)]
     assert all(len(consumers.handled(pid=worker.pid)) > 50 for worker in workers)
+
+
+def test_hung_handler_keeps_no_deferred_event_from_another_worker(consumers, flu_command):
+    consumers.queue(ordered=False, retry_delay=DAY)
+    consumers.send(retries=1, hang_at=2)
+    consumers.send(9, retries=1)
+    consumers.start(constants={"worker.schedule.LOADED_SECONDS": 1})
+    consumers.deferred(10)
+    flu_command("deferred", "run", "--all")
+    wait_until(lambda: [0, 2] in consumers.notes("record"))
+    consumers.start()
+    assert sorted(consumers.handled(9)) == list(range(1, 10))
 
 
 def test_deferred_event_that_kills_its_workers_is_parked(consumers, expire_leases):

@@ -41,6 +41,10 @@ def test_event_that_no_worker_comes_for_is_parked(consumers, flu_command, status
         assert "keeps 1 event for a newer worker" in status()
         flu_command("declare", "--prune")
     assert (consumers.handled(1), ParkedEvent.objects.get().reason) == ([1], "unmatched")
+    if end == "hour":  # Nobody waits for that binding again.
+        consumers.send(name="refund")
+        wait_until(lambda: ParkedEvent.objects.count() == 2)
+        assert process.output.count("waits up to an hour") == 1
 
 
 def test_older_worker_keeps_a_retry_whose_handler_it_lacks(consumers, flu_command):

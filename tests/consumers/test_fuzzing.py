@@ -63,6 +63,7 @@ class Queue:
             self.schedule.add(sent, WINDOW)
         self.schedule.relieve()
         self.pool.keep_time(0.001)
+        assert self.pool.failure is None
 
     def cut(self):
         self.schedule.forget()
@@ -124,6 +125,7 @@ def test_each_mutant_is_handled_or_parked_also_after_a_wait(each_database, confi
 def test_order_holds_through_failures_pauses_and_cut_links(database, configure, monkeypatch, seed, concurrency, batch):
     monkeypatch.setattr(schedule_module, "CROWDING_SECONDS", 0.005)
     monkeypatch.setattr(schedule_module, "HOLDING_SECONDS", 0.05)
+    monkeypatch.setattr(schedule_module, "LOADED_SECONDS", 0.05)
     configure(QUEUES={"work": {"concurrency": concurrency, "retry_delay": 0.005, "prefetch": WINDOW}})
     chance, committed = random.Random(seed), defaultdict(list)
     keys = chance.choices("abcde", [8, 4, 2, 1, 1], k=150)

@@ -49,25 +49,25 @@ def test_worker_with_a_thread_that_cannot_be_stopped_exits_and_the_standby_goes_
     each_database, rabbit, make_consumers
 ):
     consumers = make_consumers(rabbit)
-    consumers.queue(handlers=["hang_in_thread"], timeout=2)
+    consumers.queue(handlers=["record", "succeed"], timeout=2)
     preferred = consumers.start("--priority", "5", "--threads", "1", constants=SHORT_GRACE)
     preferred.wait_for_output("now active")
     standby = consumers.start()
     wait_until(lambda: len(list_workers()) == 2)
-    consumers.send(hang=True)
+    consumers.send(hang_at=1)
     consumers.send()
     assert "Python cannot stop a thread" in preferred.finish(1)
-    assert consumers.handled(2) == consumers.handled(pid=standby.pid) == [0, 1]
+    assert consumers.handled(4) == consumers.handled(pid=standby.pid) == [0, 0, 1, 1]
     assert consumers.attempt_numbers() == [1, 2, 1]
 
 
 def test_probe_fails_while_such_a_worker_drains(postgresql, consumers):
-    consumers.queue("stuck", ["hang_in_thread"], timeout=1)
+    consumers.queue("stuck", timeout=1)
     consumers.queue()
     consumers.send(wait_for="go")
     process = consumers.start("--probe", str(port := servers.free_port()), constants=SHORT_GRACE)
     wait_until(lambda: consumers.attempts() and probe(port) == 200)
-    consumers.send(name="stuck", hang=True)
+    consumers.send(name="stuck", hang_at=1)
     wait_until(lambda: probe(port) == 503)
     consumers.open("go")
     process.finish(1)
@@ -75,9 +75,9 @@ def test_probe_fails_while_such_a_worker_drains(postgresql, consumers):
 
 
 def test_stuck_batch_is_split_by_the_next_workers(consumers):
-    consumers.queue(handlers=["hang_in_batch"], subscribe={"batch": 10}, timeout=2, max_attempts=1)
+    consumers.queue(handlers=["record_batch"], subscribe={"batch": 10}, timeout=2, max_attempts=1)
     consumers.send(2)
-    (guilty,) = consumers.send(hang=True)
+    (guilty,) = consumers.send(hang_at=1)
     consumers.send(2)
     for _ in range(2):
         consumers.start(constants=SHORT_GRACE).finish(1)
@@ -95,3 +95,25 @@ def test_slow_handler_without_a_timeout_is_logged_once_and_shown(consumers, stat
     consumers.open("go")
     wait_until(lambda: status("--json")["ok"])
     assert (consumers.handled(), process.output.count("has been at event")) == ([0], 1)
+
+
+def test_each_of_several_stuck_calls_spends_an_attempt(postgresql, consumers):
+    consumers.queue(ordered=False, concurrency=2, timeout=2)
+    process = consumers.start()
+    consumers.send(hang_at=1)
+    process.wait_for_output("ran past its timeout")
+    consumers.send(hang_at=1)
+    process.finish(1)
+    assert [row.attempts for row in consumers.deferred(2)] == [1, 1]
+
+
+def test_database_that_stalls_spends_no_attempt_and_ends_no_worker(postgresql, consumers, database_proxy):
+    consumers.queue(timeout=3, max_attempts=1)
+    consumers.send(wait_for="go")
+    process = consumers.start(DATABASES=database_proxy.databases)
+    wait_until(consumers.attempts)
+    database_proxy.hang()
+    consumers.open("go")
+    process.wait_for_output("does not answer the request to stop a statement")
+    database_proxy.heal()
+    assert (consumers.handled(1), ParkedEvent.objects.count(), process.poll()) == ([0], 0, None)

@@ -10,7 +10,7 @@ from flu_django.conf import Settings
 from flu_django.events.message import Message
 
 # A frame's type, channel and size come before its payload, and an end mark after it.
-_FRAME_OVERHEAD = 8
+_FRAME_START, _FRAME_OVERHEAD = struct.Struct(">BHI"), 8
 METHOD_FRAME, HEADER_FRAME, BODY_FRAME, _FRAME_END = 1, 2, 3, b"\xce"
 _BASIC_CLASS, _PUBLISH_METHOD = 60, 40
 # Which properties follow: content-type, content-encoding, delivery-mode and message-id; and headers.
@@ -44,7 +44,7 @@ def _publish_frame(channel: int, exchange: str, routing_key: str, mandatory: boo
 
 
 def _frame(kind: int, channel: int, payload: bytes) -> bytes:
-    return struct.pack(">BHI", kind, channel, len(payload)) + payload + _FRAME_END
+    return _FRAME_START.pack(kind, channel, len(payload)) + payload + _FRAME_END
 
 
 def _short_string(text: str) -> bytes:
@@ -56,12 +56,12 @@ def read_arrived(amqp: Any) -> None:
     """Handle every frame that has arrived whole, and wait for none.
 
     Asked not to wait, py-amqp spins for ever on half a frame. It also calls recv() three times for each. So its
-    buffer is filled here, and it is asked only for what that holds.
+    buffer is filled, and cut into frames, here.
     """
     transport = amqp.transport
     while True:
-        while _holds_a_frame(transport._read_buffer):
-            amqp.on_inbound_frame(transport.read_frame())
+        while frame := _take_frame(transport):
+            amqp.on_inbound_frame(frame)
         try:
             with transport.having_timeout(0) as sock:
                 chunk = sock.recv(max(_READ_BYTES, len(transport._read_buffer)))
@@ -72,5 +72,14 @@ def read_arrived(amqp: Any) -> None:
         transport._read_buffer += chunk
 
 
-def _holds_a_frame(buffer: bytes) -> bool:
-    return len(buffer) >= _FRAME_OVERHEAD + int.from_bytes(buffer[3:7])
+def _take_frame(transport: Any) -> tuple[int, int, bytes] | None:
+    """Its type, channel and payload. The buffer is cut at once, since handling a frame may read from it too."""
+    if len(buffer := transport._read_buffer) < _FRAME_OVERHEAD:
+        return None
+    kind, channel, size = _FRAME_START.unpack_from(buffer)
+    if len(buffer) < (end := size + _FRAME_OVERHEAD):
+        return None
+    if buffer[end - 1 : end] != _FRAME_END:
+        raise ConnectionError("the broker sent a malformed frame")
+    transport._read_buffer = buffer[end:]
+    return kind, channel, buffer[_FRAME_START.size : end - 1]

@@ -33,6 +33,8 @@ class Filing:
     arrivals: list[Job]
     # None where nothing is to be loaded.
     room: Room | None
+    # After a filing that failed, and may have taken rows: the digests of those that the worker does have.
+    in_hand: list[str] | None
     # Whether this worker has just begun on the queue, and whether to look for lanes that no poll would find.
     is_first: bool
     sweeps: bool
@@ -49,6 +51,10 @@ class Filing:
         table.delete(self.finished)
         table.put_back({job: place for job, place in self.to_store.items() if job.has_row})
         table.add({job: place for job, place in self.to_store.items() if not job.has_row})
+        for job in self.to_store:
+            job.has_row = True
+        if self.in_hand is not None:
+            table.let_go(keep=self.in_hand)
         occupied = table.first_entries({job.lane for job in self.arrivals})
         self.lined_up = {job: Place() for job in self.arrivals if job.lane in occupied}
         table.add(self.lined_up)

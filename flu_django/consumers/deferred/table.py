@@ -16,8 +16,9 @@ from django.utils import timezone
 from flu_django.conf import get_settings
 from flu_django.consumers.jobs import Job, lane_column
 from flu_django.db import packets
+from flu_django.db.inserts import insert_new
 from flu_django.db.raw import raw_query
-from flu_django.db.tables import insert_new, own_rows
+from flu_django.db.tables import own_rows
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import stored_key
@@ -29,8 +30,8 @@ Reason = DeferredEvent.Reason
 _STATE = ("due", "holder", "reason", "handler", "attempts", "error", "progress")
 _FACTS = ("digest", "key_digest", "queue_digest", "queue", "event_id", "name", "key", "routing_key", "published")
 _COLUMNS = (*_STATE, *_FACTS, "deferred_at", "body")
-# Both within SQLite's 999 parameters.
-_INSERTED_TOGETHER, _NAMED_TOGETHER = 55, 200
+_MAX_BYTES = 4 * 1024 * 1024  # Of the bodies in one statement, unless one alone is larger.
+_TOGETHER = 200  # Rows or lanes in one statement, within SQLite's limits.
 
 
 class Place(NamedTuple):
@@ -89,7 +90,7 @@ class DeferredTable:
     def add(self, places: Mapping[Job, Place]) -> None:
         """In order. A job that has a row already, as a repeat does, leaves that as it is."""
         now = connections[self._alias].ops.adapt_datetimefield_value(timezone.now())
-        for part in _parts(places.items(), _INSERTED_TOGETHER):
+        for part in _parts(places.items()):
             self._insert([(*self._state(job, place), *_facts(job), now, job.body) for job, place in part])
 
     def put_back(self, places: Mapping[Job, Place]) -> None:
@@ -100,6 +101,11 @@ class DeferredTable:
                 ours.filter(digest=job.digest).update(**dict(zip(_STATE, self._state(job, place), strict=True)))
         for part in _parts(job.digest for job, place in places.items() if not (job.has_run or place.is_held)):
             ours.filter(digest__in=part).update(holder="")
+
+    def let_go(self, keep: Collection[str]) -> None:
+        """Of all that this worker holds, but for these digests."""
+        ours = self._rows().filter(queue_digest=self._digest, holder=self._worker_id)
+        ours.exclude(digest__in=keep).update(holder="")
 
     def delete(self, jobs: Iterable[Job]) -> None:
         for part in _parts(job.digest for job in jobs):
@@ -156,7 +162,7 @@ class DeferredTable:
 
     def _insert(self, rows: list[tuple[Any, ...]]) -> None:
         connection = connections[self._alias]
-        if packets.fits(connection, sum(len(row[-1]) for row in rows)):
+        if (size := sum(len(row[-1]) for row in rows)) <= _MAX_BYTES and packets.fits(connection, size):
             insert_new(connection, DeferredEvent, _COLUMNS, rows)
         elif half := len(rows) // 2:
             self._insert(rows[:half])
@@ -193,6 +199,6 @@ def _facts(job: Job) -> tuple[Any, ...]:
     return *digests, *names, event.timestamp.timestamp()
 
 
-def _parts(items: Iterable[Item], size: int = _NAMED_TOGETHER) -> Iterator[list[Item]]:
+def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:
     rest = iter(items)
-    return iter(lambda: list(islice(rest, size)), [])
+    return iter(lambda: list(islice(rest, _TOGETHER)), [])

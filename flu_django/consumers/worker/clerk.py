@@ -33,13 +33,18 @@ class Clerk:
         self._finished: list[Job] = []
         self._filing: Filing | None = None
         self._load_at = self._delete_at = self._sweep_at = _NEVER
-        self._is_first = False
+        self._is_first = self._has_failed = False
         # The queue is known to have no rows while a filing found none, and nothing has raised a doubt since it began.
         self._is_empty = self._has_doubt = False
 
     @property
     def is_filing(self) -> bool:
         return self._filing is not None
+
+    @property
+    def is_idle(self) -> bool:
+        """The queue has no rows, and nothing is about to change that."""
+        return self._sweep_at == _NEVER and self._is_empty and not (self._arrivals or self._finished)
 
     @property
     def has_writes(self) -> bool:
@@ -90,22 +95,23 @@ class Clerk:
     def drop_writes(self, is_obsolete: Callable[[Job], bool]) -> None:
         self._to_store = {job: place for job, place in self._to_store.items() if job.has_row or not is_obsolete(job)}
 
-    def next_at(self, now: float, *, is_open: bool) -> float:
+    def next_at(self, now: float, *, is_open: bool, may_load: bool) -> float:
         """When there is something to file."""
         if self._filing:
             return _NEVER
-        if self._to_store or (self._arrivals if is_open else self._finished):
+        if self._to_store or self._has_failed or (self._arrivals if is_open else self._finished):
             return now
         if not is_open:
             return _NEVER
         # Without room, the end of a run has this asked again.
-        return min(self._delete_at, self._sweep_at, self._load_at if self._load_at > now or self._room() else _NEVER)
+        has_room = self._load_at > now or (may_load and self._room())
+        return min(self._delete_at, self._sweep_at, self._load_at if has_room else _NEVER)
 
-    def start(self, now: float, *, is_open: bool) -> Filing:
+    def start(self, now: float, *, is_open: bool, may_load: bool) -> Filing:
         if is_open:
             self._join_lanes()
         sweeps = is_open and now >= self._sweep_at
-        loads = is_open and (now >= self._load_at or sweeps or self.has_writes)
+        loads = is_open and may_load and (now >= self._load_at or sweeps or self.has_writes)
         self._has_doubt, self._delete_at = False, _NEVER
         self._filing = Filing(
             self._table,
@@ -113,22 +119,21 @@ class Clerk:
             dict(self._to_store),
             list(self._arrivals) if is_open else [],
             self._room() if loads else None,
+            in_hand=self._in_hand() if self._has_failed else None,
             is_first=sweeps and self._is_first,
             sweeps=sweeps,
         )
         return self._filing
 
     def fail(self) -> None:
-        self._filing = None
-        if self._finished:
-            self._delete_at = time.monotonic()
+        self._filing, self._has_failed = None, True
+        self.doubt()
 
     def conclude(self, filing: Filing) -> Collection[Job]:
         """Returns the jobs that are now safe in the table."""
-        self._filing = None
+        self._filing, self._has_failed = None, False
         del self._finished[: len(filing.finished)]
         for job, place in filing.to_store.items():
-            job.has_row = True
             if self._to_store.get(job) is place:  # Otherwise its handler has failed meanwhile.
                 del self._to_store[job]
         for job in filing.loaded:
@@ -158,6 +163,9 @@ class Clerk:
             if (lane := self._lanes.get(job.lane)) and not (lane.waiting or lane.running)[-1].is_deferred:
                 del self._arrivals[job]
                 lane.waiting.append(job)
+
+    def _in_hand(self) -> list[str]:
+        return [job.digest for lane in self._lanes for job in lane.jobs if job.is_deferred]
 
     def _room(self) -> Room | None:
         """Enough lanes to keep the threads busy, also while one slow lane fills the page."""

@@ -27,6 +27,7 @@ from flu_django.workers.registry import Worker
 
 DEFAULT_THREADS = 16
 PRUNE_SECONDS = 60.0
+_WATCH_SECONDS = 0.1
 
 
 class Consumer:
@@ -36,7 +37,7 @@ class Consumer:
         _require_spare_connection()
         self._worker = worker = Worker("consumer", queues, priority)
         self._pool = Pool(threads or max(DEFAULT_THREADS, *(each.concurrency for each in options.values())))
-        leases = Leases(worker, ordered, interval=TURN_SECONDS)
+        leases = Leases(worker, ordered)
         self._queues = [
             QueueLoop(name, worker, self._pool, partial(leases.holds, name) if name in ordered else lambda: True)
             for name in queues
@@ -47,8 +48,8 @@ class Consumer:
         self._has_tables = False
         self._pruning = Trouble("Pruning the inbox")
         # Each on a thread of its own, so that a slow query holds up neither the heartbeat nor a timeout.
-        chores = [_Chore(worker, turn, self._has_ended) for turn in (self._keep_house, self._watch, self._prune)]
-        self.loops: list[WorkLoop] = [*self._queues, *chores, _Chore(worker, self._keep_time, self._has_ended)]
+        chores = (self._keep_house, self._keep_time, self._watch, self._prune, self._raise_failure)
+        self.loops: list[WorkLoop] = [*self._queues, *(_Chore(worker, each, self._has_ended) for each in chores)]
 
     def _has_ended(self) -> bool:
         return all(queue.has_ended for queue in self._queues)
@@ -65,8 +66,12 @@ class Consumer:
 
     def _watch(self) -> float:
         self._watchdog.look()
-        if self._watchdog.failure:
-            raise self._watchdog.failure
+        return _WATCH_SECONDS
+
+    def _raise_failure(self) -> float:
+        """That stops the worker. It is a chore apart, since the others are needed during the drain."""
+        if failure := self._watchdog.failure or self._pool.failure:
+            raise failure
         return TURN_SECONDS
 
     def _prune(self) -> float:

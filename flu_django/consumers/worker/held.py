@@ -19,7 +19,8 @@ class Held:
         self._unsettled: dict[Job, Delivery] = {}
         self._settled: list[Delivery] = []
         self._window = 1
-        self._last: tuple[float, Job] | None = None
+        self._last: Job | None = None
+        self._last_at = float("-inf")
 
     def __contains__(self, job: Job) -> bool:
         return job in self._unsettled
@@ -37,10 +38,6 @@ class Held:
     def is_half_settled(self) -> bool:
         return 2 * len(self._settled) >= self._window
 
-    @property
-    def oldest_arrival(self) -> float:
-        return next((job.arrived_at for job in self._unsettled), float("inf"))
-
     def add(self, jobs: Iterable[Job], window: int) -> None:
         self.is_new, self._window = False, window
         self._unsettled |= {job: job.delivery for job in jobs if job.delivery}
@@ -49,7 +46,7 @@ class Held:
         """It is done, or safe in the database."""
         if delivery := self._unsettled.pop(job, None):
             self._settled.append(delivery)
-            self._last = time.monotonic(), job
+            self._last, self._last_at = job, time.monotonic()
 
     def take_settled(self) -> list[Delivery]:
         settled, self._settled = self._settled, []
@@ -63,6 +60,6 @@ class Held:
         self._unsettled, self._settled, self.is_new = {}, [], True
 
     def live(self) -> Live:
-        recent = [self._last[1]] if self._last and time.monotonic() < self._last[0] + _RECENT_SECONDS else []
+        recent = [self._last] if self._last and time.monotonic() < self._last_at + _RECENT_SECONDS else []
         events = (job.event for job in self._unsettled or recent if job.event)
         return Live(len(self._unsettled), next((event.timestamp.timestamp() for event in events), None))

@@ -14,7 +14,7 @@ from flu_django.workers.registry import DEAD_AFTER_SECONDS, Worker
 
 logger = logging.getLogger("flu_django")
 
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.2
 POLL_SECONDS = 1.0
 
 

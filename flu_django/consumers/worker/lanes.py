@@ -1,7 +1,7 @@
 """A queue's jobs in memory. Each stands in a lane, and only the first of a lane may start."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
@@ -37,8 +37,8 @@ class Lanes:
     def __iter__(self) -> Iterator[Lane]:
         return iter(list(self._all.values()))
 
-    def __len__(self) -> int:
-        return len(self._all)
+    def of(self, jobs: Sequence[Job]) -> Iterable[Lane]:
+        return {self._all[job.lane]: None for job in jobs}
 
     def get(self, name: str) -> Lane | None:
         return self._all.get(name)
@@ -53,25 +53,28 @@ class Lanes:
             self._ready[lane] = None
         lane.waiting.append(job)
 
-    def start(self, now: float, *, more_may_come: bool) -> list[Job]:
+    def start(self, now: float, *, more_may_come: bool) -> Sequence[Job]:
         """The next job, or the jobs of a batch in the order of their arrival."""
         self.next_at, filling = float("inf"), set()
         for lane in self._ready:
             if lane.rests_until > now:
                 self.next_at = min(self.next_at, lane.rests_until)
             elif (batcher := lane.waiting[0].batcher) is None:
-                return self._start(lane, 1)
+                del self._ready[lane]
+                lane.running = [lane.waiting.popleft()]
+                return lane.running
             elif batcher.id not in filling:
                 counts = self._gather(batcher, now)
                 full_at = min(each.waiting[0].arrived_at for each in counts) + FILL_SECONDS
-                if full_at <= now or sum(counts.values()) == batcher.batch or not more_may_come:
+                may_grow = more_may_come and not lane.waiting[0].is_deferred
+                if full_at <= now or sum(counts.values()) == batcher.batch or not may_grow:
                     jobs = [job for each, count in counts.items() for job in self._start(each, count)]
                     return sorted(jobs, key=lambda job: job.number)
                 filling.add(batcher.id)
                 self.next_at = min(self.next_at, full_at)
         return []
 
-    def stop(self, lane: Lane, unfinished: Sequence[Job], rests_until: float) -> None:
+    def stop(self, lane: Lane, unfinished: Sequence[Job] = (), rests_until: float = 0) -> None:
         """The lane's run is over. What it left unfinished is first again."""
         lane.running = ()
         if unfinished:

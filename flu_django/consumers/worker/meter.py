@@ -10,7 +10,7 @@ from flu_django.exceptions import InvalidEventError
 from flu_django.workers.registry import DEAD_AFTER_SECONDS
 
 # How often the broker is asked for a queue's depth: while something happens there, and while nothing does.
-_REFRESH_SECONDS, _IDLE_REFRESH_SECONDS = 1.0, 3.0
+_REFRESH_SECONDS, _IDLE_REFRESH_SECONDS = 1.0, 5.0
 
 
 class Live(NamedTuple):
@@ -46,14 +46,14 @@ class LagMeter:
         interval = _REFRESH_SECONDS if is_active else _IDLE_REFRESH_SECONDS
         return max(0.0, reading.taken_at + interval - time.monotonic())
 
-    def refresh(self, link: QueueLink, live: Live, *, is_standby: bool) -> None:
-        """A standby gives no age: it knows neither which events the active worker holds, nor how far that has come."""
+    def refresh(self, link: QueueLink, live: Live, *, may_peek: bool) -> None:
+        """A worker that gets no events gives no age, unless the queue is paused and it can look at the first."""
         with link.guarded():
             ready = link.depth()
         before, since, has_peeked = self._reading, live.front, False
         if not (live.held or ready):
             since = None
-        elif self.is_paused and not (live.held or link.consuming or is_standby):
+        elif self.is_paused and may_peek and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
             is_same = before and before.has_peeked and ready >= before.ready
             since, has_peeked = before.since if before and is_same else _peek(link), True

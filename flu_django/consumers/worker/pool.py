@@ -4,86 +4,85 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
+from operator import attrgetter
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
-from django.db import close_old_connections, connections
+from django.db import connections
 
 # A thread that has had no work for this long closes its database connections.
 IDLE_SECONDS = 2.0
-# On a busy thread, the check after one event is the check before the next.
-_FRESH_SECONDS = 0.1
 _NEVER = float("inf")
+_LOAD = attrgetter("load")
 
 
 class Source(Protocol):
-    """A queue. The pool asks it under its lock."""
+    """A queue. The pool asks it under its lock, and asks again when it offers or at the time that it has named."""
 
-    @property
-    def load(self) -> int:
-        """How many threads its handlers have."""
+    # How many threads its handlers have, and how many they may have.
+    load: int
+    concurrency: int
 
-    def take(self, now: float) -> "Work | float":
-        """Something to do now, or when to ask again on the monotonic clock. After any other change it offers."""
+    def take_run(self, now: float) -> "Work | float":
+        """Handlers to call now, or when there will be some on the monotonic clock."""
+
+    def take_filing(self, now: float) -> "Work | float":
+        """Likewise, for the short visits to the table of deferred events."""
 
 
-class Work(NamedTuple):
-    source: Source
-    perform: Callable[[], bool]
-    # Called under the lock, with the result of `perform`.
-    conclude: Callable[[bool], None]
+class Work:
+    """`perform(subject)` says whether it succeeded. Then `conclude(subject, succeeded)` is called under the lock."""
+
+    __slots__ = ("conclude", "is_run", "perform", "source", "subject")
+
+    def __init__(
+        self, source: Source, subject: Any, perform: Callable[[Any], bool], conclude: Callable[[Any, bool], None]
+    ) -> None:
+        self.source, self.subject, self.perform, self.conclude = source, subject, perform, conclude
+        self.is_run = False
 
 
 class Pool:
     """A free thread goes to the queue that has the fewest, and among equals to each in turn.
 
-    Threads start as they are needed. The one that worked last works next, so that the others can stay idle.
+    Threads start as they are needed, and the one that worked last works next, so that the others can stay idle. There
+    is one more than `size`, so that events are still deferred and acked while each of the others is in a handler.
     """
 
     def __init__(self, size: int) -> None:
         self.lock = threading.Lock()
-        self._unstarted = size
+        # What a thread has failed with, through a fault of the package's own.
+        self.failure: BaseException | None = None
+        self._free_runs, self._unstarted = size, size + 1
         self._idle: list[SimpleQueue[Work | None]] = []
-        self._offering: dict[Source, None] = {}
+        # The sources that may have a run, and those that may have a filing, in the order of their turns.
+        self._may_run: dict[Source, None] = {}
+        self._may_file: dict[Source, None] = {}
         self._alarms: dict[Source, float] = {}
         self._alarm_at = _NEVER
         self._alarms_changed = threading.Condition(self.lock)
         self._is_closed = False
-        self._failure: BaseException | None = None
-        self._thread = threading.local()
 
     def offer(self, source: Source) -> None:
         """Say, under the lock, that the source may have work."""
-        self._offering[source] = None
-        while self._offering and (self._idle or self._unstarted) and not self._is_closed:
-            if work := self._next_work():
-                if self._idle:
-                    self._idle.pop().put(work)
-                else:
-                    self._unstarted -= 1
-                    self._start(work)
+        self._may_run[source] = self._may_file[source] = None
+        self._hand_out()
 
     def replace(self, work: Work) -> None:
-        """Start a thread in place of one that will not come back, with this as its first work."""
+        """Start a thread in place of one that will not come back from its run, with this as its first work."""
+        work.is_run = True
         self._start(work)
 
-    def recycle_stale_connections(self) -> None:
-        """As before a request. For a thread of the pool."""
-        if time.monotonic() > getattr(self._thread, "worked_at", -_NEVER) + _FRESH_SECONDS:
-            close_old_connections()
-
     def keep_time(self, seconds: float) -> None:
-        """Ask the sources again at the times that they gave, for this long. Raises what a thread has failed with."""
+        """Ask the sources again at the times that they named, for this long."""
         until = time.monotonic() + seconds
         with self.lock:
-            while not self._failure and (now := time.monotonic()) < until:
+            while (now := time.monotonic()) < until:
                 for source in [source for source, at in self._alarms.items() if at <= now]:
-                    self._alarms.pop(source, None)
+                    del self._alarms[source]
                     self.offer(source)
                 self._alarm_at = min([until, *self._alarms.values()])
                 self._alarms_changed.wait(self._alarm_at - now)
-        if self._failure:
-            raise self._failure
 
     def close(self) -> None:
         with self.lock:
@@ -91,17 +90,36 @@ class Pool:
             while self._idle:
                 self._idle.pop().put(None)
 
+    def _hand_out(self) -> None:
+        while (self._idle or self._unstarted) and (work := self._next_work()):
+            if self._idle:
+                self._idle.pop().put(work)
+            else:
+                self._unstarted -= 1
+                self._start(work)
+
     def _next_work(self) -> Work | None:
-        source = min(self._offering, key=lambda each: each.load)
-        del self._offering[source]
-        if isinstance(answer := source.take(time.monotonic()), Work):
-            self._offering[source] = None  # At the end of the line.
-            return answer
-        if answer < _NEVER:
-            self._alarms[source] = answer
-            if answer < self._alarm_at:
-                self._alarm_at = answer
-                self._alarms_changed.notify()
+        while not self._is_closed:
+            if self._may_file:
+                source = next(iter(self._may_file))
+                del self._may_file[source]
+                if isinstance(answer := source.take_filing(time.monotonic()), Work):
+                    return answer
+            elif self._may_run and self._free_runs:
+                source = min(self._may_run, key=_LOAD)
+                del self._may_run[source]
+                if isinstance(answer := source.take_run(time.monotonic()), Work):
+                    if source.load < source.concurrency:
+                        self._may_run[source] = None
+                    self._free_runs, answer.is_run = self._free_runs - 1, True
+                    return answer
+            else:
+                break
+            if answer < self._alarms.get(source, _NEVER):
+                self._alarms[source] = answer
+                if answer < self._alarm_at:
+                    self._alarm_at = answer
+                    self._alarms_changed.notify()
         return None
 
     def _start(self, work: Work) -> None:
@@ -111,23 +129,28 @@ class Pool:
         mailbox: SimpleQueue[Work | None] = SimpleQueue()
         try:
             while work:
-                self._perform(work, mailbox)
-                work = None if self._is_closed else _await_work(mailbox)
+                work = self._perform(work, mailbox) or (None if self._is_closed else _await_work(mailbox))
         except BaseException as error:
-            self._failure = error
+            self.failure = error
         finally:
             connections.close_all()
 
-    def _perform(self, work: Work, mailbox: SimpleQueue[Work | None]) -> None:
+    def _perform(self, work: Work, mailbox: SimpleQueue[Work | None]) -> Work | None:
+        """Returns this thread's next work, or leaves its mailbox with the idle ones."""
         try:
-            result = work.perform()
-        except BaseException as error:  # A bug of ours. The worker stops, and must not wait for this work meanwhile.
-            result, self._failure = False, error
-        self._thread.worked_at = time.monotonic()
+            succeeded = work.perform(work.subject)
+        except BaseException as error:  # The worker stops, and must not wait for this work meanwhile.
+            succeeded, self.failure = False, error
         with self.lock:
-            work.conclude(result)
-            self._idle.append(mailbox)
-            self.offer(work.source)
+            work.conclude(work.subject, succeeded)
+            self._free_runs += work.is_run
+            self._may_run[work.source] = self._may_file[work.source] = None
+            if following := self._next_work():
+                if self._may_run or self._may_file:
+                    self._hand_out()
+            else:
+                self._idle.append(mailbox)
+            return following
 
 
 def _await_work(mailbox: SimpleQueue[Work | None]) -> Work | None:

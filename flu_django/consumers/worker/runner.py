@@ -95,7 +95,7 @@ class QueueLoop:
             return True
         holds = schedule.holds_deliveries
         if not self.lag.seconds_left(is_active=holds):
-            self.lag.refresh(link, schedule.live(), is_standby=not schedule.may_handle())
+            self.lag.refresh(link, schedule.live(), may_peek=not holds and schedule.may_handle())
         with link.guarded():
             deliveries = link.receive(_TURN_SECONDS if holds or stopping else self.lag.seconds_left())
         if deliveries:

@@ -1,8 +1,8 @@
 """What one queue has for the pool to do. It stands between the queue's loop and the handler threads."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 
 from django.db import close_old_connections
 
@@ -11,11 +11,11 @@ from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
 from flu_django.consumers.deferred.filing import Filing
 from flu_django.consumers.deferred.table import DeferredTable
-from flu_django.consumers.jobs import Job
+from flu_django.consumers.jobs import Intake, Job
 from flu_django.consumers.runs import Run
 from flu_django.consumers.worker.clerk import Clerk
 from flu_django.consumers.worker.held import Held
-from flu_django.consumers.worker.lanes import Lanes
+from flu_django.consumers.worker.lanes import Lane, Lanes
 from flu_django.consumers.worker.meter import Live
 from flu_django.consumers.worker.pool import Pool, Work
 from flu_django.db.sessions import return_pooled
@@ -25,9 +25,20 @@ from flu_django.db.trouble import Trouble
 CROWDING_SECONDS = 1.0
 # So is any delivery that has been held for this long, which is well within RabbitMQ's consumer_timeout.
 HOLDING_SECONDS = 600.0
+# A row that has not started for this long is let go, for another worker or an operator.
+LOADED_SECONDS = 10.0
 _DATABASE_RETRY_SECONDS = 1.0
 # The rest of a job that was not let past a suspect of a crash.
 _GATE_SECONDS = 0.2
+_FRESH_SECONDS = 0.1
+_NEVER = float("inf")
+
+
+class _ThreadState(threading.local):
+    recycled_at = -_NEVER
+
+
+_thread = _ThreadState()
 
 
 class Schedule:
@@ -41,14 +52,15 @@ class Schedule:
         self.is_open = self._has_ended = False
         self.runs: set[Run] = set()
         self._options = options = get_settings().queue(queue)
+        self.load, self.concurrency = 0, options.concurrency
         self._pool = pool
         self._wake_loop = wake_loop
         self._held = Held()
         self._lanes = Lanes()
         table, page = DeferredTable(queue, worker_id), max(options.prefetch, 2 * subscriptions.largest_batch(queue))
-        self._column = table.column
+        self._column, self._intake = table.column, Intake(queue)
         self._clerk = Clerk(table, self._lanes, options.concurrency, page)
-        self._files_at = float("-inf")
+        self._files_at = self._relieve_at = -_NEVER
         self._run_trouble = Trouble(f"Handling an event of queue {queue!r}")
         self._filing_trouble = Trouble(f"Deferring the events of queue {queue!r}")
 
@@ -91,7 +103,7 @@ class Schedule:
     # The loop's side.
 
     def add(self, deliveries: Iterable[Delivery], window: int) -> None:
-        jobs = [Job.delivered(self.queue, self._column, delivery) for delivery in deliveries]
+        jobs = list(map(self._intake.job_of, deliveries))
         with self._pool.lock:
             if self._held.is_new:
                 self._clerk.doubt()  # The broker's previous consumer may have deferred events until a moment ago.
@@ -107,18 +119,17 @@ class Schedule:
             return self._held.take_settled()
 
     def relieve(self) -> None:
-        """Defer the lanes whose deliveries have been held for too long."""
-        now = time.monotonic()
+        """Defer the lanes that have stood in memory for too long."""
+        if (now := time.monotonic()) < self._relieve_at:
+            return
+        self._relieve_at = now + CROWDING_SECONDS / 4
         with self._pool.lock:
-            if now - self._held.oldest_arrival < CROWDING_SECONDS:
-                return
-            could_start_more = len(self.runs) < self._options.concurrency and not self._lanes.has_ready
+            could_start_more = self.load < self.concurrency and not self._lanes.has_ready
             is_crowded = self._column == "key_digest" and self._held.is_full and could_start_more
-            for lane in self._lanes:
-                jobs, limit = (lane.waiting, CROWDING_SECONDS) if is_crowded else (lane.jobs, HOLDING_SECONDS)
-                if any(job.event and not job.is_deferred and now - job.arrived_at >= limit for job in jobs):
+            if stale := [lane for lane in self._lanes if _is_stale(lane, now, is_crowded=is_crowded)]:
+                for lane in stale:
                     self._clerk.defer(lane)
-            self._pool.offer(self)
+                self._pool.offer(self)
 
     def take_unstarted(self) -> list[Delivery]:
         """For the broker to take back, on an unordered queue."""
@@ -138,62 +149,78 @@ class Schedule:
     # The watchdog's side.
 
     def give_up(self, run: Run) -> None:
-        self._pool.replace(Work(self, partial(self._perform, run.give_up), partial(self._end_run, run)))
+        self._pool.replace(Work(self, run, self._give_up, self._end_run))
 
-    # The pool's side, under its lock.
+    def _give_up(self, run: Run) -> bool:
+        with self._run_trouble.survived():
+            run.give_up()
+        return True
 
-    @property
-    def load(self) -> int:
-        return len(self.runs)
+    # The pool's side. All but `_perform` and `_file` run under its lock.
 
-    def take(self, now: float) -> Work | float:
-        is_open = self._may_start()
-        if (wake_at := max(self._clerk.next_at(now, is_open=is_open), self._files_at)) <= now:
-            if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
-                self._clerk.drop_writes(lambda job: job not in self._held)
-            filing = self._clerk.start(now, is_open=is_open)
-            return Work(self, partial(self._file, filing), partial(self._end_filing, filing))
-        if is_open and len(self.runs) < self._options.concurrency:
-            if jobs := self._lanes.start(now, more_may_come=not self._held.is_full):
-                self.runs.add(run := Run(jobs, self._options, self._may_start))
-                return Work(self, partial(self._perform, run.perform), partial(self._end_run, run))
-            return min(wake_at, self._lanes.next_at)
-        return wake_at
+    def take_filing(self, now: float) -> Work | float:
+        if self._clerk.is_idle:
+            return _NEVER
+        is_open, has_thread = self._may_start(), self.load < self.concurrency
+        if (due := max(self._clerk.next_at(now, is_open=is_open, may_load=has_thread), self._files_at)) > now:
+            return due
+        if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
+            self._clerk.drop_writes(lambda job: job not in self._held)
+        return Work(self, self._clerk.start(now, is_open=is_open, may_load=has_thread), self._file, self._end_filing)
+
+    def take_run(self, now: float) -> Work | float:
+        if self.load >= self.concurrency or not self._may_start():
+            return _NEVER
+        if not (jobs := self._lanes.start(now, more_may_come=not self._held.is_full)):
+            return self._lanes.next_at
+        self.runs.add(run := Run(jobs, self._options, self._may_start))
+        self.load += 1
+        return Work(self, run, self._perform, self._end_run)
 
     def _may_start(self) -> bool:
         return self.is_open and self.may_handle()
 
-    def _perform(self, step: Callable[[], None]) -> bool:
+    def _perform(self, run: Run) -> bool:
         with self._run_trouble.survived():
-            self._pool.recycle_stale_connections()
-            step()
-            close_old_connections()  # As after a request.
+            # As around a request. On a busy thread, one event's end is the next one's start.
+            if time.monotonic() > _thread.recycled_at + _FRESH_SECONDS:
+                close_old_connections()
+            run.perform()
+            close_old_connections()
+            _thread.recycled_at = time.monotonic()
             return True
         return False
 
     def _end_run(self, run: Run, succeeded: bool) -> None:
         self.runs.remove(run)
-        run.conclude()
-        rests_until = time.monotonic() + (_GATE_SECONDS if succeeded else _DATABASE_RETRY_SECONDS)
-        for name in dict.fromkeys(job.lane for job in run.jobs):
-            lane = self._lanes.get(name)
-            assert lane
-            jobs, must_wait = lane.running, any(job.must_wait for job in lane.running)
-            # One that the broker has taken back comes again. Only its attempts are worth keeping.
-            kept = [job for job in jobs if must_wait or job.is_deferred or job in self._held]
-            self._lanes.stop(lane, [job for job in kept if not job.is_done], rests_until)
+        self.load -= 1
+        for lane in self._lanes.of(run.jobs):
+            jobs = lane.running
+            if unfinished := [job for job in jobs if not job.is_done]:
+                self._keep(lane, unfinished, run, _GATE_SECONDS if succeeded else _DATABASE_RETRY_SECONDS)
+            else:
+                self._lanes.stop(lane)
             for job in jobs:
-                if job.is_done:
+                if not unfinished or job.is_done:
                     self._held.settle(job)
                     if job.is_deferred:
                         self._clerk.finish(job, is_last=not lane.waiting)
-            if must_wait:
-                self._clerk.defer(lane)
         if not self.is_open:
             self._let_go_of_rows()
         # While work is at hand, acks wait to go together.
         if not (self.is_open and self._lanes.has_ready) or self._held.is_half_settled:
             self._wake_loop()
+
+    def _keep(self, lane: Lane, jobs: list[Job], run: Run, rest: float) -> None:
+        """Jobs that a run has left unfinished wait in the table. If it was only cut short, they rest in memory."""
+        for job in jobs:
+            job.has_run, job.must_wait = True, run.has_put_off(job)
+        if any(job.must_wait for job in jobs):
+            self._lanes.stop(lane, jobs)
+            self._clerk.defer(lane)
+        else:  # One that the broker has taken back comes again.
+            kept = [job for job in jobs if job.is_deferred or job in self._held]
+            self._lanes.stop(lane, kept, time.monotonic() + rest)
 
     def _file(self, filing: Filing) -> bool:
         with self._filing_trouble.survived():
@@ -224,3 +251,11 @@ class Schedule:
             unstarted += (jobs := [job for job in lane.waiting if not job.is_deferred])
             self._lanes.remove(lane, jobs)
         return unstarted
+
+
+def _is_stale(lane: Lane, now: float, *, is_crowded: bool) -> bool:
+    if any(now - job.arrived_at >= HOLDING_SECONDS for job in lane.running if job.event and not job.is_deferred):
+        return True
+    limit = CROWDING_SECONDS if is_crowded else HOLDING_SECONDS
+    waiting = (job for job in lane.waiting if job.event)
+    return any(now - job.arrived_at >= (LOADED_SECONDS if job.is_deferred else limit) for job in waiting)
