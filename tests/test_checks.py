@@ -24,6 +24,8 @@ def test_sound_project_has_no_problem():
         ({"timeout ": 1}, "E002", "Did you mean 'TIMEOUT'?"),
         ({"QUEUES": {"billing": {"prefetsh": 1}}}, "E002", "Did you mean 'prefetch'?"),
         ({"MODELS": {"auth.User": {"exlude": []}}}, "E002", "Did you mean 'exclude'?"),
+        ({"QUEUES": {"billing": {"timeout": 0}}}, "E003", "seconds above 0, or None"),
+        ({"QUEUES": {"billing": {"max_retry_delay": "1d"}}}, "E003", "a number of seconds"),
         ({"TIMEOUT": "2"}, "E003", "a number above 0"),
         ({"MAX_ATTEMPTS": True}, "E003", "a whole number"),
         ({"ENABLED": "False"}, "E003", "True or False"),
@@ -130,3 +132,9 @@ def test_migrations_are_up_to_date(database):
 def test_settings_named_like_those_of_django_tenants_are_no_problem_without_it(settings):
     settings.TENANT_APPS = ["flu_django"]  # tests/ecosystem/tenants has the cases with it.
     assert problems() == []
+
+
+def test_handler_that_spells_an_entity_as_its_class_is_told():
+    flu.subscribe("search", entity=["Book", "AnotherServicesThing"], id="index")(print)
+    ((found_id, message),) = problems()
+    assert (found_id, "Did you mean 'book'?" in message) == ("W010", True)

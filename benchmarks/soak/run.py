@@ -1,5 +1,6 @@
 """One run on a stage: start the processes, strike, let things settle, and check."""
 
+import dataclasses
 import itertools
 import random
 import signal
@@ -52,7 +53,8 @@ def soak(
         stage.end(name, signal.SIGTERM)
     wait_for(stage.work_is_done, timeout=1800)
     stage.kill_all()
-    return check(stage.database, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
+    verdict = check(stage.database, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
+    return dataclasses.replace(verdict, retries=stage.count_retries())
 
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:

@@ -1,4 +1,4 @@
-"""Ways to break the product on purpose, each named for the count that the checker must then raise."""
+"""Ways to break the product on purpose, most of them named for the count that the checker must then raise."""
 
 import random
 
@@ -36,13 +36,21 @@ def _reorder() -> None:
     Publisher.publish = lambda publisher, messages, **options: publish(publisher, messages[::-1], **options)
 
 
+def _overtake() -> None:
+    """New events do not line up behind the deferred ones of their key. They still arrive in order."""
+    from flu_django.consumers.worker.clerk import Clerk
+
+    admit = Clerk.admit
+    Clerk.admit = lambda clerk, job, may_have_row: admit(clerk, job, may_have_row=False)
+
+
 def _handle_twice() -> None:
     """The inbox remembers nothing, and the relay repeats itself as it would after a crash."""
     from flu_django.consumers import inbox
     from flu_django.delivery.outbox.table import OutboxTable
 
     delete = OutboxTable.delete
-    inbox.claim = lambda *arguments: True
+    inbox.claim = lambda connection, subscription, event_ids: [True] * len(event_ids)
     OutboxTable.delete = lambda table, ids: random.random() < 0.5 or delete(table, ids)
 
 
@@ -74,6 +82,7 @@ KINDS = {
     "lost": _lose,
     "phantom": _invent,
     "reordered": _reorder,
+    "overtaken": _overtake,
     "twice_handled": _handle_twice,
     "misnumbered": _misnumber,
     "stalled": _stall,

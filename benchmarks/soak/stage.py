@@ -52,6 +52,8 @@ class Stage:
         self._database_stack.callback(self.database_link.close)
         self.killed.clear()
         self.stalled = 0
+        # Of every process of this run.
+        self._names: list[str] = []
         self._delivery, self._sabotage = delivery, sabotage
         with kombu.Connection(self.nodes[0].url) as broker:
             self.version = broker.connection.server_properties["version"]
@@ -68,18 +70,20 @@ class Stage:
             "APPLICATION_NAME": "soak",
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
             "DELIVERY": self._delivery,
-            "QUEUES": {"work": {"concurrency": 4}},
+            "QUEUES": {"work": {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}},
         }
         environment = {
             **os.environ,
             "DJANGO_SETTINGS_MODULE": "benchmarks.soak.settings",
             "FLU_SOAK_SETTINGS": json.dumps([{"default": database}, flu]),
             "FLU_SOAK_SABOTAGE": self._sabotage,
+            "FLU_SOAK_BATCHES": "yes" if sum(each.startswith("consume") for each in self._names) % 2 else "",
         }
         command = [sys.executable, "-m", "benchmarks.soak.roles", name, *role]
         with self._log(name).open("wb") as log:
             process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log)
         self.running[name] = process, list(role)
+        self._names.append(name)
         return name
 
     def wait_for_output(self, name: str, text: str) -> None:
@@ -134,19 +138,21 @@ class Stage:
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
     def work_is_done(self) -> bool:
-        """The outbox and the handlers' queue are empty, and the handlers have been idle for a while."""
+        """No event is in the outbox, in the handlers' queue or deferred, and the handlers have been idle a while."""
         self.require_all_alive()
         before = self.query("SELECT max(id) FROM app_entry")
         time.sleep(2)
-        if self.query("SELECT count(*) FROM flu_django_outboxevent"):
+        if any(self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in ("outbox", "deferred")):
             return False
         depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
         return depths[depths.index("work") + 1] == "0" and before == self.query("SELECT max(id) FROM app_entry")
 
     def refused_ids(self) -> set[str]:
         """Of the events that were sent again because the broker nacked them, as it may while a node is down."""
-        logs = (path.read_text() for path in self._folder.glob("*.log"))
-        return {event_id for log in logs for event_id in re.findall(r"Broker refused event (\S+)", log)}
+        return set(self._find_in_logs(r"Broker refused event (\S+)"))
+
+    def count_retries(self) -> int:
+        return len(self._find_in_logs("note failed on event"))
 
     def delivered(self) -> list[bytes]:
         """All that the exchange has passed on, in its order, from a queue that nobody else reads."""
@@ -158,6 +164,9 @@ class Stage:
                 while len(bodies) < count:
                     broker.drain_events(timeout=60)
         return bodies
+
+    def _find_in_logs(self, pattern: str) -> list[str]:
+        return [found for name in self._names for found in re.findall(pattern, self._log(name).read_text())]
 
     def _log(self, name: str) -> Path:
         return self._folder / f"{name}.log"

@@ -40,6 +40,8 @@ class Verdict:
     parked: int
     # Long transactions during which the other writers' events stopped reaching the handlers.
     stalled: int
+    # Attempts that the handler failed on purpose, each of which deferred an event and those behind it.
+    retries: int = 0
 
     def is_sound(self, delivery: str) -> bool:
         return self.counters.is_sound(delivery) and self.links.is_sound(delivery) and not (self.parked or self.stalled)
@@ -48,4 +50,7 @@ class Verdict:
         """For a table with a column for counters and one for links."""
         counters, links = asdict(self.counters), asdict(self.links)
         tallies = [(name, counters[name], links[name]) for name in counters if counters[name] is not None]
-        return [*tallies, ("parked, of either", self.parked, ""), ("stalled, of either", self.stalled, "")]
+        return [
+            *tallies,
+            *((f"{name}, of either", getattr(self, name), "") for name in ("parked", "stalled", "retries")),
+        ]

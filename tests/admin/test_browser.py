@@ -11,6 +11,7 @@ from django.db.models import F
 from django.utils import timezone
 from playwright.sync_api import expect, sync_playwright
 
+import flu_django as flu
 from flu_django.consumers import pausing
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.workers.registry import list_workers
@@ -139,3 +140,24 @@ def test_overview_follows_the_system_from_health_into_an_outage_and_pauses_a_que
 
     page.server.kill()
     expect(page.locator("#flu-stale")).to_be_visible()
+
+
+def test_deferred_event_is_found_from_the_overview_and_parked(rabbit, open_admin):
+    flu.subscribe(queue := "webhooks", id="partners.subscribers.notify_partner")(print)
+    rows.deferred(queue, "update order", "order:7", wait=5 * 3600)
+    rows.deferred(queue, "destroy order", "order:7")
+    pausing.pause(queue)
+    page = open_admin("overview/")
+    expect(page.locator(".flu-notice")).to_contain_text("has been paused for")
+    photograph(page, "paused")
+    page.get_by_role("link", name="2", exact=True).click()
+    expect(page.locator("#result_list tbody tr")).to_have_count(2)
+    photograph(page, "deferred")
+    page.get_by_role("link", name="update order").click()
+    expect(page.locator(".flu-facts")).to_contain_text("due in 4 h")
+    photograph(page, "deferred-event")
+    page.get_by_role("button", name="Park").click()
+    expect(page.locator(".messagelist")).to_contain_text("Parked 1 deferred event.")
+    page.goto("/admin/flu_django/parkedevent/")
+    expect(page.locator("#result_list")).to_contain_text("notify_partner")
+    photograph(page, "parked-list")

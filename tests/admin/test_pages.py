@@ -8,9 +8,11 @@ from django.test.utils import CaptureQueriesContext
 import flu_django as flu
 from flu_django.consumers import pausing
 from flu_django.models import AbandonedEvent, ParkedEvent
+from flu_django.models.deferred import DeferredEvent
 from tests.operations import rows
 
 ABANDONED, PARKED, OVERVIEW = (f"/admin/flu_django/{name}/" for name in ("abandonedevent", "parkedevent", "overview"))
+DEFERRED = "/admin/flu_django/deferredevent/"
 
 
 @pytest.fixture
@@ -99,3 +101,41 @@ def test_overview_opens_while_the_broker_hangs(proxy, configure, client, log_in)
     log_in("view_overview")
     assert all("No answer from" in client.get(OVERVIEW).text for _ in range(2))
     assert proxy.accepted == 1
+
+
+def test_parked_list_names_the_handler(client, log_in):
+    rows.parked(handler="billing.subscribers.refund")
+    log_in("view_parkedevent")
+    assert "billing.subscribers.refund" in client.get(PARKED).text
+
+
+def test_overview_names_a_paused_queue_and_links_to_its_deferred_events(client, log_in):
+    rows.deferred(wait=60)
+    pausing.pause("billing")
+    log_in("view_overview", "view_deferredevent")
+    page = client.get(OVERVIEW).text
+    assert "has been paused for" in page and "Nothing needs an operator" not in page
+    assert f'href="{DEFERRED}?queue=billing">1<' in page
+
+
+def test_deferred_events_are_shown_as_text_and_changed_only_with_permission(client, log_in):
+    row = rows.deferred(name=rows.MARKUP.replace(".", ""), key=rows.MARKUP, wait=3 * 3600)
+    pages, changes = [DEFERRED, f"{DEFERRED}{row.pk}/change/"], [f"{DEFERRED}{row.pk}/{to}/" for to in ("run", "park")]
+    log_in()
+    assert {client.get(page).status_code for page in pages} == {403}
+    log_in("view_deferredevent")
+    for page in map(client.get, pages):
+        assert "in 2 h" in page.text and "<script>document" not in page.text and "Run now" not in page.text
+    assert {client.post(url).status_code for url in [*changes, f"{DEFERRED}{row.pk}/delete/"]} == {403}
+    act(client, DEFERRED, "park_selected", [row])
+    assert DeferredEvent.objects.get().due == row.due
+
+
+def test_deferred_event_is_run_now_or_parked_and_that_is_kept_in_the_history(client, log_in):
+    first, second = rows.deferred(wait=3600), rows.deferred()
+    log_in("view_deferredevent", "run_deferredevent")
+    assert "due now" in client.post(f"{DEFERRED}{first.pk}/run/", follow=True).text
+    assert "Parked 1 deferred event." in act(client, DEFERRED, "park_selected", [first]).text
+    assert (ParkedEvent.objects.get().handler, DeferredEvent.objects.get(due__isnull=False)) == ("bill", second)
+    assert "handled or parked already" in client.post(f"{DEFERRED}{first.pk}/park/", follow=True).text
+    assert [entry.change_message for entry in LogEntry.objects.order_by("pk")] == ["Run now.", "Parked."]

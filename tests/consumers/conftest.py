@@ -55,8 +55,9 @@ class Consumers:
             lines += [f"import {module} as module; assert module.{name}; module.{name} = {value!r}"]
         lines += ["from django.core.management import execute_from_command_line as run"]
         lines += [f"run(['manage.py', 'flu', 'consume', *{arguments!r}])"]
+        options["env"] = {"HANDLER_FOLDER": str(self._folder), **options.get("env", {})}
         options.setdefault("DATABASES", {"default": {**connections[Router.alias].settings_dict, "CONN_MAX_AGE": None}})
-        return self._processes.script("\n".join(lines), env={"HANDLER_FOLDER": str(self._folder)}, **options)
+        return self._processes.script("\n".join(lines), **options)
 
     def send(self, count=1, key=None, name="work", **data):
         """Events with rising numbers. `key` may be a function of the number."""

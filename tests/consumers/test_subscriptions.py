@@ -24,6 +24,14 @@ def test_filters_match_whole_values_lists_and_anything():
     assert [bool(subscriptions.matching("billing", event)) for event in events] == [True, False, False, False]
 
 
+def test_entity_stands_for_its_three_model_events():
+    flu.subscribe("search", entity=["order", "order_line "])(handle)
+    assert len(subscriptions.patterns("search")) == 6
+    names = ["create order", "update order_line", "destroy order", "update orders", "request order"]
+    events = [*map(make_event, names), make_event("create order", {"by": "hand"})]
+    assert [bool(subscriptions.matching("search", event)) for event in events] == [True] * 3 + [False] * 3
+
+
 @pytest.mark.parametrize(
     ("subscribe", "message"),
     [
@@ -32,6 +40,12 @@ def test_filters_match_whole_values_lists_and_anything():
         (lambda: flu.subscribe("q", name="create *"), "matched whole"),
         (lambda: flu.subscribe("q", name=[]), "never empty"),
         (lambda: flu.subscribe("q", using="defualt"), "Did you mean 'default'"),
+        (lambda: flu.subscribe("q", entity="order", name="paid"), "chooses the name and the kind"),
+        (lambda: flu.subscribe("q", entity="order", kind="manual"), "chooses the name and the kind"),
+        (lambda: flu.subscribe("q", entity=QueueBinding), "not a class"),
+        (lambda: flu.subscribe("q", entity=[]), "never empty"),
+        (lambda: flu.subscribe("q", batch=True), "from 1 to 10,000"),
+        (lambda: flu.subscribe("q", batch=10_001), "from 1 to 10,000"),
         (lambda: flu.subscribe("q")(lambda: None), "one argument"),
         (lambda: flu.subscribe("q")(generate), "Remove the yield"),
         (lambda: flu.subscribe("q")(functools.partial(handle)), "Pass id="),

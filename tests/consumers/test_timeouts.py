@@ -9,6 +9,7 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.workers.registry import list_workers
 from tests.support import servers
+from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
 SHORT_GRACE = {"worker.watchdog.GRACE_SECONDS": 1}
@@ -117,3 +118,24 @@ def test_database_that_stalls_spends_no_attempt_and_ends_no_worker(postgresql, c
     process.wait_for_output("does not answer the request to stop a statement")
     database_proxy.heal()
     assert (consumers.handled(1), ParkedEvent.objects.count(), process.poll()) == ([0], 0, None)
+
+
+@pytest.mark.parametrize("way", ["psycopg2", "pool", "server-side binding", "pgbouncer"])
+def test_batches_timeouts_and_deferring_work_however_postgresql_is_reached(postgresql, consumers, tmp_path, way):
+    consumers.queue(handlers=["hang_in_query"], timeout=2)
+    consumers.queue("batch", ["succeed_batch"], {"batch": 5})
+    consumers.send(hang=True)
+    consumers.send(3)
+    consumers.send(5, name="batch")
+    options = {"pool": {"pool": True}, "server-side binding": {"server_side_binding": True}}.get(way, {})
+    database, env = {**postgresql.settings_dict, "OPTIONS": options}, {}
+    if way == "psycopg2":
+        (tmp_path / "psycopg.py").write_text("raise ImportError")
+        env["PYTHONPATH"] = str(tmp_path)
+    with pgbouncer(database) if way == "pgbouncer" else contextlib.nullcontext(database) as database:
+        process = consumers.start(DATABASES={"default": database}, env=env)
+        assert consumers.handled(4, handler="record") == [0, 1, 2, 3]
+        assert consumers.handled(5, handler="succeed") == [4, 5, 6, 7, 8]
+        assert consumers.attempt_numbers() == [1, 2, 1, 1, 1]
+        process.terminate()
+        assert "Cannot end a session" not in process.finish()

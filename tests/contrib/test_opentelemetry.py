@@ -58,3 +58,28 @@ from flu_django.events import wire
 print(wire.meta_contributors, signals.batch_published.receivers, signals.handler_running.receivers)
 """
     assert processes.python("-c", code).finish() == "[] [] []\n"
+
+
+def test_span_of_a_batch_links_to_the_trace_of_each_event(rabbit, processes):
+    output = processes.script(f"""{TRACING}
+        from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+        provider.add_span_processor(export.SimpleSpanProcessor(exporter := InMemorySpanExporter()))
+
+        @flu.subscribe({rabbit.name("work")!r}, id="work", batch=2)
+        def work(events):
+            import os, signal
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        call_command("flu", "declare")
+        for _ in range(2):
+            with trace.get_tracer("test").start_as_current_span("request"):
+                flu.publish("traced", {{}})
+        call_command("flu", "consume")
+        finished = exporter.get_finished_spans()
+        (batch,) = (span for span in finished if span.name.startswith("process"))
+        requests = [span.context.span_id for span in finished if span.name == "request"]
+        linked = [link.context.span_id for link in batch.links]
+        print("result", linked == requests, batch.attributes["messaging.batch.message_count"])
+    """).finish()
+    assert "result True 2" in output

@@ -23,12 +23,13 @@ def stage(tmp_path_factory):
 def test_every_promise_holds_through_each_kind_of_fault(stage, database, delivery):
     verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL))
     print(verdict)
-    assert verdict.is_sound(delivery), verdict
+    assert verdict.is_sound(delivery) and verdict.retries, verdict
 
 
-@pytest.mark.parametrize("count", [kind for kind in sabotage.KINDS if kind != "stalled"])
-def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, count):
-    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=count)
+@pytest.mark.parametrize("kind", [kind for kind in sabotage.KINDS if kind != "stalled"])
+def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, kind):
+    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=kind)
+    count = "reordered" if kind == "overtaken" else kind
     print(verdict)
     for tally in (verdict.counters, verdict.links):
         assert getattr(tally, count) > 0, verdict

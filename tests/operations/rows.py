@@ -1,10 +1,16 @@
-"""Abandoned and parked events, as delivery and consumers leave them."""
+"""Abandoned, parked and deferred events, as delivery and consumers leave them."""
 
+import time
+
+from flu_django.broker.protocol import Delivery
+from flu_django.consumers.deferred.table import DeferredTable, Place
+from flu_django.consumers.jobs import Intake
 from flu_django.delivery import abandonment
 from flu_django.events import wire
 from flu_django.events.message import Fault
 from flu_django.exceptions import RefusedError
 from flu_django.models import AbandonedEvent, ParkedEvent
+from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import stored_key
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
@@ -31,3 +37,15 @@ def parked(queue="billing", name="invoice sent", data=None, key=None, **fields):
 
 def has_controls(text):
     return any(character in text for character in "\x1b\x07\x9b\r\u202e")
+
+
+def deferred(queue="billing", name="invoice sent", key=None, wait=None):
+    """With `wait`, its handlers have failed once, and are due again in so many seconds."""
+    sent = message(name, key=key)
+    job = Intake(queue).job_of(Delivery(1, sent.routing_key, sent.body, False, {}))
+    if wait:
+        job.has_run = True
+        for task in job.progress.tasks.values():
+            task.attempts, task.due, task.error = 1, time.time() + wait, f"RuntimeError: {MARKUP}"
+    DeferredTable(queue).add({job: Place(wait and time.time() + wait)})
+    return DeferredEvent.objects.get(event_id=sent.id)

@@ -6,7 +6,7 @@ import pytest
 
 import flu_django as flu
 from flu_django.testing import capture, make_event
-from tests.app.models import Note, Seat
+from tests.app.models import Book, Label, Note, Seat
 
 
 def test_it_needs_no_argument_and_publishes_nothing():
@@ -78,3 +78,36 @@ def test_every_part_of_meta_can_be_given():
 def test_event_that_could_never_arrive_is_refused(arguments, cause):
     with pytest.raises(flu.FluError, match=cause):
         make_event(**arguments)
+
+
+def test_relations_and_state_are_those_that_a_real_write_makes(database, configure):
+    configure(MODELS={"app.Book": {"snapshot": True}})
+    book, label = Book.objects.create(title="Dune"), Label.objects.create()
+    with capture() as events:
+        book.labels.add(label)
+    (real,) = (event for event in events if event.entity_name == "book")
+    made = make_event("update book", relations={"labels": {"added": [label.pk]}}, state=real.state)
+    assert (made.relations, made.state, made.changed("labels")) == (real.relations, real.state, True)
+    assert real.state["title"] == "Dune"
+    assert make_event("update book").relations == make_event().state == {}
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"changes": {"titel": ["a", "b"]}},
+        {"associations": {"titel": 1}},
+        {"relations": {"titel": {"added": [1]}}},
+        {"state": {"titel": "a"}},
+    ],
+)
+def test_field_that_a_tracked_model_lacks_is_refused(part):
+    for own in ({}, {"emitter": "shop"}):
+        with pytest.raises(flu.FluError, match=r"app\.Book has no field 'titel'\. Did you mean 'title'\?"):
+            make_event("update book", **part, **own)
+    assert make_event("update book", emitter="library", **part) and make_event("update scroll", **part)
+
+
+@pytest.mark.parametrize("field", ["author", "author_id", "authorId"])
+def test_field_may_be_spelled_as_a_handler_would_ask_for_it(field):
+    assert make_event("update book", changes={field: [1, 2]}).after("author") == 2
