@@ -54,12 +54,7 @@ def delete(request: HttpRequest, rows: Rows) -> None:
     noun, total = rows.model._meta.verbose_name, rows.count()
     if total <= MAX_HISTORY_ENTRIES:
         _log_each(request, [(row, "") for row in rows.defer("body", "error")], DELETION)
-    deleted, deadline = 0, time.monotonic() + WORKING_SECONDS
-    for count in failures.purge(rows):
-        deleted += count
-        if time.monotonic() > deadline:
-            _tell_unfinished(request, rows, total - deleted, "purge")
-            break
+    deleted = _count_in_time(request, rows, total, "purge", failures.purge(rows))
     messages.success(request, f"Deleted {counted(deleted, noun)}.")
     if total > MAX_HISTORY_ENTRIES:
         _log_together(request, rows, DELETION, counted(deleted, noun), "Deleted.")
@@ -69,12 +64,7 @@ def run(request: HttpRequest, rows: Rows) -> None:
     noun, total = rows.model._meta.verbose_name, rows.count()
     if total <= MAX_HISTORY_ENTRIES:
         _log_each(request, [(row, "Run now.") for row in rows.defer("body", "error")], CHANGE)
-    hastened, deadline = 0, time.monotonic() + WORKING_SECONDS
-    for count in deferred.run_now(rows):
-        hastened += count
-        if time.monotonic() > deadline:
-            _tell_unfinished(request, rows, total - hastened, "run")
-            break
+    hastened = _count_in_time(request, rows, total, "run", deferred.run_now(rows))
     messages.success(request, f"Ended the wait of {counted(hastened, noun)}. {deferred.IN_ORDER}")
     if total > MAX_HISTORY_ENTRIES:
         _log_together(request, rows, CHANGE, counted(hastened, noun), "Run now.")
@@ -102,6 +92,17 @@ def park(request: HttpRequest, rows: Rows) -> None:
 def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) -> None:
     """An entry of the history that is about no single row."""
     _entry(request, model, flag, subject, text).save()
+
+
+def _count_in_time(request: HttpRequest, rows: Rows, total: int, action: str, steps: Iterable[int]) -> int:
+    """Take steps until the time is up, and say how many rows they dealt with."""
+    done, deadline = 0, time.monotonic() + WORKING_SECONDS
+    for count in steps:
+        done += count
+        if time.monotonic() > deadline:
+            _tell_unfinished(request, rows, total - done, action)
+            break
+    return done
 
 
 def _tell_unfinished(request: HttpRequest, rows: Rows, left: int, action: str) -> None:

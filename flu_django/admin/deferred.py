@@ -15,7 +15,7 @@ class DeferredEventAdmin(StoredEventAdmin):
     buttons = [Button("run", "Run now", "run", actions.run), Button("park", "Park", "run", actions.park)]
     actions = ["run_selected", "park_selected"]
     gone_message = "That event has been handled or parked already."
-    list_display = ["event", "entity", "queue", "runner", "cause", "attempts", "due_in", "summary"]
+    list_display = ["event", "entity", "recipient", "cause", "due_in", "summary"]
     list_filter = [listing.QueueFilter, "reason"]
 
     def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
@@ -32,7 +32,8 @@ class DeferredEventAdmin(StoredEventAdmin):
 
     @admin.display(description="due")
     def due_in(self, row: Any) -> str:
-        return deferred.describe_due(row)
+        attempt = f", for attempt {row.attempts + 1}" if row.attempts else ""
+        return deferred.describe_due(row) + attempt
 
     @admin.action(description="Run selected %(verbose_name_plural)s now", permissions=["run"])
     def run_selected(self, request: HttpRequest, rows: Rows) -> None:

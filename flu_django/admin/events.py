@@ -92,10 +92,11 @@ class StoredEventAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def entity(self, row: Any) -> str:
         return readable.shorten(readable.printable(row.key), 40)
 
-    @admin.display(description="handler")
-    def runner(self, row: Any) -> str:
-        name = readable.printable(row.handler)
-        return format_html('<span title="{}">{}</span>', name, name if len(name) <= 40 else f"…{name[-39:]}")
+    @admin.display(description="queue and handler")
+    def recipient(self, row: Any) -> str:
+        handler = readable.printable(row.handler)
+        html = '{}<br><span class="flu-handler" title="{}">{}</span>'
+        return format_html(html, readable.printable(row.queue), handler, readable.shorten(handler, 60))
 
     @admin.display(description="reason")
     def cause(self, row: Any) -> str:

@@ -64,7 +64,7 @@ class AbandonedEventAdmin(FailedEventAdmin):
 
 
 class ParkedEventAdmin(FailedEventAdmin):
-    list_display = ["event", "entity", "queue", "runner", "cause", "summary", "when"]
+    list_display = ["event", "entity", "recipient", "cause", "summary", "when"]
     list_filter = [listing.QueueFilter, "reason", listing.DateFilter, listing.NameFilter]
 
     @admin.display(description="parked at", ordering="parked_at")

@@ -43,16 +43,14 @@ def park(
 
     `event` is None for a message that cannot be decoded, and `routing_key` is the one that it came with.
     """
-    row = make_row(queue, body, event, reason, error, routing_key=routing_key, handler=handler, attempts=attempts)
+    text = describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error))
+    row = make_row(queue, body, event, reason, text, routing_key=routing_key, handler=handler, attempts=attempts)
     store(row)
     announce(row, event, error)
 
 
-def make_row(
-    queue: str, body: bytes, event: Event | None, reason: str, error: BaseException, **fields: Any
-) -> ParkedEvent:
-    text = describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error))
-    row = ParkedEvent(queue=queue, body=body, reason=reason, error=text, **fields)
+def make_row(queue: str, body: bytes, event: Event | None, reason: str, error: str, **fields: Any) -> ParkedEvent:
+    row = ParkedEvent(queue=queue, body=body, reason=reason, error=error, **fields)
     if event:
         row.event_id, row.name, row.key = event.id, event.name[:255], stored_key(event.key)
     row.routing_key = event.routing_key if event else clean_text(row.routing_key)

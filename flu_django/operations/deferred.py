@@ -13,6 +13,7 @@ from flu_django.consumers.deferred.table import DeferredTable
 from flu_django.consumers.progress import Progress, Task
 from flu_django.db.tables import own_rows
 from flu_django.events import wire
+from flu_django.events.event import Event
 from flu_django.exceptions import FluError
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
@@ -23,6 +24,7 @@ from flu_django.workers.registry import healthy_records
 IN_HAND = "What a worker has in hand cannot be parked. Try again, or pause the queue first."
 IN_ORDER = "Each runs after those ahead of it, and not while its queue is paused."
 
+_WHY = "An operator parked it while it was deferred."
 _HASTENED_TOGETHER, _PARKED_TOGETHER = 500, 50
 # In all, for workers to let go of rows that are to be parked.
 _PATIENCE_SECONDS, _POLL_SECONDS = 3.0, 0.02
@@ -92,18 +94,23 @@ def _move(numbers: list[int]) -> list[DeferredEvent]:
     with transaction.atomic(table.db):
         # The lock keeps a worker from taking a row between this read and its delete.
         for row in (rows := list(free.order_by("pk").select_for_update())):
-            progress, body = Progress.load(row.progress), bytes(row.body)
-            event = wire.decode(body)
-            for task in progress.tasks.values() if progress.tasks or progress.done else [Task(progress.only)]:
-                error = SetAsideError(f"An operator parked it while it was deferred.\n{task.error}".strip())
-                is_unmatched = row.reason == DeferredEvent.Reason.DEPLOY and not task.attempts
-                reason = ParkedEvent.Reason.UNMATCHED if is_unmatched else ParkedEvent.Reason.FAILED
-                parked = parking.make_row(
-                    row.queue, body, event, reason, error, handler=task.handler, attempts=task.attempts
-                )
+            event = wire.decode(bytes(row.body))
+            for parked in _parked_rows(row, event):
                 parking.store(parked)
-                announcements.append((parked, event, error))
+                announcements.append((parked, event, SetAsideError(_WHY)))
         table.filter(pk__in=[row.pk for row in rows]).only("pk").delete()
     for announcement in announcements:
         parking.announce(*announcement)
     return rows
+
+
+def _parked_rows(row: DeferredEvent, event: Event) -> Iterator[ParkedEvent]:
+    """One for each handler that is not done, or one for them all if none has seen the event."""
+    progress = Progress.load(row.progress)
+    for task in progress.tasks.values() if progress.tasks or progress.done else [Task(progress.only)]:
+        is_unmatched = row.reason == DeferredEvent.Reason.DEPLOY and not task.attempts
+        reason = ParkedEvent.Reason.UNMATCHED if is_unmatched else ParkedEvent.Reason.FAILED
+        error = f"{_WHY}\n{task.error}".strip()
+        yield parking.make_row(
+            row.queue, bytes(row.body), event, reason, error, handler=task.handler, attempts=task.attempts
+        )

@@ -82,6 +82,13 @@ def test_many_queues_take_few_connections_and_give_them_back(postgresql, consume
     wait_until(lambda: sessions() == 1)
 
 
+def test_worker_with_many_empty_queues_opens_few_connections(postgresql, consumers, database_proxy):
+    queues = [consumers.queue(f"q{number}", type="classic") for number in range(30)]
+    consumers.start(DATABASES=database_proxy.databases)
+    wait_until(lambda: all(map(consumers.subscribers, queues)))
+    assert database_proxy.accepted <= 4  # The heartbeat's, the first pruning's, and two that find the tables empty.
+
+
 def test_pool_of_one_connection_is_refused(postgresql, consumers):
     consumers.queue()
     pooled = {**postgresql.settings_dict, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}}

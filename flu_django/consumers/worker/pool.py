@@ -12,6 +12,8 @@ from django.db import connections
 
 # A thread that has had no work for this long closes its database connections.
 IDLE_SECONDS = 2.0
+# Or a worker with many queues would open a connection on each thread just to find their tables empty.
+_MAX_FILINGS = 2
 _NEVER = float("inf")
 _LOAD = attrgetter("load")
 
@@ -53,7 +55,7 @@ class Pool:
         self.lock = threading.Lock()
         # What a thread has failed with, through a fault of the package's own.
         self.failure: BaseException | None = None
-        self._free_runs, self._unstarted = size, size + 1
+        self._free_runs, self._free_filings, self._unstarted = size, _MAX_FILINGS, size + 1
         self._idle: list[SimpleQueue[Work | None]] = []
         # The sources that may have a run, and those that may have a filing, in the order of their turns.
         self._may_run: dict[Source, None] = {}
@@ -100,10 +102,11 @@ class Pool:
 
     def _next_work(self) -> Work | None:
         while not self._is_closed:
-            if self._may_file:
+            if self._may_file and self._free_filings:
                 source = next(iter(self._may_file))
                 del self._may_file[source]
                 if isinstance(answer := source.take_filing(time.monotonic()), Work):
+                    self._free_filings -= 1
                     return answer
             elif self._may_run and self._free_runs:
                 source = min(self._may_run, key=_LOAD)
@@ -143,7 +146,10 @@ class Pool:
             succeeded, self.failure = False, error
         with self.lock:
             work.conclude(work.subject, succeeded)
-            self._free_runs += work.is_run
+            if work.is_run:
+                self._free_runs += 1
+            else:
+                self._free_filings += 1
             self._may_run[work.source] = self._may_file[work.source] = None
             if following := self._next_work():
                 if self._may_run or self._may_file:

@@ -1,10 +1,7 @@
 """What one queue has for the pool to do. It stands between the queue's loop and the handler threads."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable
-
-from django.db import close_old_connections
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import get_settings
@@ -17,9 +14,8 @@ from flu_django.consumers.worker.clerk import Clerk
 from flu_django.consumers.worker.held import Held
 from flu_django.consumers.worker.lanes import Lane, Lanes
 from flu_django.consumers.worker.meter import Live
+from flu_django.consumers.worker.performing import Performer
 from flu_django.consumers.worker.pool import Pool, Work
-from flu_django.db.sessions import return_pooled
-from flu_django.db.trouble import Trouble
 
 # A lane that has filled the prefetch for this long is deferred, so that other keys get past it.
 CROWDING_SECONDS = 1.0
@@ -30,15 +26,7 @@ LOADED_SECONDS = 10.0
 _DATABASE_RETRY_SECONDS = 1.0
 # The rest of a job that was not let past a suspect of a crash.
 _GATE_SECONDS = 0.2
-_FRESH_SECONDS = 0.1
 _NEVER = float("inf")
-
-
-class _ThreadState(threading.local):
-    recycled_at = -_NEVER
-
-
-_thread = _ThreadState()
 
 
 class Schedule:
@@ -61,8 +49,7 @@ class Schedule:
         self._column, self._intake = table.column, Intake(queue)
         self._clerk = Clerk(table, self._lanes, options.concurrency, page)
         self._files_at = self._relieve_at = -_NEVER
-        self._run_trouble = Trouble(f"Handling an event of queue {queue!r}")
-        self._filing_trouble = Trouble(f"Deferring the events of queue {queue!r}")
+        self._performer = Performer(queue)
 
     # The housekeeper's side.
 
@@ -94,7 +81,7 @@ class Schedule:
         """A handler runs, or something is about to be written. What cannot be written goes back to the broker."""
         with self._pool.lock:
             clerk = self._clerk
-            return bool(self.runs) or clerk.is_filing or (clerk.has_writes and not self._filing_trouble.error)
+            return bool(self.runs) or clerk.is_filing or (clerk.has_writes and not self._performer.cannot_file)
 
     @property
     def holds_deliveries(self) -> bool:
@@ -149,14 +136,9 @@ class Schedule:
     # The watchdog's side.
 
     def give_up(self, run: Run) -> None:
-        self._pool.replace(Work(self, run, self._give_up, self._end_run))
+        self._pool.replace(Work(self, run, self._performer.give_up, self._end_run))
 
-    def _give_up(self, run: Run) -> bool:
-        with self._run_trouble.survived():
-            run.give_up()
-        return True
-
-    # The pool's side. All but `_perform` and `_file` run under its lock.
+    # The pool's side, under its lock.
 
     def take_filing(self, now: float) -> Work | float:
         if self._clerk.is_idle:
@@ -166,7 +148,8 @@ class Schedule:
             return due
         if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
             self._clerk.drop_writes(lambda job: job not in self._held)
-        return Work(self, self._clerk.start(now, is_open=is_open, may_load=has_thread), self._file, self._end_filing)
+        filing = self._clerk.start(now, is_open=is_open, may_load=has_thread)
+        return Work(self, filing, self._performer.file, self._end_filing)
 
     def take_run(self, now: float) -> Work | float:
         if self.load >= self.concurrency or not self._may_start():
@@ -175,21 +158,10 @@ class Schedule:
             return self._lanes.next_at
         self.runs.add(run := Run(jobs, self._options, self._may_start))
         self.load += 1
-        return Work(self, run, self._perform, self._end_run)
+        return Work(self, run, self._performer.run, self._end_run)
 
     def _may_start(self) -> bool:
         return self.is_open and self.may_handle()
-
-    def _perform(self, run: Run) -> bool:
-        with self._run_trouble.survived():
-            # As around a request. On a busy thread, one event's end is the next one's start.
-            if time.monotonic() > _thread.recycled_at + _FRESH_SECONDS:
-                close_old_connections()
-            run.perform()
-            close_old_connections()
-            _thread.recycled_at = time.monotonic()
-            return True
-        return False
 
     def _end_run(self, run: Run, succeeded: bool) -> None:
         self.runs.remove(run)
@@ -221,13 +193,6 @@ class Schedule:
         else:  # One that the broker has taken back comes again.
             kept = [job for job in jobs if job.is_deferred or job in self._held]
             self._lanes.stop(lane, kept, time.monotonic() + rest)
-
-    def _file(self, filing: Filing) -> bool:
-        with self._filing_trouble.survived():
-            filing.perform()
-            return_pooled()
-            return True
-        return False
 
     def _end_filing(self, filing: Filing, succeeded: bool) -> None:
         if succeeded:
