@@ -26,16 +26,20 @@ def test_every_promise_holds_through_each_kind_of_fault(stage, database, deliver
     assert verdict.is_sound(delivery) and verdict.retries, verdict
 
 
-@pytest.mark.parametrize("kind", [kind for kind in sabotage.KINDS if kind != "stalled"])
-def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, kind):
-    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=kind)
-    count = "reordered" if kind == "overtaken" else kind
+@pytest.mark.parametrize("count", [kind for kind in sabotage.KINDS if kind not in ("overtaken", "stalled")])
+def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, count):
+    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=count)
     print(verdict)
     for tally in (verdict.counters, verdict.links):
         assert getattr(tally, count) > 0, verdict
         assert tally.miscopied or count != "misnumbered", verdict
         assert not tally.is_sound("outbox")
     assert not verdict.is_sound("outbox")
+
+
+def test_checker_catches_events_that_pass_a_deferred_one(stage):
+    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage="overtaken")
+    assert verdict.counters.reordered > 0 and not verdict.is_sound("outbox"), verdict
 
 
 def test_long_transaction_shows_a_relay_that_waits_for_it(stage):

@@ -152,11 +152,14 @@ class DeferredTable:
         """A few steps of an index for each lane, however long it is."""
         connection = connections[self._alias]
         table, lane = map(connection.ops.quote_name, (DeferredEvent._meta.db_table, column))
-        # Given `=`, PostgreSQL may walk the primary key instead, past every row of the lanes that began earlier.
-        start = f"SELECT id, {lane}, due, holder FROM {table} WHERE {lane} BETWEEN %s AND %s ORDER BY {lane}, id"
+        # PostgreSQL must expect many rows, whatever its statistics say, or it reads and sorts the whole lane. So it is
+        # given no upper bound, and a lower one that its planner cannot see.
+        bound = "(SELECT %s)" if connection.vendor == "postgresql" else "%s"
+        order = lane if column == "digest" else f"{lane}, id"
+        start = f"SELECT id, {lane}, due, holder FROM {table} WHERE {lane} >= {bound} ORDER BY {order} LIMIT {count:d}"
         entries: list[Entry] = []
         for part in _parts(lanes):
-            sql = " UNION ALL ".join([f"SELECT * FROM ({start} LIMIT {count:d}) lane"] * len(part))
+            sql = " UNION ALL ".join([f"SELECT * FROM ({start}) head WHERE {lane} = %s"] * len(part))
             entries += map(Entry._make, raw_query(connection, sql, [each for name in part for each in (name, name)]))
         return entries
 
