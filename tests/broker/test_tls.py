@@ -5,6 +5,7 @@ import pytest
 
 import flu_django as flu
 from tests.support.proxy import Proxy
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -39,15 +40,15 @@ def test_trusted_certificate_for_the_right_name(rabbit, configure, tls_url, cert
 def test_certificate_for_another_name_is_refused(rabbit, configure, tls_url, certificate, caplog):
     configure(BROKER_URL=tls_url, BROKER_OPTIONS={"ssl": {"ca_certs": certificate}})
     flu.publish("secret", {})
+    wait_until(lambda: "mismatch" in caplog.text)
     assert rabbit.take() == []
-    assert "mismatch" in caplog.text
 
 
 def test_untrusted_certificate_is_refused(rabbit, configure, tls_url, caplog):
     configure(BROKER_URL=tls_url.replace("127.0.0.1", "localhost"))
     flu.publish("secret", {})
+    wait_until(lambda: "CERTIFICATE_VERIFY_FAILED" in caplog.text)
     assert rabbit.take() == []
-    assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
 
 
 def test_verification_can_be_turned_off(rabbit, configure, tls_url):
