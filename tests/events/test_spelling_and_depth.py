@@ -68,13 +68,13 @@ def test_columns_that_would_meet_keep_their_names(camelized):
     ("field", "sent"), [("user_ID", "userID"), ("user_ID", "userId"), ("EUR", "eUR"), ("userID", "user_ID")]
 )
 def test_field_is_found_as_this_release_or_the_first_spelled_it(field, sent):
-    assert make_event("update book", changes={sent: [1, 2]}).after(field) == 2
+    assert make_event("update rate", changes={sent: [1, 2]}).after(field) == 2
 
 
 def test_fields_that_differ_in_case_are_told_apart():
-    event = make_event("update book", changes={"a": [0, 5], "A": [0, 6]})
+    event = make_event("update rate", changes={"a": [0, 5], "A": [0, 6]})
     assert (event.after("a"), event.after("A")) == (5, 6)
-    assert not make_event("update book", changes={"A": [0, 6]}).changed("a")
+    assert not make_event("update rate", changes={"A": [0, 6]}).changed("a")
 
 
 def nested(levels):
