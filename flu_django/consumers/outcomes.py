@@ -37,6 +37,8 @@ def raise_unless_to_blame(subscription: Subscription, task: Task, error: BaseExc
     if isinstance(error, OverrunError) and error.database_was_silent:
         error = handling.ConnectionLostError("The database did not answer while the handler ran.")
     broken = _broken_databases()
+    # The handler may have left any connection in a transaction, except the one that has been rolled back for it.
+    close_connections(spare=subscription.using if subscription.atomic and not broken else None)
     _require_databases({subscription.using, router.db_for_write(ParkedEvent), *broken})
     lost = isinstance(error, handling.ConnectionLostError) or (broken and isinstance(error, Error))
     if lost and task.lost_connections < _FORGIVEN_LOST_CONNECTIONS:
@@ -120,7 +122,6 @@ def _broken_databases() -> list[str]:
 
 
 def _require_databases(aliases: set[str]) -> None:
-    close_connections()
     for alias in aliases:
         with connections[alias].cursor() as cursor:
             cursor.execute("SELECT 1")  # A pooler accepts connections for a database that is down.

@@ -38,9 +38,9 @@ class Trouble:
         return False
 
 
-def close_connections() -> None:
+def close_connections(spare: str | None = None) -> None:
     """Django connects again only once it is told that a connection is over."""
     for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:
+        if connection.alias != spare and not connection.in_atomic_block:
             with contextlib.suppress(Error):
                 connection.close()

@@ -55,6 +55,12 @@ async def record_async(event):
     await sync_to_async(record)(event)
 
 
+def fail_in_own_transaction(event):
+    connection.cursor().execute("BEGIN")
+    succeed(event)
+    raise RuntimeError("the handler failed")
+
+
 def cause(event):
     Book.objects.create(title=str(flu.current_scope().metadata))
 

@@ -187,6 +187,22 @@ def test_connections_are_recycled_as_in_a_request(postgresql, consumers, databas
     assert database_proxy.accepted >= 20
 
 
+def test_failures_keep_a_persistent_connection(postgresql, consumers, database_proxy):
+    consumers.queue(max_attempts=1)
+    consumers.send(40, fail_until="fixed")
+    consumers.start(DATABASES={"default": database_proxy.databases["default"] | {"CONN_MAX_AGE": None}})
+    wait_until(lambda: ParkedEvent.objects.count() == 40)
+    assert database_proxy.accepted < 20
+
+
+def test_transaction_that_a_failing_handler_leaves_open_does_not_swallow_the_parking(postgresql, consumers):
+    consumers.queue(handlers=["fail_in_own_transaction"], subscribe={"atomic": False}, max_attempts=1)
+    consumers.send()
+    consumers.start()
+    assert "the handler failed" in wait_until(ParkedEvent.objects.first).error
+    assert not Effect.objects.exists()
+
+
 def test_old_inbox_rows_are_pruned(consumers):
     consumers.queue()
     ages = [8] * 2000 + [6]
