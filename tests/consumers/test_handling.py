@@ -195,7 +195,8 @@ def test_failures_keep_a_persistent_connection(postgresql, consumers, database_p
     assert database_proxy.accepted < 20
 
 
-def test_transaction_that_a_failing_handler_leaves_open_does_not_swallow_the_parking(postgresql, consumers):
+def test_transaction_that_a_failing_handler_leaves_open_is_rolled_back(each_database, rabbit, make_consumers):
+    consumers = make_consumers(rabbit)
     consumers.queue(handlers=["fail_in_own_transaction"], subscribe={"atomic": False}, max_attempts=1)
     consumers.send()
     consumers.start()
