@@ -27,13 +27,7 @@ _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_argu
 class Stage:
     def __init__(self, stack: contextlib.ExitStack, folder: Path, nodes: int) -> None:
         self._folder = folder
-        cluster = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq"))
-        # By peer discovery: a RabbitMQ 4.2 node that was reset and joined by hand forgot its cluster at its next start.
-        peers = [f"cluster_formation.classic_config.nodes.{number} = node{number}@localhost" for number in range(nodes)]
-        discovery = "cluster_formation.peer_discovery_backend = classic_config"
-        self.nodes = [cluster.node(discovery, *peers).start(wait=False) for _ in range(nodes)]
-        for node in self.nodes:
-            wait_for(node.is_up, step=0.5)
+        self.nodes = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq")).cluster(nodes)
         self.require_one_cluster(self.nodes[0])
         self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
         self._database_stack = stack.enter_context(contextlib.ExitStack())

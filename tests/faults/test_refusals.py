@@ -1,11 +1,13 @@
 """What the broker will not take costs only the guilty event."""
 
+import kombu
 import pytest
 from django.db import transaction
 
 import flu_django as flu
 from flu_django.broker.amqp import frames
 from flu_django.models import AbandonedEvent
+from tests.support.private_rabbitmq import PrivateRabbitMQ
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -35,6 +37,25 @@ def test_refused_event_goes_out_once_the_broker_takes_it(rabbit):
     flu.publish("nacked", {})
     rabbit.channel.queue_delete(full)
     assert (flu.flush(30), AbandonedEvent.objects.count()) == (0, 0)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(600)
+def test_event_that_is_nacked_while_a_queue_has_no_leader_reaches_the_next_one(use_broker, configure, tmp_path):
+    with PrivateRabbitMQ(tmp_path / "rabbitmq") as group:
+        leader, survivor, voter = group.cluster(3)
+        broker = use_broker(leader.url, removed=False)
+        broker.channel.queue_delete(broker.queue)
+        queue = broker.bind("quorum", **{"x-queue-type": "quorum"})
+        broker.connection.release()
+        configure(BROKER_URL=survivor.url, MAX_ATTEMPTS=6)
+        voter.freeze()  # So that the election cannot end before the first attempt.
+        leader.kill()
+        event = flu.publish("early", {})
+        voter.thaw()
+        assert (flu.flush(90), AbandonedEvent.objects.count()) == (0, 0)
+        with kombu.Connection(survivor.url) as connection:
+            assert connection.channel().basic_get(queue).message_id == event.id
 
 
 def test_unroutable_event_is_refused_only_under_mandatory(rabbit, configure):

@@ -53,6 +53,16 @@ class PrivateRabbitMQ:
         self.nodes.append(Node(self, f"node{len(self.nodes)}", configuration))
         return self.nodes[-1]
 
+    def cluster(self, size):
+        """Started nodes that have found each other."""
+        # By peer discovery: a RabbitMQ 4.2 node that was reset and joined by hand forgot its cluster at its next start.
+        peers = [f"cluster_formation.classic_config.nodes.{number} = node{number}@localhost" for number in range(size)]
+        discovery = "cluster_formation.peer_discovery_backend = classic_config"
+        nodes = [self.node(discovery, *peers).start(wait=False) for _ in range(size)]
+        for node in nodes:
+            wait_until(node.is_up, 300)
+        return nodes
+
 
 class Node:
     def __init__(self, group, name, configuration):

@@ -1,6 +1,7 @@
 """Publishing with confirms."""
 
 import contextlib
+import math
 import re
 import time
 from collections.abc import Sequence
@@ -17,6 +18,9 @@ from flu_django.exceptions import RefusedError
 
 # The broker starts on the first events of a batch while the rest are being encoded.
 _EVENTS_PER_WRITE = 100
+# In RabbitMQ 3.10, a channel whose first event finds a quorum queue's leader dead nacks all until that node is back,
+# whoever is elected. So a channel is replaced after a nack: before the retry, but not for each batch at a full queue.
+_NACKED_CHANNEL_SECONDS = 0.25
 
 
 class AmqpPublishLink(KombuLink):
@@ -27,6 +31,7 @@ class AmqpPublishLink(KombuLink):
         self._timeout = timeout
         self._blocked = False
         self._channel: Any = None
+        self._channel_expires_at = math.inf
         self._last_tag = 0
         self._unconfirmed: dict[int, Message] = {}
         self._returned: set[str] = set()
@@ -42,6 +47,8 @@ class AmqpPublishLink(KombuLink):
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
         self.tick()
         self._raise_if_blocked()
+        if time.monotonic() >= self._channel_expires_at:
+            self._close_channel()
         if self._channel is None:
             self._open_channel()
         self._settle = settle
@@ -58,9 +65,7 @@ class AmqpPublishLink(KombuLink):
         try:
             self._await_confirms()
         except ChannelError as error:
-            # py-amqp reopens the channel by itself, but not in confirm mode.
-            channel, self._channel = self._channel, None
-            channel.close()
+            self._close_channel()  # py-amqp reopens it by itself, but not in confirm mode.
             if re.search(f"(access to|internal) exchange '{re.escape(self._settings.exchange)}'", str(error)):
                 raise  # Nothing may be published there, so no event is to blame.
             closed = ExchangeMissingError if isinstance(error, NotFound) else BatchRefusedError
@@ -83,6 +88,10 @@ class AmqpPublishLink(KombuLink):
         channel.events["basic_return"].add(lambda error, exchange, key, sent: self._returned.add(sent.message_id))
         self._channel, self._last_tag = channel, 0
 
+    def _close_channel(self) -> None:
+        channel, self._channel, self._channel_expires_at = self._channel, None, math.inf
+        channel.close()
+
     def _await_confirms(self) -> None:
         deadline, waiting = time.monotonic() + self._timeout, len(self._unconfirmed)
         while self._unconfirmed:
@@ -103,6 +112,7 @@ class AmqpPublishLink(KombuLink):
             if (message := self._unconfirmed.pop(settled, None)) is None:
                 continue  # Of a batch that was given up while the broker was blocked.
             if nacked:
+                self._channel_expires_at = min(self._channel_expires_at, time.monotonic() + _NACKED_CHANNEL_SECONDS)
                 self._settle(message, RefusedError("The broker nacked the event: a queue is full, or has failed."))
             elif message.id in self._returned:
                 self._settle(message, RefusedError("The broker returned the event: no queue takes it (NO_ROUTE)."))
