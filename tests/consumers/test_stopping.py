@@ -80,9 +80,10 @@ def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_comman
     assert (later.paused, consumers.attempts()) == (True, [0])
 
     assert "Resumed" in flu_command("resume", queue)
-    resumed = wait_until(lambda: consumers.ready(queue) == 0 and list_workers()[0].report["lag"][queue]["held"])
+    # An earlier reading may miss an event that is on its way from the broker.
+    wait_until(lambda: list_workers()[0].report["lag"][queue]["held"] == 10)
     stuck = wait_until(lambda: (seen := status(queue)).age > later.age and seen)  # In the long handler now.
-    assert (resumed, stuck.waiting) == (10, 10)
+    assert stuck.waiting == 10
     (shown,) = json.loads(flu_command("status", "--json"))["queues"]
     assert (shown["name"], shown["waiting"], shown["paused"]) == (queue, 10, False)
 
