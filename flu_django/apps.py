@@ -46,6 +46,9 @@ def _connect(integration: str) -> None:
 def _start_capture() -> None:
     from flu_django.capture.build import handlers
     from flu_django.capture.orm import hooks
+    from flu_django.capture.triggers import building, cursors, migrating
 
     handlers.connect()
     hooks.install()
+    for part in (building, cursors, migrating):
+        part.connect()

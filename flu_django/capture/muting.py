@@ -23,9 +23,14 @@ def is_muted(*models: type) -> bool:
     return bool(classes := _muted.get()) and any(issubclass(model, classes) for model in (object, *models))
 
 
+def muted_by_application() -> list[type[Model]]:
+    """The models that open `muted()` blocks name."""
+    return [each for each in _muted.get() if each is not Model and issubclass(each, Model)]
+
+
 @contextlib.contextmanager
 def muted_models() -> Iterator[None]:
-    """No events from any model. Manual events still go."""
+    """No events from ORM capture. Manual events still go, and so do those of triggers."""
     token = _muted.set((*_muted.get(), Model))
     try:
         yield

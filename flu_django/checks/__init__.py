@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.core import checks
 
-from flu_django.checks import models, project, tenants
+from flu_django.checks import models, project, tenants, triggers
 from flu_django.conf import get_settings, rules
 
 
@@ -35,5 +35,6 @@ def _find_problems() -> Iterator[rules.Problem]:
         yield from project.check_middleware()
         yield from project.check_queues()
         yield from project.check_entities()
+        yield from triggers.check_triggers()
         # A misplaced app would fail the check of routers too, with a hint that leads astray.
         yield from list(tenants.check_tenant_apps()) or project.check_databases()

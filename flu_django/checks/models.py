@@ -28,7 +28,8 @@ def check_tracked_models() -> Iterator[Problem]:
     for entity in tracked_entities():
         yield from check_options(entity)
         yield from _check_links(entity)
-        yield from _check_on_delete(entity)
+        if entity.capture == "orm":
+            yield from _check_on_delete(entity)
         first = first_by_name.setdefault(entity.name, entity)
         if root_of(first.model) is not root_of(entity.model):
             yield Problem(
@@ -55,5 +56,5 @@ def _check_on_delete(entity: Entity) -> Iterator[Problem]:
                 yield Problem(
                     "W003",
                     f"The database applies the on_delete of {model._meta.label}.{field.name}, so that makes no events.",
-                    "Use the Python-level variant: CASCADE, SET_NULL or SET_DEFAULT.",
+                    "Use the Python-level variant: CASCADE, SET_NULL or SET_DEFAULT. Or use capture='triggers'.",
                 )

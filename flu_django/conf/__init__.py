@@ -35,6 +35,7 @@ class Settings:
     exchange: str = "events"
     exchange_durable: bool = True
     delivery: Literal["direct", "outbox"] = "direct"
+    capture: Literal["orm", "triggers", "both"] = "orm"
     timeout: float = 2.0
     max_attempts: int = 3
     max_pending_events: int = 1000

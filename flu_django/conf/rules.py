@@ -71,6 +71,7 @@ def _one_of(*choices: str) -> Rule:
     return Rule(lambda value: value in choices, " or ".join(map(repr, choices)))
 
 
+CAPTURE = _one_of("orm", "triggers", "both")
 FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
 NAME = Rule(_is_short_text, "a string of 1 to 255 bytes")
 STRINGS = Rule(_is_strings, "a list of strings")
@@ -102,6 +103,7 @@ _SETTINGS = {
     "EXCHANGE": NAME,
     "EXCHANGE_DURABLE": FLAG,
     "DELIVERY": _one_of("direct", "outbox"),
+    "CAPTURE": CAPTURE,
     "TIMEOUT": _POSITIVE,
     "MAX_ATTEMPTS": _COUNT,
     "MAX_PENDING_EVENTS": _COUNT,

@@ -1,5 +1,6 @@
 """Ids for events and scopes: UUIDv7."""
 
+import hashlib
 import os
 import sys
 import threading
@@ -21,3 +22,11 @@ else:
             reseed_rng()
             _seeded.pid = pid
         return str(uuid7())
+
+
+def derived_id(microseconds: int, source: bytes) -> str:
+    """The id for this time, with a digest of `source` in the place of the random bits."""
+    milliseconds, rest = divmod(microseconds, 1000)
+    start, digest = f"{milliseconds:012x}", hashlib.blake2b(source, digest_size=8).hexdigest()
+    variant = "89ab"[int(digest[0], 16) % 4]
+    return f"{start[:8]}-{start[8:]}-7{rest * 4096 // 1000:03x}-{variant}{digest[1:4]}-{digest[4:]}"

@@ -25,6 +25,8 @@ meta_contributors: list[Callable[[dict[str, Any]], None]] = []
 
 _OPENING = b'{"meta":{'
 _CORE_META = ("id", "name", "emitter", "timestamp", "kind", "status")
+# The keys of `meta` that no context may set.
+OWN_META = (*_CORE_META, "key", "sequence")
 _TRACE_CONTEXT = ("traceparent", "tracestate")
 _MAX_HEADER_LENGTH = 1024
 
@@ -39,17 +41,20 @@ def encode(
     key: str | None = None,
     status: str = "new",
     error: Exception | None = None,
+    written: tuple[str, int] | None = None,
 ) -> Message:
     """Encode an event whose `data` and `context` (further keys of `meta`) are strict JSON already.
 
-    `error` is what kept a part of it from being built.
+    `error` is what kept a part of it from being built. `written` is the id, and the time in microseconds, of an event
+    that was written elsewhere. Its `context` is complete.
     """
-    event_id = new_id()
-    meta = {"id": event_id, "name": name, "emitter": emitter, "timestamp": _now(), "kind": kind, "status": status}
+    event_id, moment = written or (new_id(), time.time_ns() // 1000)
+    timestamp = _format_instant(moment)
+    meta = {"id": event_id, "name": name, "emitter": emitter, "timestamp": timestamp, "kind": kind, "status": status}
     if key is not None:
         meta["key"] = key
     meta.update(context)
-    for contribute in meta_contributors:
+    for contribute in () if written else meta_contributors:
         contribute(meta)
     # orjson's result keeps the whole of its first allocation, which is several times a usual event.
     body = bytes(memoryview(orjson.dumps({"meta": meta, "data": data})))
@@ -88,8 +93,8 @@ def without_data(body: bytes) -> bytes:
     return orjson.dumps({"meta": {name: meta[name] for name in _CORE_META}, "data": {}})
 
 
-def _now() -> str:
-    seconds, microseconds = divmod(time.time_ns() // 1000, 1_000_000)
+def _format_instant(moment: int) -> str:
+    seconds, microseconds = divmod(moment, 1_000_000)
     return f"{_format_second(seconds)}.{microseconds:06}Z"
 
 

@@ -31,6 +31,20 @@ class OutboxEvent(models.Model):
         return f"{self.routing_key} {self.event_id}"
 
 
+class TriggerLayout(models.Model):
+    """How to make events of the rows that one version of a trigger writes. It outlives that version, as they may."""
+
+    # A row of that trigger has it in the place of its routing key.
+    digest = models.CharField(max_length=32, primary_key=True)
+    description = models.TextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"layout {self.digest}"
+
+
 class HighestSequence(models.Model):
     """One row, beside each outbox: what keeps `sequence` from falling when the outbox's ids start again."""
 

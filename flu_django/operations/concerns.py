@@ -7,6 +7,7 @@ from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
 from flu_django.operations.readable import counted, duration
 from flu_django.operations.status import Status
+from flu_django.operations.triggers import explain
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Concern:
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
-    running += _of_handlers(status)
+    running += [*_of_handlers(status), *_of_triggers(status)]
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
 
 
@@ -76,6 +77,12 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
                 f"The outbox of {name} holds {events}, the oldest for {duration(age)}.",
                 "If it does not shrink, read the active relay's log.",
             )
+
+
+def _of_triggers(status: Status) -> Iterator[Concern]:
+    for alias, differences in status.triggers.items():
+        for difference in differences:
+            yield Concern("trigger", *explain(alias, difference))
 
 
 def _of_queues(status: Status, limits: Thresholds) -> Iterator[Concern]:

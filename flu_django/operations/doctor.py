@@ -33,6 +33,7 @@ from flu_django.operations.findings import Finding
 from flu_django.operations.status import read_status
 from flu_django.operations.tables import examine_tables
 from flu_django.operations.tenants import examine_tenants
+from flu_django.operations.triggers import examine_triggers
 
 # Logging in, declaring, publishing and receiving may each take TIMEOUT.
 _WAITS_PER_URL = 6
@@ -72,6 +73,7 @@ def examine() -> Iterator[Finding]:
     yield from (databases := list(map(_migrations, _databases(settings))))
     if is_migrated := all(finding.level == "ok" for finding in databases):
         yield from examine_tables()
+        yield from examine_triggers(_databases(settings))
         yield from examine_tenants()
     reachable = None
     for url in settings.broker_urls:
@@ -198,7 +200,7 @@ def _unheard(patterns: list[str], settings: Settings) -> Iterator[str]:
 
 def _workers() -> Iterator[Finding]:
     concerns = find_concerns(status := read_status(None), Thresholds())
-    for concern in concerns:
+    for concern in (concern for concern in concerns if concern.code != "trigger"):  # Those have had their turn.
         yield Finding("failure" if concern.code == "no_relay" else "warning", "status", concern.text, concern.advice)
     for backlog in status.outboxes:
         if status.living("relay", backlog.database):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from django.db import Error
 from django.db.models import Count
 
+from flu_django.capture.build.registry import asks_for_triggers
+from flu_django.capture.triggers.installing import Difference
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus, list_queues
 from flu_django.db.errors import first_line
@@ -15,6 +17,7 @@ from flu_django.delivery.outbox.backlog import Backlog, outbox_databases, read_b
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
 from flu_django.operations.failures import Rows
+from flu_django.operations.triggers import find_trigger_problems
 from flu_django.workers.registry import WorkerStatus, list_workers
 
 PENDING_IS_UNKNOWN = (
@@ -37,6 +40,8 @@ class Status:
     outboxes: list[Backlog] = field(default_factory=list)
     # Why a database's outbox could not be read.
     unreadable: dict[str, str] = field(default_factory=dict)
+    # By database, those that are not as the models want them.
+    triggers: dict[str, list[Difference]] = field(default_factory=dict)
 
     def living(self, role: str, name: str) -> list[WorkerStatus]:
         return [each for each in self.workers if each.role == role and name in each.serves and each.state != "dead"]
@@ -51,6 +56,8 @@ def read_status(broker_patience: float | None) -> Status:
         try:
             if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):
                 status.outboxes.append(backlog)
+            if settings.enabled and asks_for_triggers():
+                status.triggers[alias] = find_trigger_problems(alias)
         except Error as error:
             if settings.delivery == "outbox":
                 status.unreadable[alias] = first_line(error)

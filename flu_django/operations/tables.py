@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from django.db import Error, connections, router
 from django.db.models import Model
 
+from flu_django.capture.build.methods import has_hooks
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.capture.meta import lineage
 from flu_django.capture.orm.plans import plan_of
@@ -36,7 +37,7 @@ def _tracked_tables() -> dict[str, list[type[Model]]]:
     found: dict[str, list[type[Model]]] = {}
     for entity in tracked_entities():
         alias = router.db_for_write(entity.model)
-        if entity.model._meta.required_db_vendor in (None, connections[alias].vendor):
+        if has_hooks(entity, alias) and entity.model._meta.required_db_vendor in (None, connections[alias].vendor):
             found.setdefault(alias, []).extend([*lineage(entity.model), *(each.through for each in entity.relations)])
     return {alias: list(dict.fromkeys(models)) for alias, models in found.items()}
 

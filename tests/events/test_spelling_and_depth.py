@@ -9,9 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import flu_django as flu
-from flu_django.capture.build.columns import Columns
-from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import TrackOptions
+from flu_django.capture.build.columns import columns_for
 from flu_django.exceptions import InvalidEventError
 from flu_django.models import AbandonedEvent
 from flu_django.testing import make_event
@@ -60,7 +58,7 @@ def test_columns_that_would_meet_keep_their_names(camelized):
             class Meta:
                 app_label = "app"
 
-        columns = Columns(Entity(Address, TrackOptions(), "address", "address"))
+        columns = columns_for(flu.track(Address))
     assert [column.name for column in columns.tracked] == ["id", "line_1", "line1", "postCode"]
 
 

@@ -6,7 +6,7 @@ from django.db import connections
 KINDS = ["postgresql", "mariadb", "sqlite"]
 ALIASES = {"postgresql": "default", "mariadb": "mariadb", "sqlite": "sqlite"}
 
-_KEPT = {"auth_permission", "django_content_type"}
+_KEPT = {"auth_permission", "django_content_type", "flu_django_triggerlayout"}
 
 
 class Router:

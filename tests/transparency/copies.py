@@ -1,5 +1,8 @@
 """What a consumer can know of the tables."""
 
+from flu_django.capture.triggers.building import build_rows
+from flu_django.delivery.outbox.rows import is_unbuilt
+from flu_django.delivery.outbox.table import OutboxTable
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.transparency.twins import run
@@ -12,9 +15,13 @@ class Outbox:
         self._last = 0
 
     def take(self):
-        waiting = list(OutboxEvent.objects.filter(id__gt=self._last).order_by("id"))
-        self._last = waiting[-1].id if waiting else self._last
-        return [decode(bytes(row.body)) for row in waiting]
+        waiting = OutboxEvent.objects.filter(id__gt=self._last)
+        if not (ids := list(waiting.values_list("id", flat=True))):
+            return []
+        self._last, rows = max(ids), OutboxTable(waiting.db).read(ids)
+        built = build_rows(waiting.db, list(filter(is_unbuilt, rows)))
+        assert not any(message.fault for message in built.values() if message), built
+        return [decode(bytes(each.body)) for row in rows if (each := built.get(row.id, row))]
 
 
 class Copy:

@@ -1,5 +1,6 @@
 """An entity's values as events show them."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import orjson
@@ -25,11 +26,13 @@ def wire_names(model: type[Model]) -> dict[str, str]:
 
 
 class Column:
-    def __init__(self, field: AnyField, name: str, *, masked: bool) -> None:
+    def __init__(self, field: AnyField, name: str, *, masked: bool, automatic: bool = False) -> None:
+        self.field = field
         self.attname = field.attname
         self.name = name
         self.masked = masked
-        self.automatic = bool(getattr(field, "auto_now", False))
+        # A change to it alone is no news, as with `auto_now`.
+        self.automatic = automatic
         self._simplify = simplifier(field)
 
     def plain(self, value: Any) -> Any:
@@ -52,39 +55,58 @@ class Column:
         return [old, new]
 
 
+@dataclass
 class Columns:
-    """The columns of each part of an entity's events."""
+    """The names in an entity's events, and the columns of each of their parts."""
 
-    def __init__(self, entity: Entity) -> None:
-        names = wire_names(entity.model)
+    entity_name: str
+    root_name: str
+    pk_name: str
+    pk: list[Column]
+    root_key: list[Column]
+    tracked: list[Column]
+    associations: list[Column]
+    # None unless events carry a snapshot.
+    state: list[Column] | None
+    # By the name of a many-to-many field.
+    links: dict[str, Column]
 
-        def columns(fields: list[AnyField]) -> list[Column]:
-            return [Column(field, names[field.attname], masked=entity.masks(field)) for field in fields]
-
-        self.pk_name = names[entity.model._meta.pk.attname]
-        self.pk = columns(pk_fields(entity.model))
-        self.tracked = columns(entity.tracked)
-        self.associations = columns(entity.associations)
-        self.state = columns(entity.state)
-        self.links = {
-            each.field.name: Column(each.target, names[each.field.name], masked=entity.masks(each.field))
-            for each in entity.relations
-        }
-        self._root_name = entity.root_name
-        self._root_key = columns(entity.root_key)
-        self._hides_key = any(column.masked for column in self._root_key)
+    def __post_init__(self) -> None:
+        self._hides_key = any(column.masked for column in self.root_key)
 
     def key(self, values: Values) -> str:
-        parts = [to_json(column.plain(values[column.attname])) for column in self._root_key]
+        parts = [to_json(column.plain(values[column.attname])) for column in self.root_key]
         text = ",".join([part if type(part) is str else orjson.dumps(part).decode() for part in parts])
         if self._hides_key:
             text = salted_hmac("flu_django.key", text, algorithm="sha256").hexdigest()[:32]
-        return f"{self._root_name}:{text}"
+        return f"{self.root_name}:{text}"
 
 
 @derived
 def columns_for(model: type[Model]) -> Columns:
-    return Columns(entity_of(model) or Entity(model, TrackOptions(), "", entity_name(root_of(model))))
+    entity = entity_of(model) or Entity(model, TrackOptions(), "", entity_name(root_of(model)))
+    names = wire_names(entity.model)
+
+    def columns(fields: list[AnyField]) -> list[Column]:
+        return [
+            Column(each, names[each.attname], masked=entity.masks(each), automatic=getattr(each, "auto_now", False))
+            for each in fields
+        ]
+
+    return Columns(
+        entity.name,
+        entity.root_name,
+        names[entity.model._meta.pk.attname],
+        columns(pk_fields(entity.model)),
+        columns(entity.root_key),
+        columns(entity.tracked),
+        columns(entity.associations),
+        columns(entity.state) if entity.options.snapshot else None,
+        {
+            each.field.name: Column(each.target, names[each.field.name], masked=entity.masks(each.field))
+            for each in entity.relations
+        },
+    )
 
 
 def key_of(instance: Model) -> str:

@@ -20,6 +20,7 @@ class Entity:
         self.options = options
         self.name = name
         self.root_name = root_name
+        self.capture = options.capture or get_settings().capture
         meta = model._meta
         excluded = {*options.exclude, *get_settings().excluded_fields}
         visible = [field for field in (*meta.concrete_fields, *meta.many_to_many) if not is_named(field, excluded)]

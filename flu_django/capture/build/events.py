@@ -1,7 +1,7 @@
 """The event that a row's change makes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from django.db.models import Model
@@ -20,19 +20,23 @@ from flu_django.events.message import Message
 
 def build_event(entity: Entity, change: Change, using: str, status: str = "new") -> Message | None:
     """None if nothing that is tracked has changed, or if `when` vetoes it."""
-    columns, action, values = columns_for(entity.model), change.action, change.after or change.before
+    return compose(columns_for(entity.model), change, lambda: change.note or draft_event(entity, change, using), status)
+
+
+def compose(columns: Columns, change: Change, start: Callable[[], Draft], status: str = "new") -> Message | None:
+    """It needs no model. `start` is called only if something has changed."""
+    action, values = change.action, change.after or change.before
     changes, failure = _differences(columns, change) if action == "update" else ({}, None)
     if action == "update" and not (changes or failure or change.links):
         return None
-    draft: Draft = change.note or draft_event(entity, change, using)
-    if draft.vetoed:
+    if (draft := start()).vetoed:
         return None
     draft.error = draft.error or failure
     entity_id: Any = [draft.attempt(column.shown, values[column.attname]) for column in columns.pk]
-    entity_id = entity_id if entity.model._meta.is_composite_pk else entity_id[0]
+    entity_id = entity_id if len(entity_id) > 1 else entity_id[0]
     data = {
         "entityId": entity_id,
-        "entityName": entity.name,
+        "entityName": columns.entity_name,
         "actionName": action,
         "changes": changes,
         "associations": _show(columns.associations, values, draft),
@@ -50,9 +54,10 @@ def build_event(entity: Entity, change: Change, using: str, status: str = "new")
         changes[columns.pk_name] = [entity_id, None]
     if change.links:
         data["relations"] = draft.attempt(_show_links, columns, change.links) or {}
-    if entity.options.snapshot:
+    if columns.state is not None:
         data["state"] = _show(columns.state, values, draft)
-    return draft.encode(f"{action} {entity.name}", ENTITY_CHANGE, data, draft.attempt(columns.key, values), status)
+    key = draft.attempt(columns.key, values)
+    return draft.encode(f"{action} {columns.entity_name}", ENTITY_CHANGE, data, key, status)
 
 
 def draft_event(entity: Entity, change: Change, using: str) -> Draft:

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from flu_django.conf import resolve
-from flu_django.conf.rules import FLAG, STRINGS, Problem, Rule, apply_rules
+from flu_django.conf.rules import CAPTURE, FLAG, STRINGS, Problem, Rule, apply_rules
 from flu_django.events.event import ACTIONS
 
 # A string is a function's dotted path.
@@ -27,6 +27,7 @@ class TrackOptions:
     emitter: Emitter = None
     snapshot: bool = False
     inherit: bool = True
+    capture: str | None = None
 
     @cached_property
     def needs_instance(self) -> bool:
@@ -81,6 +82,7 @@ _RULES = {
     "emitter": EMITTER,
     "snapshot": FLAG,
     "inherit": FLAG,
+    "capture": Rule(lambda value: value is None or CAPTURE.accepts(value), CAPTURE.wanted),
 }
 
 

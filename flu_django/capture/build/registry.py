@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from django.apps import apps
 from django.db.models import Model
@@ -40,6 +40,7 @@ def track(
     emitter: Emitter = None,
     snapshot: bool = False,
     inherit: bool = True,
+    capture: Literal["orm", "triggers", "both"] | None = None,
 ) -> Callable[[ModelClass], ModelClass]: ...
 
 
@@ -48,7 +49,8 @@ def track(model: Any = None, **options: Any) -> Any:
 
     `fields` and `exclude` choose what is reported, `mask` hides values, and `unmask` shows those that look secret.
     `when(instance, action)` can veto an event. `metadata` and `emitter` may be functions of the instance. `snapshot`
-    adds the whole row. With `inherit=False`, multi-table children are reported as this model.
+    adds the whole row. With `inherit=False`, multi-table children are reported as this model. With
+    `capture="triggers"`, PostgreSQL records the changes, those of raw SQL too.
     """
     for problem in find_problems("track()", options):
         raise ConfigurationError(f"{problem.message} {problem.hint}")
@@ -93,6 +95,15 @@ def entity_of(model: type[Model]) -> Entity | None:
 
 def tracked_entities() -> list[Entity]:
     return list(dict.fromkeys(filter(None, map(entity_of, apps.get_models()))))
+
+
+@derived
+def asks_for_triggers() -> bool:
+    """Whether anything in the project does."""
+    settings = conf.get_settings()
+    asked = {options.capture for options in _declared.values()}
+    asked |= {options.get("capture") for options in settings.models.values()}
+    return not {settings.capture, *asked} <= {None, "orm"}
 
 
 def entity_name(model: type[Model]) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from django.db import DatabaseError
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from flu_django.capture.build.methods import TRIGGER_NAME
 from flu_django.db.raw import raw_cursor, raw_query
 
 
@@ -32,7 +33,12 @@ class Traits:
 
 def folded(column: str) -> str:
     """A column's name, as it is compared. Some databases ignore its case, and PostgreSQL cuts it short."""
-    return _unquoted(column).encode()[:63].decode(errors="ignore").lower()
+    return stored_name(column).lower()
+
+
+def stored_name(column: str) -> str:
+    """A column's name in PostgreSQL's catalog."""
+    return _unquoted(column).encode()[:63].decode(errors="ignore")
 
 
 def _unquoted(name: str) -> str:
@@ -61,7 +67,7 @@ def present_columns(connection: BaseDatabaseWrapper, table: str) -> frozenset[st
 
 # In the bits of tgtype, 4 stands for INSERT, 2 for BEFORE and 64 for INSTEAD OF.
 # In those of pg_relation_is_updatable, 4 stands for UPDATE.
-_POSTGRESQL = """
+_POSTGRESQL = f"""
 SELECT
     ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
           AND has_column_privilege(c.oid, attnum, 'SELECT')),
@@ -69,6 +75,7 @@ SELECT
     has_table_privilege(c.oid, 'SELECT'),
     c.relkind NOT IN ('r', 'p'),
     ARRAY(SELECT tgtype::int FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
+          AND NOT starts_with(tgname, '{TRIGGER_NAME}')
           AND tgrelid = ANY(c.oid || ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid))),
     EXISTS(SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
     row_security_active(c.oid),

@@ -28,7 +28,7 @@ def get_compiler(original: Callable[..., Any], query: Any, *args: Any, **kwargs:
         write = None
     elif write and not (write.connection is compiler.connection and issubclass(write.writer, table)):
         write = None
-    if plan := active_plan(write.writer if write else query.model, table):
+    if plan := active_plan(write.writer if write else query.model, table, compiler.connection.alias):
         compiler.__class__ = _observed(compiler.__class__)
         compiler.flu_plan, compiler.flu_write = plan, write
     return compiler

@@ -20,10 +20,11 @@ from flu_django.signals import rows_deleting
 
 def delete(original: Callable[..., Any], collector: Any) -> Any:
     collected = [*collector.data.items(), *((queryset.model, queryset) for queryset in collector.fast_deletes)]
-    plans = [(plan, rows) for model, rows in collected if (plan := active_plan(model, concrete(model)))]
+    using = collector.using
+    plans = [(plan, rows) for model, rows in collected if (plan := active_plan(model, concrete(model), using))]
     if not plans:
         return original(collector)
-    deletion = _Deletion(connections[collector.using], collector)
+    deletion = _Deletion(connections[using], collector)
     for plan, rows in plans:
         if any(entity.options.needs_instance for entity in plan.audience) and not deletion.connection.needs_rollback:
             deletion.announce(plan, rows)

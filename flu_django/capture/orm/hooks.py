@@ -15,8 +15,9 @@ from django.db.models import Model
 from django.db.models.deletion import Collector
 from django.db.models.sql import DeleteQuery, InsertQuery, UpdateQuery
 
-from flu_django.capture.muting import muted_models
+from flu_django.capture.muting import muted, muted_models
 from flu_django.capture.orm import compilers, deletes, saves
+from flu_django.signals import around, migration_running
 
 # The newest feature release that the tests run on.
 TESTED_DJANGO = (6, 1)
@@ -27,6 +28,19 @@ def _unobserved(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _migrate(
+    original: Callable[..., Any], migration: Migration, project_state: Any, schema_editor: Any, *args: Any, **kw: Any
+) -> Any:
+    with around(migration_running, connection=schema_editor.connection):
+        return _unobserved(original, migration, project_state, schema_editor, *args, **kw)
+
+
+def _restore(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A test database gets its rows back, which not even a trigger should report."""
+    with muted():
+        return original(*args, **kwargs)
+
+
 HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (InsertQuery, "get_compiler", compilers.get_compiler),
     (UpdateQuery, "get_compiler", compilers.get_compiler),
@@ -34,10 +48,10 @@ HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (Model, "save_base", saves.save_base),
     (Model, "_save_table", saves.save_table),
     (Collector, "delete", deletes.delete),
-    (Migration, "apply", _unobserved),
-    (Migration, "unapply", _unobserved),
+    (Migration, "apply", _migrate),
+    (Migration, "unapply", _migrate),
     (loaddata.Command, "loaddata", _unobserved),
-    (BaseDatabaseCreation, "deserialize_db_from_string", _unobserved),
+    (BaseDatabaseCreation, "deserialize_db_from_string", _restore),
 ]
 
 

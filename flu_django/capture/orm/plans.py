@@ -6,6 +6,7 @@ from django.apps.registry import Apps
 from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.methods import has_hooks
 from flu_django.capture.build.registry import derived, entity_of
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.meta import child_links, columns_of, concrete, is_wide, pk_fields, unique_sets
@@ -53,20 +54,21 @@ def plan_of(writer: type[Model], table: type[Model]) -> Plan:
     return Plan(writer, table)
 
 
-def active_plan(writer: type[Model], table: type[Model]) -> Plan | None:
-    """None if nobody listens now. For an untracked model this is one look-up."""
-    plan = _heard_plan(writer, table)
+def active_plan(writer: type[Model], table: type[Model], using: str | None = None) -> Plan | None:
+    """None if nobody listens now, on this database or else on any. For an untracked model this is one look-up."""
+    plan = _heard_plan(writer, table, using)
     if plan and mutes_anything() and all(is_muted(writer, entity.model) for entity in plan.audience):
         return None
     return plan
 
 
 @derived
-def _heard_plan(writer: type[Model], table: type[Model]) -> Plan | None:
+def _heard_plan(writer: type[Model], table: type[Model], using: str | None) -> Plan | None:
     # A migration's historical models are in the module __fake__.
     if writer.__module__ == "__fake__" or writer._meta.app_label == "flu_django" or not get_settings().enabled:
         return None
-    return plan if (plan := plan_of(writer, table)).audience else None
+    plan = plan_of(writer, table)
+    return plan if any(using is None or has_hooks(entity, using) for entity in plan.audience) else None
 
 
 @derived

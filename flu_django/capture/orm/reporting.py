@@ -8,6 +8,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.methods import has_hooks
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.changes import Change, same
 from flu_django.capture.meta import pk_fields, pk_of
@@ -41,7 +42,7 @@ def report(connection: BaseDatabaseWrapper, writer: type[Model], subject: Subjec
     for entity, changes in changes_of(connection, subject, rows):
         if amend := amender.get():
             changes = amend(connection, entity, changes)
-        if changes and not is_muted(writer, entity.model):
+        if changes and has_hooks(entity, connection.alias) and not is_muted(writer, entity.model):
             rows_changed.send(entity.model, using=connection.alias, changes=changes)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import islice
@@ -153,23 +153,20 @@ def keys_of(queryset: "QuerySet[Any]", connection: BaseDatabaseWrapper, table: t
     return list(dict.fromkeys(selection.key(raw, connection) for raw in raws))
 
 
-class Selection:
-    """Some columns of a table, with its primary key first. It is compiled once for a database."""
+class Conversion:
+    """How some columns are selected, and how their fields turn what the driver returns into Python's values."""
 
-    def __init__(self, model: type[Model], names: frozenset[str], connection: BaseDatabaseWrapper) -> None:
-        self.key_fields = pk_fields(model)
-        fields = [*self.key_fields, *(field for field in columns_of(model) if field.attname in names)]
-        fields = list(dict.fromkeys(fields))
-        compiler = Query(model).get_compiler(connection=connection)
-        columns = [field.get_col(model._meta.db_table) for field in fields]
-        self.columns = [inlined(each.select_format(compiler, *compiler.compile(each)), connection) for each in columns]
+    def __init__(self, columns: Mapping[str, Any], connection: BaseDatabaseWrapper) -> None:
+        """`columns` are Django's expressions, by the names that their values get."""
+        compiler = Query(None).get_compiler(connection=connection)
+        self.columns = [
+            inlined(each.select_format(compiler, *compiler.compile(each)), connection) for each in columns.values()
+        ]
         self.sql = ", ".join(self.columns)
-        self.wide = [qualified(field, connection) for field in fields[len(self.key_fields) :] if is_wide(field)]
-        self._names = [field.attname for field in fields]
-        self._key_names = self._names[: len(self.key_fields)]
+        self._names = list(columns)
         self._converters = [
             (name, column, converters)
-            for name, column in zip(self._names, columns, strict=True)
+            for name, column in columns.items()
             if (converters := connection.ops.get_db_converters(column) + column.get_db_converters(connection))
         ]
 
@@ -186,8 +183,19 @@ class Selection:
                 values[name] = value
         return values
 
+
+class Selection(Conversion):
+    """Some columns of a table, with its primary key first. It is compiled once for a database."""
+
+    def __init__(self, model: type[Model], names: frozenset[str], connection: BaseDatabaseWrapper) -> None:
+        self.key_fields = pk_fields(model)
+        fields = [*self.key_fields, *(field for field in columns_of(model) if field.attname in names)]
+        fields = list(dict.fromkeys(fields))
+        super().__init__({field.attname: field.get_col(model._meta.db_table) for field in fields}, connection)
+        self.wide = [qualified(field, connection) for field in fields[len(self.key_fields) :] if is_wide(field)]
+
     def key(self, raw: Raw, connection: BaseDatabaseWrapper) -> Key:
-        return tuple(self.values(raw[: len(self._key_names)], connection).values())
+        return tuple(self.values(raw[: len(self.key_fields)], connection).values())
 
 
 @lru_cache(maxsize=4096)

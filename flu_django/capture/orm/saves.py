@@ -37,11 +37,11 @@ def save_base(original: Callable[..., None], instance: Model, *args: Any, **kwar
 def save_table(original: Callable[..., bool], instance: Model, *args: Any, **kwargs: Any) -> bool:
     """It runs between `pre_save` and `post_save`, so their receivers see the commit where Django puts it."""
     model, save = type(instance), _saving.get()
+    table, using = _table_and_database(*args, **kwargs)
     if not (save and save.instance is instance):
-        if not active_plan(model, concrete(model)):
+        if not active_plan(model, concrete(model), using):
             return original(instance, *args, **kwargs)
         save = _Save(instance)
-    table, using = _table_and_database(*args, **kwargs)
     save.write = save.write or Write(connections[using], model, instance)
     return save.write.run(partial(original, instance, *args, **kwargs), is_last=table is concrete(model))
 

@@ -42,7 +42,7 @@ def watch(queryset: "QuerySet[Any]") -> Iterator[None]:
         )
     connection = connections[queryset._db or router.db_for_write(model)]  # type: ignore[attr-defined]
     with transaction.atomic(connection.alias):
-        if not (plan := active_plan(model, tables[0])):
+        if not (plan := active_plan(model, tables[0], connection.alias)):
             yield
             return
         watching = _Watch(plan, queryset, connection)

@@ -1,13 +1,25 @@
 """Which rows of an outbox are sent together, and their messages."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
+
+from django.db import DatabaseError
 
 from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.delivery.outbox import sequences
-from flu_django.delivery.outbox.rows import Row, to_message
+from flu_django.delivery.outbox.rows import Row, as_built, is_unbuilt, to_message
 from flu_django.delivery.outbox.table import Head, OutboxTable
 from flu_django.events.message import Message
+from flu_django.exceptions import FluError
+
+
+class UnknownLayoutError(FluError, DatabaseError):
+    """A trigger is newer than this relay. Like trouble with the database, it is reported and waited out."""
+
+
+# Capture, which delivery cannot import, adds the one that makes events of a database's trigger rows. It answers by a
+# row's id, with None where nothing that is tracked has changed.
+builders: list[Callable[[str, list[Row]], Mapping[int, Message | UnknownLayoutError | None]]] = []
 
 
 class Batch(NamedTuple):
@@ -29,7 +41,35 @@ def read(table: OutboxTable, ids: Sequence[int], *, has_more: bool = False) -> B
     """These rows, or none if they must be looked for again."""
     if (offset := sequences.reserve(table.database, ids)) is None:
         return Batch({}, has_more=True)
-    return Batch({to_message(row, offset): row for row in table.read(ids)}, has_more)
+    rows = table.read(ids)
+    if any(map(is_unbuilt, rows)):
+        count, rows = len(rows), _built(table, rows)
+        has_more = has_more or len(rows) < count
+    return Batch({to_message(row, offset): row for row in rows}, has_more)
+
+
+def _built(table: OutboxTable, rows: list[Row]) -> list[Row]:
+    """With events in the place of what triggers wrote, up to the first that must wait for a newer relay."""
+    messages = builders[-1](table.database, [row for row in rows if is_unbuilt(row)])
+    built: list[Row] = []
+    eventless: list[int] = []
+    for row in rows:
+        if not is_unbuilt(row):
+            built.append(row)
+        elif isinstance(message := messages[row.id], UnknownLayoutError):
+            if not (built or eventless):
+                raise message
+            break
+        elif message:
+            built.append(as_built(row, message))
+        else:
+            eventless.append(row.id)
+    if eventless:
+        table.delete(eventless)
+    if table.has_put_off and (unsaved := [row for row in built if row.is_unsaved]):
+        table.save(unsaved)  # Only now are their keys known, and one of those may have to wait.
+        return []
+    return built
 
 
 def _choose(heads: Iterable[Head]) -> list[int]:

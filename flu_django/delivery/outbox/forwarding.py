@@ -107,6 +107,10 @@ class Forwarder:
             else:
                 message.fault, faulty[message] = Fault("refused", refusal), row
                 delays[row.id] = _delay(0, message, row)  # Noted, so that whatever happens next it is not sent again.
+        self._put_off(delays, rows)
+
+    def _put_off(self, delays: Mapping[int, Delay], rows: Mapping[Message, Row]) -> None:
+        self.table.save([row for row in rows.values() if row.is_unsaved and row.id in delays])
         self.table.put_off(delays)
 
     def _abandon(self, faulty: Mapping[Message, Row]) -> bool:
@@ -117,7 +121,8 @@ class Forwarder:
             for message, error in unstored.items():
                 _log_unstored(message, error)
             self.cannot_store = bool(unstored)
-            self.table.put_off({faulty[each].id: _delay(STORE_AGAIN_SECONDS, each, faulty[each]) for each in unstored})
+            delays = {faulty[each].id: _delay(STORE_AGAIN_SECONDS, each, faulty[each]) for each in unstored}
+            self._put_off(delays, faulty)
             events = [event for event in events if event.message not in unstored]
         until = time.monotonic() + _ANNOUNCING_SECONDS
         announced = 0

@@ -11,6 +11,10 @@ from flu_django.exceptions import FluError, InvalidEventError, RefusedError
 # Those that `to_values` fills. The database fills the rest.
 COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes")
 
+# The `reason` in the notes of a row that a trigger wrote. It has no `error` beside it, so that a relay from before
+# there were triggers fails on it, and neither sends nor deletes it.
+UNBUILT = "unbuilt"
+
 _SHORT_KEY = 200  # Spares the usual write an import.
 _ERRORS = {"refused": RefusedError, "oversized": InvalidEventError}
 
@@ -23,9 +27,28 @@ class Row(NamedTuple):
     body: bytes
     attempts: int
     notes: dict[str, Any] | None
+    # The table still has what a trigger wrote in its place.
+    is_unsaved: bool = False
 
 
 def to_values(message: Message, body: bytes) -> tuple[Any, ...]:
+    notes = _notes_of(message)
+    return message.id, message.routing_key, _key_of(message), body, len(message.body), notes and json.dumps(notes)
+
+
+def is_unbuilt(row: Row) -> bool:
+    return row.notes is not None and row.notes.get("reason") == UNBUILT
+
+
+def as_built(row: Row, message: Message) -> Row:
+    """A trigger's row, as it would be if the application had stored its event."""
+    notes = _notes_of(message)
+    if row.notes and "sequence" in row.notes:
+        notes = {"sequence": row.notes["sequence"], **(notes or {})}
+    return Row(row.id, message.id, message.routing_key, _key_of(message), message.body, 0, notes, is_unsaved=True)
+
+
+def _notes_of(message: Message) -> dict[str, Any] | None:
     notes: dict[str, Any] = {}
     if message.queue:
         notes["queue"] = message.queue
@@ -35,11 +58,15 @@ def to_values(message: Message, body: bytes) -> tuple[Any, ...]:
         notes["failure_depth"] = message.failure_depth
     if message.repeat:
         notes["repeat"] = True
+    return notes or None
+
+
+def _key_of(message: Message) -> str | None:
     if (key := message.key) and len(key) > _SHORT_KEY:
         from flu_django.models.failures import stored_key
 
-        key = stored_key(key)
-    return message.id, message.routing_key, key, body, len(message.body), json.dumps(notes) if notes else None
+        return stored_key(key)
+    return key
 
 
 def fault_notes(fault: Fault) -> dict[str, str]:

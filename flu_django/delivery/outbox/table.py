@@ -14,7 +14,7 @@ from django.db.models.sql import UpdateQuery
 
 from flu_django.db.tables import own_rows
 from flu_django.delivery.outbox.floor import Floor
-from flu_django.delivery.outbox.rows import Row
+from flu_django.delivery.outbox.rows import UNBUILT, Row
 from flu_django.models.clock import UtcNow
 from flu_django.models.outbox import OutboxEvent
 
@@ -42,6 +42,8 @@ class OutboxTable:
         self.database = database
         # What the last look past waiting rows took.
         self.poll_seconds = 0.0
+        # Whether the last look met rows that have been put off.
+        self.has_put_off = False
         self._last_put_off: int | None = None
         self._floor = Floor(database)
         self._vendor = connections[database].vendor
@@ -64,11 +66,28 @@ class OutboxTable:
     def read(self, ids: Sequence[int]) -> list[Row]:
         columns = 'id, event_id, routing_key, "key", body, attempts, notes'
         rows = self._run(f'SELECT {columns} FROM "table" WHERE {self._among(ids)} ORDER BY id')
-        return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]))) for row in rows]
+        return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]), False)) for row in rows]
 
     def delete(self, ids: Sequence[int]) -> None:
         source, condition = self._by_id(ids)
         self._run(f"DELETE {'outbox ' if self._vendor == 'mysql' else ''}FROM {source} WHERE {condition}")
+
+    def save(self, rows: Sequence[Row]) -> None:
+        """Put built events in the place of what triggers wrote, so on PostgreSQL alone."""
+        if not rows:
+            return
+        values = [
+            (row.id, row.event_id, row.routing_key, row.key, row.body, row.notes and json.dumps(row.notes))
+            for row in rows
+        ]
+        self._run(
+            'UPDATE "table" AS outbox SET (event_id, routing_key, "key", body, size, notes) ='
+            ' (built.event_id, built.routing_key, built."key", built.body, length(built.body), built.notes::jsonb)'
+            " FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::bytea[], %s::text[])"
+            ' AS built(id, event_id, routing_key, "key", body, notes)'
+            " WHERE outbox.id = built.id AND outbox.notes->>'reason' = %s",
+            [*map(list, zip(*values, strict=True)), UNBUILT],
+        )
 
     def put_off(self, delays: Mapping[int, Delay]) -> None:
         """Have rows wait, and with them the other rows of their keys."""
@@ -105,7 +124,8 @@ class OutboxTable:
         columns = 'id, "key", size, retry_at IS NOT NULL'
         heads = self._run(f'SELECT {columns} FROM "table" WHERE id >= {start:d} ORDER BY id LIMIT {limit:d}')
         lowest, started = heads[0][0] if heads else None, time.monotonic()
-        if any(head[-1] for head in heads):
+        self.has_put_off = any(head[-1] for head in heads)
+        if self.has_put_off:
             heads = self._heads_past_waiting_keys(limit, start)
         self.poll_seconds = time.monotonic() - started
         return lowest, heads

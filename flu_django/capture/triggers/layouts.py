@@ -1,0 +1,166 @@
+"""What one version of a trigger records, and all that its events need besides.
+
+A row may wait in the outbox while its model is changed or removed, so the relay goes by this and not by the model.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Self
+
+from django.db.models import JSONField
+
+from flu_django.capture.build.columns import Column, Columns, columns_for
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.options import emitter_of
+from flu_django.capture.build.relations import Relation
+from flu_django.capture.meta import AnyField, stored_as
+from flu_django.capture.orm.catalogs import stored_name
+from flu_django.capture.triggers.catalog import ColumnType, Table
+from flu_django.conf import get_settings
+from flu_django.events.names import segment
+
+# Of a layout, and of the rows that name it. Raise it with any change that an older relay would misread.
+FORMAT = 1
+
+_STOCK_MODULES = ("django.db.", "django.contrib.postgres.")
+_READING_METHODS = ("from_db_value", "get_col", "get_db_converters", "select_format")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A column. In a record, its key is its position in the layout."""
+
+    column: str
+    attname: str
+    # As events spell it.
+    name: str
+    # The parts of an event that have it: "pk", "tracked", "associations" and "state".
+    roles: list[str]
+    masked: bool
+    automatic: bool
+    # The class of a field that converts its own values, which only the relay's code can do.
+    custom: str
+    # The column is cast to `written_as`, if that is given. It is read back as `type`, in the form of a stock field:
+    # "plain", "json", "range" or "ranges".
+    written_as: str = ""
+    type: str = ""
+    form: str = "plain"
+
+    @property
+    def is_context(self) -> bool:
+        """Whether events show it also when it has not changed."""
+        return self.roles != ["tracked"]
+
+    def typed(self, kind: ColumnType) -> Self:
+        form = "json" if kind.name in ("json", "jsonb", "hstore") else "plain"
+        if kind.is_range and kind.is_built_in:
+            form = "ranges" if kind.is_array else "range"
+        if self.custom:
+            # An extension's cast to JSON may lose something, and its type could not read that back.
+            return replace(self, form=form, type=kind.sql, written_as="" if kind.is_built_in else "text")
+        if form == "json" or kind.is_built_in:
+            return replace(self, form=form, type="jsonb" if form == "json" else kind.sql, written_as="")
+        text = "text[]" if kind.is_array else "text"  # As a driver gives a type that it does not know.
+        return replace(self, form=form, type=text, written_as=text)
+
+
+@dataclass(frozen=True)
+class Layout:
+    model: str
+    entity: str
+    root: str
+    emitter: str
+    pk_name: str
+    # The attributes of the primary key, in its order.
+    pk: list[str]
+    snapshot: bool
+    slots: list[Slot]
+    # In the layout of a many-to-many field: the other end of a link, with the field's name as its attribute.
+    link: Slot | None = None
+
+    @cached_property
+    def description(self) -> str:
+        return json.dumps({"format": FORMAT, **asdict(self)})
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(self.description.encode(), digest_size=8).hexdigest()
+
+
+def parse_layout(description: str) -> Layout | None:
+    """None for one that a later release wrote."""
+    given = json.loads(description)
+    if given.pop("format") != FORMAT:
+        return None
+    slots, link = [Slot(**slot) for slot in given["slots"]], given["link"] and Slot(**given["link"])
+    return Layout(**given | {"slots": slots, "link": link})
+
+
+def describe_rows(entity: Entity, table: Table, kept: Iterable[Slot] = ()) -> Layout | None:
+    """With the columns that the table has now, or None if that lacks the key.
+
+    Among `kept`, those that the model no longer knows go on being reported for as long as the table has them.
+    """
+    columns, fields = columns_for(entity.model), entity.model._meta.concrete_fields
+    if not all(table.column_of(column.field) for column in columns.pk):
+        return None
+    slots = _slots(columns, fields, table)
+    known, taken = {stored_name(field.column or "") for field in fields}, {slot.attname for slot in slots}
+    slots += [
+        slot.typed(table.columns[slot.column])
+        for slot in kept
+        if slot.column in table.columns.keys() - known and slot.attname not in taken and "pk" not in slot.roles
+    ]
+    return Layout(
+        entity.model._meta.label,
+        columns.entity_name,
+        columns.root_name,
+        segment(str(emitter_of(entity.options.emitter) or get_settings().application_name)),
+        columns.pk_name,
+        [column.attname for column in columns.pk],
+        entity.options.snapshot,
+        slots,
+    )
+
+
+def describe_links(entity: Entity, table: Table, relation: Relation, through: Table) -> Layout | None:
+    """None while either table lacks a column that links hang on."""
+    rows, target = describe_rows(entity, table), through.column_of(relation.target)
+    if not (rows and target and table.column_of(relation.owner_key) and all(map(through.column_of, relation.ends))):
+        return None
+    link = _slot(columns_for(entity.model).links[relation.field.name], target, [], through)
+    slots = [slot for slot in rows.slots if slot.is_context]
+    return replace(rows, slots=slots, link=replace(link, attname=relation.field.name))
+
+
+def custom_class(field: AnyField) -> str:
+    """The path of a field's class, if it reads its values in a way of its own. Otherwise it is empty."""
+    stored = stored_as(field)
+    kind = type(stored)
+    stock = next(base for base in kind.__mro__ if base.__module__.startswith(_STOCK_MODULES))
+    is_custom = (
+        any(getattr(kind, method, None) is not getattr(stock, method, None) for method in _READING_METHODS)
+        or (isinstance(stored, JSONField) and stored.decoder)
+        or (not hasattr(stored, "range_type") and hasattr(stored, "base_field") and custom_class(stored.base_field))
+    )
+    return f"{kind.__module__}.{kind.__qualname__}" if is_custom else ""
+
+
+def _slots(columns: Columns, fields: Iterable[AnyField], table: Table) -> list[Slot]:
+    parts = {"pk": columns.pk, "tracked": columns.tracked, "associations": columns.associations, "state": columns.state}
+    shown = {role: {column.attname: column for column in part or ()} for role, part in parts.items()}
+    slots = []
+    for field in fields:
+        roles = [role for role, part in shown.items() if field.attname in part]
+        if roles and (name := table.column_of(field)):
+            slots.append(_slot(shown[roles[0]][field.attname], name, roles, table))
+    return slots
+
+
+def _slot(column: Column, name: str, roles: list[str], table: Table) -> Slot:
+    custom = "" if column.masked else custom_class(column.field)
+    slot = Slot(name, column.attname, column.name, roles, column.masked, bool(column.automatic), custom)
+    return slot.typed(table.columns[name])

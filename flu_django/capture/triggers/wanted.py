@@ -1,0 +1,167 @@
+"""The functions and triggers that the tracked models call for, on the tables as they are now."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from django.apps import apps
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import Model
+
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.methods import TRIGGER_NAME, has_triggers
+from flu_django.capture.build.registry import derived, tracked_entities
+from flu_django.capture.build.relations import Relation
+from flu_django.capture.triggers import catalog
+from flu_django.capture.triggers.catalog import InstalledFunction, Part, Table
+from flu_django.capture.triggers.comments import mute_marks
+from flu_django.capture.triggers.layouts import Layout, Slot, describe_links, describe_rows, parse_layout
+from flu_django.capture.triggers.links import TRANSITIONS, LinkField, links_body
+from flu_django.capture.triggers.records import literal
+from flu_django.capture.triggers.rows import rows_body
+from flu_django.conf import get_settings
+from flu_django.db.raw import raw_query
+from flu_django.models.outbox import OutboxEvent, TriggerLayout
+
+# The text of these types depends on the writer's settings. Each that a function sets costs time, so it sets no more.
+_SETTINGS = {
+    "SET DateStyle = ISO": ("daterange", "tsrange", "tstzrange"),
+    "SET IntervalStyle = postgres": ("interval",),
+    "SET extra_float_digits = 1": ("real", "double precision"),
+}
+
+
+class Trigger(NamedTuple):
+    table: Part
+    name: str
+    definition: str
+
+
+@dataclass
+class Function:
+    # Whose table it is for.
+    model: type[Model]
+    table: Table
+    sql: str
+    source: str
+    layouts: list[Layout]
+    triggers: list[Trigger]
+
+    @property
+    def definition(self) -> str:
+        """It runs with its owner's rights, so that a role which writes to the table needs none on the outbox."""
+        slots = [slot for layout in self.layouts for slot in (*layout.slots, layout.link) if slot]
+        types = {slot.type.removesuffix("[]") for slot in slots}
+        settings = "".join(f" {setting}" for setting, needy in _SETTINGS.items() if types.intersection(needy))
+        return (
+            f"CREATE OR REPLACE FUNCTION {self.sql}() RETURNS trigger LANGUAGE plpgsql\n"
+            f"SECURITY DEFINER SET search_path = pg_catalog, pg_temp{settings} AS $flu${self.source}$flu$"
+        )
+
+
+@derived
+def entities_with_triggers(using: str) -> list[Entity]:
+    return [entity for entity in tracked_entities() if has_triggers(entity, using) and not entity.model._meta.proxy]
+
+
+def models_of(entity: Entity) -> list[type[Model]]:
+    """Those whose tables have triggers for it."""
+    return [entity.model, *(relation.through for relation in entity.relations)]
+
+
+def application_mark() -> str:
+    """Projects may share a database, and each leaves the other's triggers alone."""
+    return get_settings().application_name.encode().hex()
+
+
+class Survey:
+    """One reading of the catalog. While `migrating`, code that is older than the models may still be writing."""
+
+    def __init__(self, connection: BaseDatabaseWrapper, entities: Sequence[Entity], *, migrating: bool = False) -> None:
+        self.connection = connection
+        self.entities = entities
+        self._migrating = migrating
+        self._content_type = apps.all_models["contenttypes"].get("contenttype")
+        models = [OutboxEvent, TriggerLayout, self._content_type, *(each for e in entities for each in models_of(e))]
+        self.tables = catalog.read_tables(connection, filter(None, models))
+        self.has_outbox = OutboxEvent in self.tables and TriggerLayout in self.tables
+        self.installed = catalog.read_functions(connection)
+        # By a table's oid and a trigger's name.
+        self.behind: dict[tuple[int, str], InstalledFunction] = {
+            (trigger.table, trigger.name): function for function in self.installed for trigger in function.triggers
+        }
+        self.layouts = self._read_layouts() if self.has_outbox else {}
+
+    def functions(self) -> Iterator[Function]:
+        """None for a table that is missing, or that lacks its key for the moment."""
+        throughs: dict[type[Model], list[tuple[Entity, Relation]]] = defaultdict(list)
+        for entity in self.entities:
+            if (table := self._table_of(entity.model)) and (function := self._of_rows(entity, table)):
+                yield function
+            for relation in entity.relations:
+                throughs[relation.through].append((entity, relation))
+        for model, relations in throughs.items():
+            if (table := self._table_of(model)) and (function := self._of_links(model, table, relations)):
+                yield function
+
+    def _table_of(self, model: type[Model]) -> Table | None:
+        return table if (table := self.tables.get(model)) and table.is_table else None
+
+    def _read_layouts(self) -> dict[str, str]:
+        digests = [digest for function in self.installed for digest in function.layouts]
+        sql = f"SELECT digest, description FROM {self.tables[TriggerLayout].sql.replace('%', '%%')}"
+        return dict(raw_query(self.connection, f"{sql} WHERE digest = ANY(%s::text[])", [digests]))
+
+    def _of_rows(self, entity: Entity, table: Table) -> Function | None:
+        is_behind = self._migrating or not all(map(table.column_of, entity.model._meta.concrete_fields))
+        if not (layout := describe_rows(entity, table, self._installed_slots(table) if is_behind else ())):
+            return None
+        body = rows_body(layout, table, self.tables[OutboxEvent].sql, mute_marks(entity.model))
+        function = self._function(entity.model, table, "rows", body, [layout])
+        for part in (table.parts[0], *(child for child in table.parts[1:] if not child.is_partition)):
+            self._attach(function, part, TRIGGER_NAME, "INSERT OR UPDATE OR DELETE", "FOR EACH ROW")
+        return function
+
+    def _installed_slots(self, table: Table) -> list[Slot]:
+        function = self.behind.get((table.parts[0].oid, TRIGGER_NAME))
+        description = function and self.layouts.get(function.layouts[0])
+        return layout.slots if description and (layout := parse_layout(description)) else []
+
+    def _of_links(self, model: type[Model], table: Table, relations: list[tuple[Entity, Relation]]) -> Function | None:
+        content_types = self.tables.get(self._content_type) if self._content_type else None
+        fields = [
+            LinkField(relation, layout, owner, mute_marks(entity.model, model))
+            for entity, relation in relations
+            if (owner := self._table_of(entity.model))
+            and (layout := describe_links(entity, owner, relation, table))
+            and (content_types or not relation.content_type)
+        ]
+        names = {action: f"{TRIGGER_NAME}_links_{action.lower()}" for action in TRANSITIONS}
+        # An owner's table may be about to get its new name, and until then the installed function knows better.
+        is_installed = (table.parts[0].oid, names["INSERT"]) in self.behind
+        if not fields or (len(fields) < len(relations) and self._migrating and is_installed):
+            return None
+        body = links_body(fields, table, content_types, self.tables[OutboxEvent].sql)
+        function = self._function(model, table, "links", body, [field.layout for field in fields])
+        for part in table.parts:  # A statement fires the triggers of the one table that it names.
+            for action, sides in TRANSITIONS.items():
+                transitions = " ".join(f"{side} TABLE AS flu_{side.lower()}" for side in sides)
+                self._attach(function, part, names[action], action, f"REFERENCING {transitions} FOR EACH STATEMENT")
+        return function
+
+    def _function(self, model: type[Model], table: Table, kind: str, body: str, layouts: list[Layout]) -> Function:
+        name = f"{catalog.FUNCTION_PREFIX}{kind}_{hashlib.blake2b(table.sql.encode(), digest_size=8).hexdigest()}"
+        heading = " ".join([application_mark(), *(layout.digest for layout in layouts)])
+        source = f"{catalog.HEADING}{heading}\n{body}\n"
+        return Function(model, table, f"{self.tables[OutboxEvent].schema_sql}.{name}", source, layouts, [])
+
+    def _attach(self, function: Function, table: Part, name: str, actions: str, level: str) -> None:
+        # Always true. It makes the trigger depend on our tables, so that it cannot outlast them and fail every write.
+        ours = ", ".join(f"{literal(self.tables[model].sql)}::regclass" for model in (OutboxEvent, TriggerLayout))
+        definition = (
+            f'CREATE OR REPLACE TRIGGER "{name}" AFTER {actions} ON {table.sql} {level}\n'
+            f"WHEN (coalesce({ours}) IS NOT NULL) EXECUTE FUNCTION {function.sql}()"
+        )
+        function.triggers.append(Trigger(table, name, definition))

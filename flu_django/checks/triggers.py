@@ -1,0 +1,35 @@
+"""Checks that triggers can capture the models that ask for them."""
+
+from collections.abc import Iterator
+
+from django.db import router
+
+from flu_django.capture.build.methods import obstacles, what_setup_lacks
+from flu_django.capture.build.registry import entity_of, tracked_entities
+from flu_django.capture.meta import concrete
+from flu_django.conf.rules import Problem
+
+_WAYS_OUT = {
+    "PostgreSQL": "Use capture='orm'. Or, where only the tests run on this database, have ORM capture stand in: "
+    "SILENCED_SYSTEM_CHECKS = ['flu_django.E012'] in their settings.",
+    "outbox delivery": "Set FLU['DELIVERY'] = 'outbox' and run `flu relay`, or use capture='orm'.",
+}
+
+
+def check_triggers() -> Iterator[Problem]:
+    lacking: dict[tuple[str, str], list[str]] = {}
+    for entity in tracked_entities():
+        model = entity.model
+        if entity.capture == "orm":
+            if model._meta.proxy and (own := entity_of(concrete(model))) and own.capture != "orm":
+                message = f"{model._meta.label} asks for ORM capture, but the triggers on its table report it too."
+                yield Problem("E011", message, "Give the options to the concrete model alone.")
+            continue
+        for obstacle in obstacles(entity):
+            message = f"Triggers cannot capture {model._meta.label}: {obstacle}."
+            yield Problem("E011", message, "Give it capture='orm'.")
+        if lacks := what_setup_lacks(alias := router.db_for_write(model)):
+            lacking.setdefault((alias, lacks), []).append(model._meta.label)
+    for (alias, lacks), labels in lacking.items():
+        message = f"Trigger capture of {', '.join(labels)} on database {alias!r} needs {lacks}."
+        yield Problem("E012", message, _WAYS_OUT[lacks])

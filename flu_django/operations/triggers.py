@@ -1,0 +1,55 @@
+"""For `flu status`, `flu doctor` and `flu triggers`: which databases may have triggers, and what is amiss there."""
+
+from collections.abc import Iterator
+
+from django.db import Error, connections, router
+
+from flu_django.capture.triggers.installing import Difference, compare
+from flu_django.capture.triggers.wanted import entities_with_triggers
+from flu_django.db.errors import first_line
+from flu_django.delivery.outbox.backlog import outbox_databases
+from flu_django.operations.findings import Finding
+
+_CONSEQUENCES = {
+    "missing": "so its writes make no events",
+    "impossible": "so its writes make no events",
+    "disabled": "so its writes make no events",
+    "out of date": "so its events do not follow the model, its options or its table",
+    "not wanted": "so the table's writes make events that nothing asks for",
+}
+
+
+def trigger_databases() -> list[str]:
+    return [alias for alias in outbox_databases() if connections[alias].vendor == "postgresql"]
+
+
+def find_trigger_problems(alias: str) -> list[Difference]:
+    """Raises if the database is down."""
+    if connections[alias].vendor != "postgresql":
+        return []
+    return [difference for difference in compare(connections[alias]) if difference.state != "unused"]
+
+
+def explain(alias: str, difference: Difference) -> tuple[str, str]:
+    """What is wrong, and what to do about it."""
+    subject, state = difference.subject, difference.state
+    advice = f"Run: manage.py flu triggers install --database {alias}"
+    if state in ("missing", "disabled"):
+        advice += ". Then `flu export` the model, to bring copies up to date."
+    text = f"On database {alias!r}, the trigger of {subject} is {state}, {_CONSEQUENCES[state]}."
+    return text, difference.obstacle or advice
+
+
+def examine_triggers(aliases: list[str]) -> Iterator[Finding]:
+    for alias in aliases:
+        try:
+            problems = find_trigger_problems(alias)
+        except Error as error:
+            yield Finding("failure", "triggers", f"Database {alias!r} cannot be read: {first_line(error)}")
+            continue
+        for problem in problems:
+            yield Finding(
+                "warning" if problem.state == "not wanted" else "failure", "triggers", *explain(alias, problem)
+            )
+        if not problems and any(router.db_for_write(each.model) == alias for each in entities_with_triggers(alias)):
+            yield Finding("ok", "triggers", f"Installed and current on database {alias!r}.")
