@@ -13,7 +13,12 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.servers import BROKER_URL
 
-PEERS = {"django-cqrs": "3.1.0", "django-jaiminho": "2.2.1", "django-celery-outbox": "0.4.3"}
+PEERS = {
+    "django-cqrs": "3.1.0",
+    "django-jaiminho": "2.2.1",
+    "django-celery-outbox": "0.4.3",
+    "django-pghistory": "3.9.2",
+}
 # jaiminho's interval is the one that its README gives for keeping order. The other peer runs with its defaults.
 RELAYS = {
     "flu outbox": ["flu", "relay"],

@@ -21,11 +21,15 @@ if CONTENDER.startswith("flu"):
     INSTALLED_APPS += ["flu_django"]
     MIDDLEWARE = ["flu_django.middleware.FluMiddleware"]
     FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": BROKER_URL, "EXCHANGE": EXCHANGE}
-    FLU["DELIVERY"] = "outbox" if CONTENDER == "flu outbox" else "direct"
+    FLU["DELIVERY"] = "outbox" if CONTENDER in ("flu outbox", "flu triggers") else "direct"
+    FLU["CAPTURE"] = "triggers" if CONTENDER == "flu triggers" else "orm"
     FLU["MODELS"] = {} if CONTENDER == "flu idle" else {"app.Item": {}}
 elif CONTENDER == "django-cqrs":
     INSTALLED_APPS += ["dj_cqrs"]
     CQRS = {"transport": "dj_cqrs.transport.rabbit_mq.RabbitMQTransport", "url": BROKER_URL, "exchange": EXCHANGE}
+elif CONTENDER == "django-pghistory":
+    INSTALLED_APPS += ["pghistory", "pgtrigger"]
+    PGTRIGGER_INSTALL_ON_MIGRATE = True  # The app has no migrations to hold them.
 elif CONTENDER == "django-jaiminho":
     INSTALLED_APPS += ["jaiminho"]
     JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order", "DELETE_AFTER_SEND": True}

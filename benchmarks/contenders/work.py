@@ -25,6 +25,11 @@ def timed_job(work: Callable[[], object]) -> float:
 
         with flu_django.scope():
             work()
+    elif settings.CONTENDER == "django-pghistory":
+        import pghistory
+
+        with pghistory.context(job="benchmark"):
+            work()
     else:
         work()
     return time.perf_counter() - started
@@ -58,6 +63,25 @@ def updates(count: int) -> float:
     return timed_job(work)
 
 
+def bulk_creates(count: int) -> float:
+    model = items().model
+    return timed_job(lambda: [items().bulk_create(model() for _ in range(1000)) for _ in range(count // 1000)])
+
+
+def one_update(count: int) -> float:
+    """Of a table that has just these rows, and no dead ones."""
+    with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE app_item")
+        items().create()
+        columns = ", ".join(field.column for field in items().model._meta.fields if not field.primary_key)
+        cursor.execute(f"INSERT INTO app_item ({columns}) SELECT {columns} FROM app_item, generate_series(2, {count})")
+        for table in _outboxes():
+            cursor.execute(f"TRUNCATE {table}")
+        cursor.execute("VACUUM ANALYZE app_item")
+        cursor.execute("CHECKPOINT")
+    return timed_job(lambda: items().update(stock=models.F("stock") + 1))
+
+
 def loads(count: int) -> float:
     return timed_job(lambda: [list(items().all()[:1000]) for _ in range(count // 50)])
 
@@ -86,11 +110,14 @@ def requests(count: int) -> dict[str, float]:
     return {"errors": errors, "longest": longest}
 
 
+def _outboxes() -> set[str]:
+    tables = {"flu_django_outboxevent", "jaiminho_event", "celery_outbox", "app_itemevent"}
+    return tables.intersection(connection.introspection.table_names())
+
+
 def clear_outbox(count: int) -> None:
     with connection.cursor() as cursor:
-        for table in {"flu_django_outboxevent", "jaiminho_event", "celery_outbox"}.intersection(
-            connection.introspection.table_names()
-        ):
+        for table in _outboxes():
             cursor.execute(f"SELECT count(*) FROM {table}")
             if (stored := cursor.fetchone()[0]) != count:
                 raise AssertionError(f"{stored} events are in {table}, not {count}")

@@ -3,6 +3,8 @@
 from django.apps import apps
 from django.db import connections
 
+import flu_django as flu
+
 KINDS = ["postgresql", "mariadb", "sqlite"]
 ALIASES = {"postgresql": "default", "mariadb": "mariadb", "sqlite": "sqlite"}
 
@@ -38,7 +40,7 @@ class Databases:
             if model._meta.can_migrate(connection)
         }
         statements = [f"DELETE FROM {connection.ops.quote_name(table)}" for table in tables - _KEPT]
-        with connection.constraint_checks_disabled():
+        with connection.constraint_checks_disabled(), flu.muted():
             connection.ops.execute_sql_flush(statements)
 
     def remove_all(self):

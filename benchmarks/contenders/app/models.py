@@ -28,3 +28,9 @@ class Item(Base):
             with publishing.transaction_for_save():
                 super().save(**options)
                 publishing.announce({field.attname: getattr(self, field.attname) for field in self._meta.fields})
+
+
+if settings.CONTENDER == "django-pghistory":
+    import pghistory
+
+    pghistory.track()(Item)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from django.db import connections
+from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.options import emitter_of
@@ -44,9 +45,15 @@ def obstacles(entity: Entity) -> Iterator[str]:
         yield "its emitter is a function"
     if concrete(model)._meta.parents:
         yield "it is a multi-table child"
-    elif any(entity_of(link.model) is not entity_of(concrete(model)) for link in child_links(model)):
+    elif any(entity_of(child) is not entity_of(concrete(model)) for child in _descendants(model)):
         yield "its rows may be reported as those of a multi-table child"
     if model._meta.proxy and not ((own := entity_of(concrete(model))) and own.options == options):
         yield "it is a proxy with options of its own, and a trigger sees only the table"
     if any(map(entity.masks, entity.root_key)):
         yield "its primary key is masked, so it may not reach the outbox"
+
+
+def _descendants(model: type[Model]) -> Iterator[type[Model]]:
+    for link in child_links(model):
+        yield link.model
+        yield from _descendants(link.model)
