@@ -8,6 +8,7 @@ from django.core.management import call_command
 from django.db import connections
 
 from flu_django.capture.orm import tables
+from flu_django.capture.triggers import installing
 from flu_django.consumers import subscriptions
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
@@ -100,6 +101,20 @@ def configure(use_database, settings):
         settings.FLU = {**settings.FLU, **keys}
 
     return change
+
+
+@pytest.fixture
+def use_triggers(postgresql, configure, flu_command):
+    """Has triggers capture these models, with these options, under outbox delivery."""
+
+    def use(*models, capture="triggers", **options):
+        configure(DELIVERY="outbox", MODELS={model._meta.label: {"capture": capture, **options} for model in models})
+        flu_command("triggers", "install", "--database", postgresql.alias)
+
+    yield use
+    postgresql.close()
+    for difference in installing.compare_with_none(postgresql):
+        installing.mend(postgresql, difference)
 
 
 @pytest.fixture

@@ -16,6 +16,9 @@ SIZES = {"outbox": (100_000, 50), "direct": (20_000, 20)}
 parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description="Exits 1 if a promise was broken.")
 parser.add_argument("--database", choices=DATABASES, action="append", help="Default: both, in turn.")
 parser.add_argument("--delivery", choices=SIZES, action="append", help="Default: both, in turn.")
+parser.add_argument(
+    "--capture", choices=["orm", "triggers"], action="append", help="Default: both, wherever triggers can work."
+)
 parser.add_argument("--events", type=int, help="At least this many. Default: 100,000, or 20,000 if direct.")
 parser.add_argument("--faults", type=int, help="Default: 50, or 20 if direct.")
 parser.add_argument("--seed", type=int, default=1)
@@ -24,16 +27,21 @@ parser.add_argument(
 )
 parser.add_argument("--logs", type=Path, help="Keep the processes' logs in this new folder.")
 options = parser.parse_args()
+asked = options.database or DATABASES, options.delivery or SIZES, options.capture or ["orm", "triggers"]
+runs = [run for run in itertools.product(*asked) if run[2] == "orm" or run[:2] == ("postgresql", "outbox")]
+if not runs:
+    parser.error("triggers need postgresql and the outbox")
 
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers are stopped.
 with contextlib.ExitStack() as stack:
     folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
     stage, sound = Stage(stack, folder.resolve(), nodes=3), True
-    for database, delivery in itertools.product(options.database or DATABASES, options.delivery or SIZES):
+    for database, delivery, capture in runs:
         events, count = SIZES[delivery]
         count = count if options.faults is None else options.faults
         events = options.events or events
-        verdict = soak(stage, database, delivery, events, faults.ALL, count, options.seed, options.sabotage)
-        print(harness.table([f"RabbitMQ {stage.version}, {database}, {delivery}", "Counters", "Links"], verdict.rows()))
+        verdict = soak(stage, database, delivery, events, faults.ALL, count, options.seed, options.sabotage, capture)
+        title = f"RabbitMQ {stage.version}, {database}, {delivery}, {capture}"
+        print(harness.table([title, "Counters", "Links"], verdict.rows()))
         sound = sound and verdict.is_sound(delivery)
 sys.exit(not sound)

@@ -27,11 +27,12 @@ def soak(
     faults: int,
     seed: int = 1,
     sabotage: str = "",
+    capture: str = "orm",
 ) -> Verdict:
     # Changes a second. A short run must not outpace the handlers of a slow machine.
     rate = min(300, max(75, events / 20))
     chance = random.Random(seed)
-    stage.reset(database, delivery, sabotage)
+    stage.reset(database, delivery, sabotage, capture)
     for priority in ("0", "1"):
         stage.start("consume", "--priority", priority)
         if delivery == "outbox":

@@ -37,7 +37,7 @@ class Stage:
         self._started = 0
         stack.callback(self.kill_all)
 
-    def reset(self, database: str, delivery: str, sabotage: str) -> None:
+    def reset(self, database: str, delivery: str, sabotage: str, capture: str) -> None:
         """A new database server and empty queues, for a run."""
         self.kill_all()  # A run that failed has left its processes.
         self._database_stack.close()
@@ -48,7 +48,7 @@ class Stage:
         self.stalled = 0
         # Of every process of this run.
         self._names: list[str] = []
-        self._delivery, self._sabotage = delivery, sabotage
+        self._delivery, self._sabotage, self._capture = delivery, sabotage, capture
         with kombu.Connection(self.nodes[0].url) as broker:
             self.version = broker.connection.server_properties["version"]
             for queue in ("work", _AUDIT.name):
@@ -64,6 +64,7 @@ class Stage:
             "APPLICATION_NAME": "soak",
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
             "DELIVERY": self._delivery,
+            "CAPTURE": self._capture,
             "QUEUES": {"work": {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}},
         }
         environment = {

@@ -18,10 +18,16 @@ def stage(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("database", "delivery"), [("postgresql", "outbox"), ("postgresql", "direct"), ("mariadb", "outbox")]
+    ("database", "delivery", "capture"),
+    [
+        ("postgresql", "outbox", "orm"),
+        ("postgresql", "outbox", "triggers"),
+        ("postgresql", "direct", "orm"),
+        ("mariadb", "outbox", "orm"),
+    ],
 )
-def test_every_promise_holds_through_each_kind_of_fault(stage, database, delivery):
-    verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL))
+def test_every_promise_holds_through_each_kind_of_fault(stage, database, delivery, capture):
+    verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL), capture=capture)
     print(verdict)
     assert verdict.is_sound(delivery) and verdict.retries, verdict
 

@@ -3,12 +3,10 @@
 from django.apps import apps
 from django.db import connections
 
-import flu_django as flu
-
 KINDS = ["postgresql", "mariadb", "sqlite"]
 ALIASES = {"postgresql": "default", "mariadb": "mariadb", "sqlite": "sqlite"}
 
-_KEPT = {"auth_permission", "django_content_type", "flu_django_triggerlayout"}
+_KEPT = {"auth_permission", "django_content_type"}
 
 
 class Router:
@@ -40,7 +38,7 @@ class Databases:
             if model._meta.can_migrate(connection)
         }
         statements = [f"DELETE FROM {connection.ops.quote_name(table)}" for table in tables - _KEPT]
-        with connection.constraint_checks_disabled(), flu.muted():
+        with connection.constraint_checks_disabled():
             connection.ops.execute_sql_flush(statements)
 
     def remove_all(self):

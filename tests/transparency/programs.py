@@ -42,6 +42,9 @@ class Program:
         self._deck = []
         self._stale = []
 
+    def _writes(self):
+        return [name for kind in type(self).__mro__ for name in vars(kind) if not name.startswith("_")]
+
     def _pick(self, *choices):
         return self._random.choice(choices)
 
@@ -96,7 +99,7 @@ class Program:
         """Makes one write, or a block of them. Returns the name and the outcome of each."""
         if depth < 3 and self._random.random() < 0.15:
             return self._block(depth + 1)
-        self._deck = self._deck or self._random.sample(WRITES, len(WRITES))
+        self._deck = self._deck or self._random.sample(writes := self._writes(), len(writes))
         name = self._deck.pop()
         try:
             return [(name, "returned", _plain(getattr(self, name)()))]
@@ -248,19 +251,17 @@ class Program:
         return deleted, self._Tag.objects.create(pk=pk)
 
 
-WRITES = [name for name in vars(Program) if not name.startswith("_")]
-
-
-def _tables_of(connection, library):
+def tables_of(connection, library):
     links = twins.stored(connection, library.Paper.tags.through, "paper_id, tag_id")
     return rows_of(connection, library.Folder, library.Paper), set(links)
 
 
-def _prepare(connection, library, schema):
+def prepare(connection, library, schema):
     if connection.vendor == "postgresql":  # Its sequences take no notice of explicit keys.
         twins.run(connection, f"SELECT setval(pg_get_serial_sequence('{library.Paper._meta.db_table}', 'id'), 100)")
     if schema:
         schema(connection, library.Paper)
+    twins.install_triggers(connection, library.Folder, library.Paper)
     twins.fill(connection, library.Tag, "id", [[pk] for pk in TAGS])
     for pk in FOLDERS:
         library.Folder.objects.create(pk=pk, name=str(pk % 3))
@@ -271,18 +272,22 @@ def _prepare(connection, library, schema):
 def _steps(connection, observer, library, seed, count):
     program = Program(library, connection, seed)
     for _ in range(count):
-        yield program._step(), _tables_of(observer, library)
+        yield program._step(), tables_of(observer, library)
         if connection.settings_dict["OPTIONS"].get("pool"):
             connection.close()
 
 
 def compare(connection, events, seed, count, schema=None, session=None):
-    """`schema` alters the papers' table. `session` makes the context to run in, from the connection and the models."""
+    """`schema` alters the papers' table. `session` makes the context to run in, from the connection and the models.
+
+    Returns the events of each step.
+    """
+    told = []
     pair = twins.libraries(twins.own_key, False) if schema is schemas.routed_insert else twins.libraries()
     models = [model for library in pair for model in vars(library).values()]
     with twins.tables(connection, *models), sessions.another(connection) as observer:
         for library in pair:
-            _prepare(connection, library, schema)
+            prepare(connection, library, schema)
         copy = Copy().apply(events.take())
         with session(connection, models) if session else contextlib.nullcontext():
             expected = list(_steps(connection, observer, pair.untracked, seed, count))
@@ -295,8 +300,10 @@ def compare(connection, events, seed, count, schema=None, session=None):
                 assert trace == expected[index][0], f"{where}: the outcomes differ"
                 assert tables == expected[index][1], f"{where}: the tables differ"
                 try:
-                    copy.apply(events.take())
+                    told.append(events.take())
+                    copy.apply(told[-1])
                 except AssertionError as error:
                     error.add_note(where)
                     raise
                 assert (copy.rows, copy.links) == tables, f"{where}: the events do not rebuild the tables"
+    return told

@@ -13,6 +13,9 @@ from django.apps.registry import Apps
 from django.db import models
 
 import flu_django as flu
+from flu_django.capture.build.methods import has_triggers
+from flu_django.capture.build.registry import entity_of
+from flu_django.capture.triggers import cursors, installing
 
 Twins = namedtuple("Twins", ["untracked", "tracked"])
 
@@ -94,6 +97,14 @@ def run(connection, *statements):
         for statement in statements:
             cursor.execute(statement)
         return [tuple(row) for row in cursor.fetchall()] if cursor.description else None
+
+
+def install_triggers(connection, *defined):
+    """For those that are to have any. `migrate` does not know these models, which may be newer than the connection."""
+    entities = [entity for entity in map(entity_of, defined) if entity and has_triggers(entity, connection.alias)]
+    for difference in installing.compare(connection, entities) if entities else ():
+        installing.mend(connection, difference)
+    cursors.extend_cursors(connection)
 
 
 def stored(connection, model, columns="id, status, n"):

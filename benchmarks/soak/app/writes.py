@@ -2,9 +2,11 @@
 
 import uuid
 from collections.abc import Callable
+from functools import partial
 from random import Random
 from typing import Any
 
+from django.conf import settings
 from django.db import connection, transaction
 from django.db.models import F
 
@@ -12,13 +14,23 @@ import flu_django as flu
 from benchmarks.soak.app.models import Counter, Entry, Tag
 from benchmarks.soak.changes import ADDED, REMOVED
 
+_LINK_SQL = {
+    ADDED: "INSERT INTO app_counter_tags (counter_id, tag_id) SELECT %s, unnest(%s) ON CONFLICT DO NOTHING",
+    REMOVED: "DELETE FROM app_counter_tags WHERE counter_id = %s AND tag_id = ANY(%s)",
+}
+
 
 def raise_counters(counters: list[int], process: str, chance: Random) -> None:
     stamp, rows = uuid.uuid4().hex, Counter.objects.filter(pk__in=counters).order_by("pk")
     values = {"version": F("version") + 1, "stamp": stamp}
     if chance.random() < 0.25:
         values["mark"] = stamp
-    if len(counters) == 1 and chance.random() < 0.5:
+    if _in_raw_sql(chance):
+        _run(
+            "UPDATE app_counter SET version = version + 1, stamp = %s, mark = coalesce(%s, mark) WHERE id = ANY(%s)",
+            [stamp, values.get("mark"), counters],
+        )
+    elif len(counters) == 1 and chance.random() < 0.5:
         Counter(pk=counters[0], **values).save(update_fields=list(values))
     else:
         rows.update(**values)
@@ -34,9 +46,11 @@ def change_links(counter: int, tags: list[int], process: str, chance: Random) ->
         manager, others = Tag(pk=tags[0]).counters, [counter]
     else:
         manager, others = Counter(pk=counter).tags, tags
-    write = manager.add if value == ADDED else manager.remove
+    write = partial(manager.add if value == ADDED else manager.remove, *others)
+    if _in_raw_sql(chance):
+        write = partial(_run, _LINK_SQL[value], [counter, tags])
     with flu.scope({"stamp": stamp}), transaction.atomic():
-        written = _count_written_links(lambda: write(*others))
+        written = _count_written_links(write)
         if written == len(tags):
             Entry.objects.bulk_create(
                 Entry(kind="committed", counter=counter, tag=tag, value=value, stamp=stamp, process=process)
@@ -44,6 +58,16 @@ def change_links(counter: int, tags: list[int], process: str, chance: Random) ->
             )
         elif written:  # The count does not say which of them changed.
             transaction.set_rollback(True)
+
+
+def _in_raw_sql(chance: Random) -> bool:
+    """Half of the writes are, where triggers see them."""
+    return settings.FLU["CAPTURE"] == "triggers" and chance.random() < 0.5
+
+
+def _run(sql: str, params: list[Any]) -> None:
+    with connection.cursor() as cursor:
+        cursor.execute(sql, params)
 
 
 def _count_written_links(write: Callable[[], None]) -> int:

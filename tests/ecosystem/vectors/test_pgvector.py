@@ -74,3 +74,10 @@ def test_vector_set_to_null_and_back_and_deleted(passage, events):
     passage.save()
     passage.delete()
     assert events.names() == ["update passage", "destroy passage"]
+
+
+def test_triggers_make_the_same_events(use_triggers, events):
+    use_triggers(Passage, capture="both")
+    Passage.objects.create(embedding=OLD)
+    Passage.objects.update(embedding=NEW)
+    assert [event.after("embedding") for event in events.take()] == [OLD_SHOWN, OLD_SHOWN, NEW_SHOWN, NEW_SHOWN]
