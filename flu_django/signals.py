@@ -21,7 +21,7 @@ pending_counted = Signal()  # count
 message_abandoned = Signal()  # reason
 message_parked = Signal()  # queue, reason
 handler_running = Signal()  # queue, handler, events, bodies
-migration_running = Signal()  # connection
+migration_running = Signal()  # connection, migration
 
 # Django takes a signal's lock to send it, and background threads send these.
 for _signal in (event_abandoned, batch_published, pending_counted, message_abandoned):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from django.db import router
+from django.db.models import Model
 
 from flu_django.capture.build.methods import obstacles, what_setup_lacks
 from flu_django.capture.build.registry import entity_of, tracked_entities
@@ -18,6 +19,7 @@ _WAYS_OUT = {
 
 def check_triggers() -> Iterator[Problem]:
     lacking: dict[tuple[str, str], list[str]] = {}
+    first_by_table: dict[tuple[str, str], type[Model]] = {}
     for entity in tracked_entities():
         model = entity.model
         if entity.capture == "orm":
@@ -28,7 +30,11 @@ def check_triggers() -> Iterator[Problem]:
         for obstacle in obstacles(entity):
             message = f"Triggers cannot capture {model._meta.label}: {obstacle}."
             yield Problem("E011", message, "Give it capture='orm'.")
-        if lacks := what_setup_lacks(alias := router.db_for_write(model)):
+        alias = router.db_for_write(model)
+        if (first := first_by_table.setdefault((alias, model._meta.db_table), concrete(model))) is not concrete(model):
+            message = f"Triggers cannot capture both {first._meta.label} and {model._meta.label}, which share a table."
+            yield Problem("E011", message, "Track one of them.")
+        if lacks := what_setup_lacks(alias):
             lacking.setdefault((alias, lacks), []).append(model._meta.label)
     for (alias, lacks), labels in lacking.items():
         message = f"Trigger capture of {', '.join(labels)} on database {alias!r} needs {lacks}."

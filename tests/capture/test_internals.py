@@ -14,6 +14,8 @@ PARAMETERS = {
     "delete": "",
     "apply": "project_state schema_editor collect_sql",
     "unapply": "project_state schema_editor collect_sql",
+    "apply_migration": "state migration fake fake_initial",
+    "unapply_migration": "state migration fake",
     "loaddata": "fixture_labels",
     "deserialize_db_from_string": "data",
 }

@@ -13,7 +13,7 @@ from tests.app.models import Author, Book, Country, Label, Note, Novel, Stamped
 from tests.support.private_postgresql import pgbouncer
 from tests.transparency import sessions
 
-HOSTILE = {"note": "*/; DROP TABLE app_country; /* %s %(x)s $1 ' \\ \x1e 😀 \n/*flu:!all*/", "n": 2**62, "token": "t"}
+HOSTILE = {"note": "*/; DROP TABLE app_country; /* %s %(x)s $1 ' \\ \x1e 😀 \n/*flu:!all*/", "n": 2**70, "token": "t"}
 
 
 @pytest.mark.parametrize("options", [{}, {"server_side_binding": True}, {"pool": {"min_size": 1, "max_size": 1}}])

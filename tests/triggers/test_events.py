@@ -50,9 +50,7 @@ def twice(outbox):
 @pytest.mark.parametrize("options", [{}, {"snapshot": True, "mask": ["json", "point", "ticket"], "emitter": "Depot 1"}])
 def test_every_field_of_django(use_triggers, twice, configure, options):
     configure(CAMELIZE_KEYS=bool(options))
-    use_triggers(Sample, Ticket, capture="both", **{name: options[name] for name in options if name != "mask"})
-    if options:
-        use_triggers(Sample, capture="both", **options)
+    use_triggers(Sample, capture="both", **options)
     with flu.muted():
         Ticket.objects.create(pk=ID)
     sample = Sample.objects.create(**column(0))
@@ -62,6 +60,14 @@ def test_every_field_of_django(use_triggers, twice, configure, options):
     Sample.objects.update(**column(0))
     sample.delete()
     assert [data["actionName"] for data in twice()] == ["create", "update", "update", "update", "destroy"]
+
+
+def test_json_that_is_no_object(use_triggers, twice):
+    use_triggers(Note, capture="both")
+    values = ["text", '{"a": 1}', True, 1, 1.5, 10**30, [], [None]]
+    for value in values:
+        Note.objects.update_or_create(pk=1, defaults={"details": value})
+    assert [data["changes"]["details"][1] for data in twice()] == values
 
 
 def test_fields_of_postgresql(use_triggers, twice):
@@ -108,7 +114,7 @@ def test_odd_columns_and_types(postgresql, use_triggers, twice, enter, sql, requ
         return type("Typed", (models.TextField,), {"db_type": lambda self, connection: db_type})(null=True)
 
     def members():
-        names = ["old", "changed", "action", 'it\'s a ""b""', "long" * 20]
+        names = ["old", "changed", "action", "it's a \\ b", "long" * 20]
         odd = {f"odd{number}": models.IntegerField(db_column=name, default=0) for number, name in enumerate(names)}
         return {**odd, "mood": typed("twin_mood"), "word": typed("text COLLATE twin_any_case")}
 

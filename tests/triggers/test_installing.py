@@ -1,5 +1,6 @@
 """`flu triggers`, what `check`, `doctor` and `status` say, and tables that change behind Django's back."""
 
+import itertools
 import json
 
 import pytest
@@ -11,10 +12,11 @@ from django.db import transaction
 import flu_django as flu
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.triggers import installing
+from flu_django.contrib.prometheus import StatusCollector
 from flu_django.exceptions import ConfigurationError
 from flu_django.models import AbandonedEvent
 from flu_django.operations.triggers import examine_triggers
-from tests.app.models import Book, Country, Label, Note
+from tests.app.models import Book, Country, Label, Mailbox, Note
 from tests.transparency import schemas, sessions, twins
 
 ALL = "SELECT tgrelid::regclass::text FROM pg_trigger WHERE starts_with(tgname, '0_flu') ORDER BY 1"
@@ -49,6 +51,19 @@ def test_check_refuses_what_needs_python(postgresql, configure, label, options, 
 def test_check_refuses_a_proxy_that_would_repeat_events(postgresql, configure):
     configure(DELIVERY="outbox", MODELS={"app.Book": {"capture": "triggers"}, "app.Novel": {}})
     assert [code for code, _ in problems()] == ["E011"]
+
+
+def test_check_refuses_two_models_of_one_table(postgresql, configure, monkeypatch):
+    monkeypatch.setattr(Label._meta, "db_table", Country._meta.db_table)
+    configure(DELIVERY="outbox", MODELS={name: {"capture": "triggers"} for name in ("app.Label", "app.Country")})
+    assert problems() == [("E011", "Triggers cannot capture both app.Label and app.Country, which share a table.")]
+
+
+def test_check_refuses_a_virtual_column_until_it_is_excluded(postgresql, configure, monkeypatch):
+    monkeypatch.setattr(Mailbox._meta.get_field("folded"), "db_persist", False)
+    for exclude, codes in [([], ["E011"]), (["folded"], [])]:
+        configure(DELIVERY="outbox", MODELS={"app.Mailbox": {"capture": "triggers", "exclude": exclude}})
+        assert [code for code, _ in problems()] == codes
 
 
 def test_wrong_word_is_refused():
@@ -110,6 +125,8 @@ def test_status_and_doctor_report_it_and_migrate_mends_it(
     (problem,) = json.loads(flu_command.out.getvalue())["problems"]
     assert problem["code"] == "trigger" and f"is {state}" in problem["text"]
     assert [finding.text for finding in examine_triggers(["default"])] == [problem["text"]]
+    (gauge,) = [metric for metric in StatusCollector().collect() if metric.name == "flu_trigger_problems"]
+    assert [(sample.labels, sample.value) for sample in gauge.samples] == [({"database": "default"}, 1)]
     call_command("migrate", verbosity=0)
     assert json.loads(flu_command("status", "--json"))["ok"]
     Country.objects.create(code="be")
@@ -151,7 +168,7 @@ def test_process_with_events_off_and_another_project_leave_triggers_alone(use_tr
 def test_switching_through_both_loses_nothing(use_triggers, outbox, configure):
     """At each step migrate runs first, and the processes of the step before go on for a while."""
     steps, counts = ["orm", "both", "triggers", "both", "orm"], []
-    for old, new in zip(steps, steps[1:], strict=False):
+    for old, new in itertools.pairwise(steps):
         use_triggers(Note, capture=new)
         for running in (old, new):
             configure(MODELS={"app.Note": {"capture": running}})

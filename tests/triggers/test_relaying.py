@@ -98,9 +98,16 @@ def test_running_relay_reports_such_a_row_and_goes_on_once_it_can(use_triggers, 
     use_triggers(Country)
     Country.objects.create(code="be")
     TriggerLayout.objects.all().delete()
-    processes.manage("flu", "relay").wait_for_output("its layout has been deleted")
+    processes.manage("flu", "relay", flu={"MODELS": {}}).wait_for_output("its layout has been deleted")
     assert "Updated" in flu_command("triggers", "install")
     assert rabbit.one().key == "country:be"
+
+
+def test_current_layout_need_not_be_stored(use_triggers, relay):
+    use_triggers(Country)
+    TriggerLayout.objects.all().delete()
+    Country.objects.create(code="be")
+    assert [event.key for event in relay()] == ["country:be"]
 
 
 def test_custom_field_that_is_gone_abandons_only_the_events_that_have_a_value_of_it(use_triggers, relay):

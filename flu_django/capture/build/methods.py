@@ -35,7 +35,7 @@ def what_setup_lacks(using: str) -> str:
 
 
 def obstacles(entity: Entity) -> Iterator[str]:
-    """What only Python can do, at the write."""
+    """Why no trigger can capture it."""
     model, options = entity.model, entity.options
     if options.when:
         yield "its option when is a function"
@@ -51,6 +51,9 @@ def obstacles(entity: Entity) -> Iterator[str]:
         yield "it is a proxy with options of its own, and a trigger sees only the table"
     if any(map(entity.masks, entity.root_key)):
         yield "its primary key is masked, so it may not reach the outbox"
+    for field in dict.fromkeys([*entity.tracked, *entity.state]):
+        if field.generated and not getattr(field, "db_persist", True):
+            yield f"a trigger cannot read its virtual column {field.name}, which is not excluded"
 
 
 def _descendants(model: type[Model]) -> Iterator[type[Model]]:

@@ -101,9 +101,9 @@ def tracked_entities() -> list[Entity]:
 def asks_for_triggers() -> bool:
     """Whether anything in the project does."""
     settings = conf.get_settings()
-    asked = {options.capture for options in _declared.values()}
-    asked |= {options.get("capture") for options in settings.models.values()}
-    return not {settings.capture, *asked} <= {None, "orm"}
+    asked = [settings.capture, *(options.capture for options in _declared.values())]
+    asked += [options.get("capture") for options in settings.models.values()]
+    return any(capture not in (None, "orm") for capture in asked)
 
 
 def entity_name(model: type[Model]) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from django.core.management.commands import loaddata
 from django.db.backends.base.creation import BaseDatabaseCreation
 from django.db.migrations import Migration
+from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 from django.db.models.deletion import Collector
 from django.db.models.sql import DeleteQuery, InsertQuery, UpdateQuery
@@ -28,11 +29,10 @@ def _unobserved(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _migrate(
-    original: Callable[..., Any], migration: Migration, project_state: Any, schema_editor: Any, *args: Any, **kw: Any
-) -> Any:
-    with around(migration_running, connection=schema_editor.connection):
-        return _unobserved(original, migration, project_state, schema_editor, *args, **kw)
+def _migrate(original: Callable[..., Any], executor: Any, state: Any, migration: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around a migration's transaction, and the record that it is applied."""
+    with around(migration_running, connection=executor.connection, migration=migration):
+        return original(executor, state, migration, *args, **kwargs)
 
 
 def _restore(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -48,8 +48,10 @@ HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (Model, "save_base", saves.save_base),
     (Model, "_save_table", saves.save_table),
     (Collector, "delete", deletes.delete),
-    (Migration, "apply", _migrate),
-    (Migration, "unapply", _migrate),
+    (Migration, "apply", _unobserved),
+    (Migration, "unapply", _unobserved),
+    (MigrationExecutor, "apply_migration", _migrate),
+    (MigrationExecutor, "unapply_migration", _migrate),
     (loaddata.Command, "loaddata", _unobserved),
     (BaseDatabaseCreation, "deserialize_db_from_string", _restore),
 ]

@@ -20,6 +20,7 @@ from flu_django.capture.triggers.comments import Context, read_comment
 from flu_django.capture.triggers.layouts import Layout, Slot, parse_layout
 from flu_django.capture.triggers.reading import Reader
 from flu_django.capture.triggers.records import Recorded, parse_body
+from flu_django.capture.triggers.wanted import Survey, entities_with_triggers
 from flu_django.conf import get_settings
 from flu_django.db.raw import raw_query
 from flu_django.delivery.outbox import batches
@@ -67,7 +68,7 @@ def _builder_for(database: str, digest: str) -> "_Builder":
     """What this code cannot build is left for a newer relay, for as long as a trigger still writes it."""
     connection = connections[database]
     found = raw_query(connection, f"SELECT description FROM {TriggerLayout._meta.db_table} WHERE digest = %s", [digest])
-    layout = parse_layout(found[0][0]) if found else None
+    layout = parse_layout(found[0][0]) if found else _current_layouts(database).get(digest)
     builder = layout and _Builder(layout, database)
     if builder and not builder.gone:
         return builder
@@ -83,6 +84,12 @@ def _builder_for(database: str, digest: str) -> "_Builder":
     if not builder:
         raise InvalidEventError(f"A trigger's row cannot be built: {why}.")
     return builder
+
+
+def _current_layouts(database: str) -> dict[str, Layout]:
+    """For when their table has been emptied, as `flush` does between tests."""
+    functions = Survey(connections[database], entities_with_triggers(database)).functions()
+    return {layout.digest: layout for function in functions for layout in function.layouts}
 
 
 class _RecordedDraft(Draft):

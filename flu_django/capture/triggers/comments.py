@@ -6,6 +6,7 @@ neither a comment nor a string, and no value that a statement holds can pass for
 
 import base64
 import hashlib
+import json
 from typing import Any, NamedTuple
 
 import orjson
@@ -16,6 +17,7 @@ from flu_django.capture.muting import is_muted, muted_by_application, mutes_anyt
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.message import failure_depth
+from flu_django.events.values import to_json
 from flu_django.exceptions import InvalidEventError
 
 # After it come the context in base64, any marks, and the comment's end.
@@ -55,7 +57,8 @@ def read_comment(rest: str) -> Context:
     """Raises for one that `write_comment` did not write."""
     if not rest:
         return Context({})
-    meta, *more = wire.parse(base64.urlsafe_b64decode(rest.removesuffix("*/").partition(MARK)[0]))
+    told = base64.urlsafe_b64decode(rest.removesuffix("*/").partition(MARK)[0])
+    meta, *more = json.loads(told, parse_int=lambda digits: to_json(int(digits)))  # orjson alone stops at 64 bits.
     depth, error = more or (0, None)
     meta = {name: value for name, value in meta.items() if name not in wire.OWN_META}
     return Context(meta, int(depth), error and InvalidEventError(f"Collecting the scope's metadata raised {error}."))

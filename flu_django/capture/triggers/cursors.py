@@ -45,14 +45,14 @@ def extend_cursors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
     """A connection from a pool comes here each time that it is lent."""
     # Django makes a test's database over a connection that has no alias of the settings.
     driver = connection.connection if connection.vendor == "postgresql" and connection.alias in connections else None
-    if driver and asks_for_triggers() and not issubclass(driver.cursor_factory, _Commenting):
-        driver.cursor_factory = _extended(driver.cursor_factory, connection.alias)
+    with contextlib.suppress(ConfigurationError):  # `check` reports it, and a connection must not fail over it.
+        if driver and asks_for_triggers() and not issubclass(driver.cursor_factory, _Commenting):
+            driver.cursor_factory = _extended(driver.cursor_factory, connection.alias)
 
 
 def _extend_open_connections() -> None:
     for connection in connections.all(initialized_only=True):
-        with contextlib.suppress(ConfigurationError):  # `check` reports it.
-            extend_cursors(connection)
+        extend_cursors(connection)
 
 
 @cache

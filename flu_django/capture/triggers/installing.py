@@ -44,7 +44,7 @@ class Difference(NamedTuple):
 def compare(connection: BaseDatabaseWrapper, entities: Sequence[Entity] | None = None) -> list[Difference]:
     """For these entities, or else for all, with the triggers that none of them wants. It locks no tracked table."""
     survey = Survey(connection, entities_with_triggers(connection.alias) if entities is None else entities)
-    wanted = list(survey.functions()) if survey.has_outbox else []
+    wanted = list(survey.functions())
     differences = [*_obstacles(survey), *_of_wanted(survey, wanted)]
     return differences if entities is not None else [*differences, *_of_surplus(survey, wanted)]
 
@@ -52,7 +52,7 @@ def compare(connection: BaseDatabaseWrapper, entities: Sequence[Entity] | None =
 def compare_while_migrating(connection: BaseDatabaseWrapper, entities: Sequence[Entity]) -> list[Difference]:
     """Nothing is taken away, since the code that still runs may rely on it."""
     survey = Survey(connection, entities, migrating=True)
-    return list(_of_wanted(survey, survey.functions())) if survey.has_outbox else []
+    return list(_of_wanted(survey, survey.functions()))
 
 
 def compare_with_none(connection: BaseDatabaseWrapper) -> list[Difference]:
@@ -99,6 +99,8 @@ def _obstacles(survey: Survey) -> Iterator[Difference]:
             yield Difference(label, "impossible", obstacle=f"It is on a view or a foreign table. {way_out}")
         elif entity.model in survey.tables and not survey.has_outbox:
             yield Difference(label, "missing", obstacle=f"It needs flu_django's tables. {migrate}")
+        elif (table := survey.tables.get(entity.model)) and not all(map(table.column_of, entity.root_key)):
+            yield Difference(label, "out of date", obstacle="Its table lacks the primary key's column. Run migrate.")
 
 
 def _of_wanted(survey: Survey, wanted: Iterable[Function]) -> Iterator[Difference]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -12,11 +12,11 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models.signals import post_migrate, pre_migrate
 
 from flu_django import signals
+from flu_django.capture.build.entities import Entity
 from flu_django.capture.triggers.installing import Difference, compare, compare_while_migrating, mend
 from flu_django.capture.triggers.wanted import entities_with_triggers, models_of
 from flu_django.conf import get_settings
 from flu_django.exceptions import FluError
-from flu_django.models.outbox import TriggerLayout
 
 _ALTERS_A_TABLE = re.compile(r"\b(ALTER|CREATE)\s+(\w+\s+)?TABLE\b", re.IGNORECASE)
 
@@ -39,27 +39,48 @@ def _before(sender: Any, using: str, plan: Any = None, **options: Any) -> None:
         _mend(connection, compare_while_migrating(connection, entities), **options)
 
 
-def _during(connection: BaseDatabaseWrapper, **kwargs: Any) -> contextlib.AbstractContextManager[None] | None:
-    if _is_ours(connection) and entities_with_triggers(connection.alias):
-        return connection.execute_wrapper(_follow)
-    return None
+def _during(connection: BaseDatabaseWrapper, migration: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    if _is_ours(connection) and (entities := entities_with_triggers(connection.alias)):
+        return _Follower(connection, entities).following(migration)
+    return contextlib.nullcontext()
 
 
-def _follow(execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: dict[str, Any]) -> Any:
-    """In an atomic migration the table is still locked then, so no write meets a trigger that is out of date."""
-    result, connection = execute(sql, params, many, context), context["connection"]
-    if isinstance(sql, str) and _ALTERS_A_TABLE.search(sql):
-        entities, text = entities_with_triggers(connection.alias), sql.lower()
+class _Follower:
+    """In an atomic migration an altered table is still locked, so no write meets a trigger that is out of date."""
 
-        def is_named(model: Any) -> bool:
-            return model._meta.db_table.rpartition(".")[2].strip('"').lower() in text
+    def __init__(self, connection: BaseDatabaseWrapper, entities: list[Entity]) -> None:
+        self._connection = connection
+        self._entities = entities
+        self._is_behind = False
 
-        named = [entity for entity in entities if is_named(TriggerLayout) or any(map(is_named, models_of(entity)))]
-        # One function serves all the fields of a through table.
-        shared = {model for entity in named for model in models_of(entity)}
-        if named := [entity for entity in entities if shared.intersection(models_of(entity))]:
-            _mend(connection, compare_while_migrating(connection, named))
-    return result
+    @contextlib.contextmanager
+    def following(self, migration: Any) -> Iterator[None]:
+        with self._connection.execute_wrapper(self):
+            yield
+        # One of ours may have made the tables that every trigger needs.
+        if self._is_behind or migration.app_label == "flu_django":
+            _mend(self._connection, compare_while_migrating(self._connection, self._entities))
+
+    def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
+        result = execute(sql, *args)
+        if isinstance(sql, str) and _ALTERS_A_TABLE.search(sql) and (entities := self._concerned_by(sql.lower())):
+            try:
+                _mend(self._connection, compare_while_migrating(self._connection, entities))
+            except CommandError:
+                if self._connection.in_atomic_block:
+                    raise
+                self._is_behind = True  # To fail now would leave the migration half applied.
+        return result
+
+    def _concerned_by(self, sql: str) -> list[Entity]:
+        """With those that share a through table with them, since one function serves all."""
+        concerned = {
+            model
+            for models in map(models_of, self._entities)
+            if any(model._meta.db_table.rpartition(".")[2].strip('"').lower() in sql for model in models)
+            for model in models
+        }
+        return [entity for entity in self._entities if concerned.intersection(models_of(entity))]
 
 
 def _after(sender: Any, using: str, **options: Any) -> None:

@@ -55,7 +55,7 @@ def entry_sql(position: int, slot: Slot, value: str, disguise: str = "0") -> str
     """A slot's key and value, or NULL. A masked slot has `disguise` for any value that is not null."""
     key = literal(f'"{position}":')
     if slot.masked:
-        is_set = f"to_jsonb({value}) <> 'null'" if slot.form == "json" else f"num_nonnulls({value}) = 1"
+        is_set = f"to_json({value})::text <> 'null'" if slot.form == "json" else f"num_nonnulls({value}) = 1"
         return f"CASE WHEN {is_set} THEN {key} || ({disguise})::text END"
     return f"{key} || to_json({value}{slot.written_as and '::' + slot.written_as})::text"
 
@@ -96,7 +96,7 @@ def is_muted_sql(marks: Iterable[str]) -> str:
 
 
 def store_sql(outbox: str, layout: Layout) -> str:
-    """Writes a row for each of `changes`. The relay derives the event's id, which would double the cost here."""
+    """Writes a row for each of `changes`. The relay derives the event's id, since a random one is costly here."""
     text = joined_sql("substr(told, 17)", "missing", "change")
     return f"""\
     FOREACH change IN ARRAY coalesce(changes, '{{}}') LOOP

@@ -85,9 +85,9 @@ class Survey:
         self._migrating = migrating
         self._content_type = apps.all_models["contenttypes"].get("contenttype")
         models = [OutboxEvent, TriggerLayout, self._content_type, *(each for e in entities for each in models_of(e))]
-        self.tables = catalog.read_tables(connection, filter(None, models))
-        self.has_outbox = OutboxEvent in self.tables and TriggerLayout in self.tables
         self.installed = catalog.read_functions(connection)
+        self.tables = catalog.read_tables(connection, filter(None, models)) if entities else {}
+        self.has_outbox = OutboxEvent in self.tables and TriggerLayout in self.tables
         # By a table's oid and a trigger's name.
         self.behind: dict[tuple[int, str], InstalledFunction] = {
             (trigger.table, trigger.name): function for function in self.installed for trigger in function.triggers
@@ -96,6 +96,8 @@ class Survey:
 
     def functions(self) -> Iterator[Function]:
         """None for a table that is missing, or that lacks its key for the moment."""
+        if not self.has_outbox:
+            return
         throughs: dict[type[Model], list[tuple[Entity, Relation]]] = defaultdict(list)
         for entity in self.entities:
             if (table := self._table_of(entity.model)) and (function := self._of_rows(entity, table)):

@@ -48,6 +48,12 @@ class StatusCollector:
             _gauge("queue_paused", "Whether a queue is paused.", ["queue"], ([q.name, q.paused] for q in queues)),
             _gauge("workers", "Registered workers.", ["role", "state"], ([*key, n] for key, n in workers.items())),
             _gauge("failed_events", "Events that wait for an operator.", ["kind"], failed),
+            _gauge(
+                "trigger_problems",
+                "Triggers that are missing, disabled, out of date or not wanted.",
+                ["database"],
+                ([alias, len(problems)] for alias, problems in status.triggers.items()),
+            ),
         )
 
 

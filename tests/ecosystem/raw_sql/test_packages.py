@@ -1,11 +1,14 @@
 import random
 
+import pytest
 from mptt.exceptions import InvalidMove
 from psqlextra.types import ConflictAction
 
 import flu_django as flu
 from tests.ecosystem.copies import Copy
 from tests.ecosystem.raw_sql.models import Category, Price
+
+pytestmark = pytest.mark.usefixtures("postgresql")
 
 
 def test_events_follow_every_move_in_a_tree(events, check):
