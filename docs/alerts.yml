@@ -17,6 +17,11 @@ groups:
         for: 2m
         annotations:
           summary: The outbox of {{ $labels.database }} does not drain. Is a relay running?
+      - alert: FluTriggerProblem
+        expr: max by (database) (flu_trigger_problems) > 0
+        for: 15m
+        annotations:
+          summary: A trigger on {{ $labels.database }} does not match its model. Run flu triggers check.
       - alert: FluQueueUnserved
         expr: max by (queue) (flu_queue_workers) == 0 unless max by (queue) (flu_queue_paused) == 1
         for: 2m
