@@ -14,6 +14,7 @@ from django.db.models import Value
 from django.utils import timezone
 
 import flu_django as flu
+from flu_django.capture.triggers import reading
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.signals import rows_changed
 from flu_django.testing import capture
@@ -109,10 +110,11 @@ def test_values_do_not_depend_on_the_writers_settings(use_triggers, outbox, psql
     assert ranges.after("dates")["lower"] == "2026-01-02"
 
 
-def test_odd_columns_and_types(postgresql, use_triggers, twice, enter, sql, request):
-    def typed(db_type):
-        return type("Typed", (models.TextField,), {"db_type": lambda self, connection: db_type})(null=True)
+def typed(db_type, base=models.TextField):
+    return type("Typed", (base,), {"db_type": lambda self, connection: db_type})(null=True)
 
+
+def test_odd_columns_and_types(postgresql, use_triggers, twice, enter, sql, request):
     def members():
         names = ["old", "changed", "action", "it's a \\ b", "long" * 20]
         odd = {f"odd{number}": models.IntegerField(db_column=name, default=0) for number, name in enumerate(names)}
@@ -129,6 +131,35 @@ def test_odd_columns_and_types(postgresql, use_triggers, twice, enter, sql, requ
     sql(f"ALTER TABLE {model._meta.db_table} ALTER n TYPE bigint")
     model.objects.update(**{f"odd{number}": 1 for number in range(5)})
     assert [len(data["changes"]) for data in twice()] == [11, 1, 5]
+
+
+def test_nested_domain_and_a_type_that_django_has_no_field_for(
+    postgresql, use_triggers, twice, enter, sql, request, monkeypatch
+):
+    sql("CREATE DOMAIN twin_count AS int", "CREATE DOMAIN twin_stock AS twin_count")
+    request.addfinalizer(lambda: sql("DROP DOMAIN twin_count CASCADE"))
+    fields = {"stock": typed("twin_stock", models.IntegerField), "days": typed("datemultirange", models.Field)}
+    model = twins.rows(lambda: {name: field.clone() for name, field in fields.items()}, capture="both").tracked
+    enter(twins.tables(postgresql, model))
+    twins.install_triggers(postgresql, model)
+    monkeypatch.setattr(reading, "apps", model._meta.apps)  # Where the relay looks for a custom field.
+    model.objects.create(stock=5, days="{[2026-01-01,2026-02-01)}")
+    (created,) = twice()
+    assert created["changes"]["stock"] == [None, 5] and "2026-02-01" in created["changes"]["days"][1]
+
+
+def test_links_of_an_owner_whose_key_is_of_an_extensions_type(use_triggers, outbox, sql):
+    with transaction.atomic():
+        sql("CREATE EXTENSION ltree", "DROP TABLE app_book, app_book_labels CASCADE")
+        sql("CREATE TABLE app_book (id ltree)", "CREATE TABLE app_book_labels (book_id ltree, label_id int)")
+        use_triggers(Book)
+        sql("INSERT INTO app_book VALUES ('a.b')", "INSERT INTO app_book_labels VALUES ('a.b', 1)")
+        sql("DELETE FROM app_book_labels")
+        assert [(event.key, event.relations["labels"]) for event in outbox.take()[1:]] == [
+            ("book:a.b", {"added": [1], "removed": []}),
+            ("book:a.b", {"added": [], "removed": [1]}),
+        ]
+        transaction.set_rollback(True)
 
 
 def test_keys(use_triggers, twice):
@@ -270,6 +301,7 @@ def test_test_kit_sees_raw_sql_and_leaves_the_outbox_as_it_was(use_triggers, out
     use_triggers(Country, Sample)
     Country.objects.create(code="nl")
     with capture() as events, transaction.atomic():
+        sql("LOCK app_country", "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE")
         with django_assert_num_queries(1):
             sql("INSERT INTO app_country VALUES ('be', '')")
         flu.publish("between", {})

@@ -106,9 +106,9 @@ def test_install_check_and_remove(use_triggers, configure, outbox, flu_command, 
 @pytest.mark.parametrize(
     ("statement", "models", "state"),
     [
-        ('DROP TRIGGER "0_flu_django" ON app_country', None, "missing"),
+        ("DROP TRIGGER {name} ON app_country", None, "missing"),
         ("ALTER TABLE app_country DISABLE TRIGGER USER", None, "disabled"),
-        ('ALTER TABLE app_country ENABLE REPLICA TRIGGER "0_flu_django"', None, "disabled"),
+        ("ALTER TABLE app_country ENABLE REPLICA TRIGGER {name}", None, "disabled"),
         ("SELECT", {"app.Country": {"capture": "triggers", "mask": ["name"]}}, "out of date"),
         ("SELECT", {"app.Label": {"capture": "triggers"}}, "not wanted"),
     ],
@@ -117,7 +117,8 @@ def test_status_and_doctor_report_it_and_migrate_mends_it(
     use_triggers, events, configure, flu_command, sql, statement, models, state
 ):
     use_triggers(Country, *([Label] if state == "not wanted" else []))
-    sql(statement)
+    ((name,),) = sql("SELECT quote_ident(tgname) FROM pg_trigger WHERE tgrelid = 'app_country'::regclass")
+    sql(statement.format(name=name))
     if models:
         configure(MODELS=models)
     with pytest.raises(CommandError):

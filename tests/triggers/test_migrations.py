@@ -126,6 +126,52 @@ def test_rows_that_wait_across_migrations_are_sent_as_they_were_written(project,
     ]
 
 
+def test_hidden_column_stays_hidden_while_a_new_field_takes_its_name(project, rabbit):
+    project.manage("migrate", MODELS={"depot.Crate": {"mask": ["size"], "exclude": ["colour"]}})
+    project.models("""
+        @flu.track(mask=["bulk"], exclude=["paint"])
+        class Crate(models.Model):
+            title = models.TextField()
+            bulk, paint, size, colour = (models.TextField(null=True) for _ in range(4))
+            groups = models.ManyToManyField("auth.Group")
+    """)
+    write = "INSERT INTO depot_crate (label, size, colour) VALUES ('seen', 'hunter', 'hunter')"
+    project.migration(f"migrations.RunSQL({write!r}, '')")
+    project.migration(
+        "migrations.RenameField('Crate', 'label', 'title'),"
+        "migrations.RenameField('Crate', 'size', 'bulk'), migrations.RenameField('Crate', 'colour', 'paint'),"
+        "*(migrations.AddField('Crate', name, models.TextField(null=True)) for name in ('size', 'colour'))"
+    )
+    project.manage("migrate")
+    project.sql("INSERT INTO depot_crate (title, bulk, paint, size, colour) VALUES ('seen', 'hunter', 'hunter', 1, 2)")
+    project.manage("migrate", "depot", "0002")
+    project.manage("flu", "triggers", "install", "--database", "default")
+    project.sql(write)
+    project.manage("flu", "relay", "--once")
+    assert [{name: after for name, (_, after) in event.changes.items()} for event in rabbit.take(3)] == [
+        {"id": 1, "label": "seen", "size": "[FILTERED]"},
+        {"id": 2, "title": "seen", "bulk": "[FILTERED]", "size": "1", "colour": "2"},
+        {"id": 3, "title": "seen", "size": "[FILTERED]"},
+    ]
+
+
+def test_table_becomes_a_partition_of_its_successor(project, rabbit):
+    project.manage("migrate")
+    statements = [
+        "ALTER TABLE depot_crate RENAME TO depot_first",
+        "ALTER TABLE depot_first ALTER id DROP IDENTITY",
+        "CREATE TABLE depot_crate (LIKE depot_first) PARTITION BY RANGE (id)",
+        "ALTER TABLE depot_crate ATTACH PARTITION depot_first FOR VALUES FROM (0) TO (1000)",
+        "INSERT INTO depot_crate VALUES (1, 'a')",
+    ]
+    project.migration(f"migrations.RunSQL({statements})")
+    project.manage("migrate")
+    project.sql("INSERT INTO depot_first VALUES (2, 'b')")
+    project.manage("flu", "triggers", "check", "--database", "default")
+    project.manage("flu", "relay", "--once")
+    assert [event.entity_id for event in rabbit.take(2)] == [1, 2]
+
+
 def test_several_databases_another_apps_model_and_leaving(project, rabbit):
     keys = {"MODELS": {"auth.Group": {}}}
     for alias in ("default", "second"):

@@ -11,7 +11,7 @@ from flu_django.capture.build.registry import derived, entity_of
 from flu_django.capture.meta import child_links, concrete
 from flu_django.conf import get_settings
 
-# Each of our triggers is named so, or starts so. A table's triggers fire in the order of their names, and a change
+# The name of each of our triggers starts so. A table's triggers fire in the order of their names, and a change
 # must be recorded before those that it causes.
 TRIGGER_NAME = "0_flu_django"
 

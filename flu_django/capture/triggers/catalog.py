@@ -21,7 +21,11 @@ HEADING = "\n-- flu_django "
 class ColumnType(NamedTuple):
     """Of a domain, this is the type beneath it."""
 
+    # The column's, which a new name does not change.
+    number: int
     sql: str
+    # An extension's operator is not on a function's search path.
+    equals_sql: str
     is_array: bool
     # These are of an array's items.
     name: str
@@ -53,6 +57,10 @@ class Table:
     def sql(self) -> str:
         return self.parts[0].sql
 
+    @property
+    def oid(self) -> int:
+        return self.parts[0].oid
+
     def column_of(self, field: AnyField) -> str | None:
         """None if the table has no such column now."""
         return name if (name := stored_name(field.column or "")) in self.columns else None
@@ -66,6 +74,11 @@ class InstalledTrigger(NamedTuple):
     # PostgreSQL made it for a partition, after the one on the partitioned table.
     is_clone: bool
     is_on_search_path: bool
+
+    @property
+    def place(self) -> tuple[int, str]:
+        """Its table, and its name without the number at the end."""
+        return self.table, self.name.rstrip("0123456789")
 
 
 @dataclass
@@ -85,9 +98,16 @@ SELECT given, json_build_array(
     CASE WHEN pg_get_userbyid(relowner) = current_user THEN '' ELSE relowner::regrole::text END,
     relkind IN ('r', 'p'),
     (SELECT json_object_agg(attname, json_build_array(
-        format_type(base.oid, -1), base.typcategory = 'A', item.typname, item.oid < 16384, item.typtype = 'r'))
-     FROM pg_attribute JOIN pg_type own ON own.oid = atttypid
-     JOIN pg_type base ON base.oid = CASE own.typtype WHEN 'd' THEN own.typbasetype ELSE own.oid END
+        attnum, format_type(base.oid, -1),
+        coalesce((SELECT format('OPERATOR(%%s.=)', oprnamespace::regnamespace) FROM pg_operator
+            WHERE (oprname, oprleft, oprright, oprnamespace) = ('=', base.oid, base.oid, base.typnamespace)), '='),
+        base.typcategory = 'A', item.typname, item.oid < 16384, item.typtype = 'r'))
+     FROM pg_attribute CROSS JOIN LATERAL (
+        WITH RECURSIVE beneath AS (
+            SELECT atttypid AS oid
+            UNION ALL SELECT typbasetype FROM beneath JOIN pg_type USING (oid) WHERE typtype = 'd'
+        ) SELECT pg_type.* FROM beneath JOIN pg_type USING (oid) WHERE typtype <> 'd'
+     ) AS base
      JOIN pg_type item ON item.oid = CASE base.typcategory WHEN 'A' THEN base.typelem ELSE base.oid END
      WHERE attrelid = c.oid AND attnum > 0),
     (SELECT json_agg(json_build_array(

@@ -27,7 +27,9 @@ from flu_django.exceptions import ConfigurationError
 from flu_django.models.outbox import OutboxEvent
 
 _HARMLESS = re.compile(
-    r'\s*\(?(SELECT|SAVEPOINT|RELEASE|ROLLBACK|SET|SHOW|(INSERT INTO|UPDATE|DELETE FROM) "flu_django_)', re.IGNORECASE
+    r"\s*\(?(SELECT|BEGIN|START|SAVEPOINT|RELEASE|ROLLBACK|SET|RESET|SHOW|LOCK|LISTEN|NOTIFY"
+    r'|(INSERT INTO|UPDATE|DELETE FROM) "flu_django_)',
+    re.IGNORECASE,
 )
 # A second statement, or a call of a function. Django writes the calls of its own in capitals.
 _MAY_WRITE = re.compile(r'[a-z_"]\d*\(|;\s*\S')

@@ -10,9 +10,16 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.triggers.catalog import InstalledFunction, InstalledTrigger, read_tables
+from flu_django.capture.triggers.catalog import InstalledFunction, InstalledTrigger, Table, read_tables
 from flu_django.capture.triggers.records import identifier, literal
-from flu_django.capture.triggers.wanted import Function, Survey, application_mark, entities_with_triggers, models_of
+from flu_django.capture.triggers.wanted import (
+    ROWS,
+    Function,
+    Survey,
+    application_mark,
+    entities_with_triggers,
+    models_of,
+)
 from flu_django.db.errors import first_line
 from flu_django.db.raw import raw_query
 from flu_django.exceptions import FluError
@@ -49,9 +56,11 @@ def compare(connection: BaseDatabaseWrapper, entities: Sequence[Entity] | None =
     return differences if entities is not None else [*differences, *_of_surplus(survey, wanted)]
 
 
-def compare_while_migrating(connection: BaseDatabaseWrapper, entities: Sequence[Entity]) -> list[Difference]:
+def compare_while_migrating(
+    connection: BaseDatabaseWrapper, entities: Sequence[Entity], earlier: Sequence[Table] = ()
+) -> list[Difference]:
     """Nothing is taken away, since the code that still runs may rely on it."""
-    survey = Survey(connection, entities, migrating=True)
+    survey = Survey(connection, entities, earlier)
     return list(_of_wanted(survey, survey.functions()))
 
 
@@ -91,7 +100,7 @@ def _short_waits(connection: BaseDatabaseWrapper) -> Iterator[None]:
 
 
 def _obstacles(survey: Survey) -> Iterator[Difference]:
-    migrate = f"Run: manage.py migrate flu_django --database {survey.connection.alias}"
+    migrate = f"Let any router admit them, and run: manage.py migrate flu_django --database {survey.connection.alias}"
     for entity in survey.entities:
         label = entity.model._meta.label
         if not all(survey.tables[model].is_table for model in models_of(entity) if model in survey.tables):
@@ -115,12 +124,13 @@ def _of_wanted(survey: Survey, wanted: Iterable[Function]) -> Iterator[Differenc
         ]
         if not found or found.source != function.source:  # Replacing a function locks no table.
             statements += [function.definition, *_grants(function)]
-        behind = [survey.behind.get((trigger.table.oid, trigger.name)) for trigger in function.triggers]
+        behind = [survey.behind.get(trigger.place) for trigger in function.triggers]
         statements += [
             trigger.definition
             for trigger, own in zip(function.triggers, behind, strict=True)
             if not own or own is not found
         ]
+        statements += map(_drop, _doubles(survey, function))
         parts = {part.oid for part in function.table.parts}
         disabled = [each for each in (found.triggers if found else ()) if each.table in parts and not each.is_enabled]
         statements += [f"ALTER TABLE {each.table_sql} ENABLE TRIGGER {identifier(each.name)}" for each in disabled]
@@ -129,6 +139,18 @@ def _of_wanted(survey: Survey, wanted: Iterable[Function]) -> Iterator[Differenc
             yield Difference(
                 label, "missing" if None in behind else "disabled" if disabled else "out of date", statements
             )
+
+
+def _doubles(survey: Survey, function: Function) -> list[InstalledTrigger]:
+    """A table that has become a partition has its parent's trigger, and would report each row once more by its own."""
+    partitions = {part.oid for part in function.table.parts if part.is_partition}
+    partitions -= {table.oid for table in survey.tables.values()}
+    is_for_rows = any(trigger.place[1] == ROWS for trigger in function.triggers)
+    return [each for (oid, kind), each in survey.triggers.items() if is_for_rows and kind == ROWS and oid in partitions]
+
+
+def _drop(trigger: InstalledTrigger) -> str:
+    return f"DROP TRIGGER IF EXISTS {identifier(trigger.name)} ON {trigger.table_sql}"
 
 
 def _grants(function: Function) -> Iterator[str]:
@@ -141,7 +163,8 @@ def _grants(function: Function) -> Iterator[str]:
 def _of_surplus(survey: Survey, wanted: list[Function]) -> Iterator[Difference]:
     if not (ours := [function for function in survey.installed if function.application == application_mark()]):
         return
-    replaced = {(trigger.table.oid, trigger.name) for function in wanted for trigger in function.triggers}
+    replaced = {trigger.place for function in wanted for trigger in function.triggers}
+    replaced |= {trigger.place for function in wanted for trigger in _doubles(survey, function)}
     asked_for = {model for entity in survey.entities for model in models_of(entity)}
     # Such a table has a migration ahead of it, and keeps its trigger meanwhile.
     undecided = _oids(survey, asked_for - {function.model for function in wanted})
@@ -154,14 +177,14 @@ def _of_surplus(survey: Survey, wanted: list[Function]) -> Iterator[Difference]:
     )
 
     def is_surplus(trigger: InstalledTrigger) -> bool:
-        if (trigger.table, trigger.name) in replaced or trigger.table in undecided:
+        if trigger.place in replaced or trigger.table in undecided:
             return False
         return trigger.table in known or (trigger.is_on_search_path and not awaits_a_table)
 
     for function in ours:
         own = [trigger for trigger in function.triggers if not trigger.is_clone]
         surplus = list(filter(is_surplus, own))
-        stays = any(each not in surplus and (each.table, each.name) not in replaced for each in own)
+        stays = any(each not in surplus and each.place not in replaced for each in own)
         yield from _removal(function, surplus, stays=stays or any(each.sql == function.sql for each in wanted))
 
 
@@ -174,7 +197,6 @@ def _removal(
 ) -> Iterator[Difference]:
     triggers = [trigger for trigger in triggers if not trigger.is_clone]
     for table in dict.fromkeys(trigger.table_sql for trigger in triggers):
-        names = [identifier(trigger.name) for trigger in triggers if trigger.table_sql == table]
-        yield Difference(table, "not wanted", [f"DROP TRIGGER IF EXISTS {name} ON {table}" for name in names])
+        yield Difference(table, "not wanted", [_drop(trigger) for trigger in triggers if trigger.table_sql == table])
     if not stays:
         yield Difference(function.sql, "unused", [f"DROP FUNCTION IF EXISTS {function.sql}()"])

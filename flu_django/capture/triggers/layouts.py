@@ -5,19 +5,18 @@ A row may wait in the outbox while its model is changed or removed, so the relay
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from django.db.models import JSONField
+from django.db.models import Field, JSONField
 
 from flu_django.capture.build.columns import Column, Columns, columns_for
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.options import emitter_of
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.meta import AnyField, stored_as
-from flu_django.capture.orm.catalogs import stored_name
 from flu_django.capture.triggers.catalog import ColumnType, Table
 from flu_django.conf import get_settings
 from flu_django.events.names import segment
@@ -78,6 +77,8 @@ class Layout:
     pk: list[str]
     snapshot: bool
     slots: list[Slot]
+    # The model's other columns.
+    omitted: list[str]
     # In the layout of a many-to-many field: the other end of a link, with the field's name as its attribute.
     link: Slot | None = None
 
@@ -99,21 +100,13 @@ def parse_layout(description: str) -> Layout | None:
     return Layout(**given | {"slots": slots, "link": link})
 
 
-def describe_rows(entity: Entity, table: Table, kept: Iterable[Slot] = ()) -> Layout | None:
-    """With the columns that the table has now, or None if that lacks the key.
-
-    Among `kept`, those that the model no longer knows go on being reported for as long as the table has them.
-    """
+def describe_rows(entity: Entity, table: Table) -> Layout | None:
+    """With the columns that the table has now, or None if that lacks the key."""
     columns, fields = columns_for(entity.model), entity.model._meta.concrete_fields
     if not all(table.column_of(column.field) for column in columns.pk):
         return None
     slots = _slots(columns, fields, table)
-    known, taken = {stored_name(field.column or "") for field in fields}, {slot.attname for slot in slots}
-    slots += [
-        slot.typed(table.columns[slot.column])
-        for slot in kept
-        if slot.column in table.columns.keys() - known and slot.attname not in taken and "pk" not in slot.roles
-    ]
+    shown = {slot.column for slot in slots}
     return Layout(
         entity.model._meta.label,
         columns.entity_name,
@@ -123,13 +116,39 @@ def describe_rows(entity: Entity, table: Table, kept: Iterable[Slot] = ()) -> La
         [column.attname for column in columns.pk],
         entity.options.snapshot,
         slots,
+        [name for name in map(table.column_of, fields) if name and name not in shown],
     )
 
 
-def describe_links(entity: Entity, table: Table, relation: Relation, through: Table) -> Layout | None:
-    """None while either table lacks a column that links hang on."""
-    rows, target = describe_rows(entity, table), through.column_of(relation.target)
-    if not (rows and target and table.column_of(relation.owner_key) and all(map(through.column_of, relation.ends))):
+def in_transition(new: Layout, old: Layout, table: Table, renamed: Mapping[str, str]) -> Layout:
+    """For a table that its migrations have yet to bring from the old model to the new.
+
+    A column may still be another field's than its name says, so it is hidden if either model hides it. One that only
+    the old model knows goes on being reported. `renamed` has the present names of columns, by those in `old`.
+    """
+    former = {renamed.get(slot.column, slot.column): slot for slot in old.slots}
+    omitted = {*new.omitted, *(renamed.get(name, name) for name in old.omitted)} & table.columns.keys()
+    slots = [
+        replace(slot, masked=True, custom="").typed(table.columns[slot.column])
+        if slot.column in former and former[slot.column].masked and "pk" not in slot.roles
+        else slot
+        for slot in new.slots
+        if slot.column not in omitted or "pk" in slot.roles
+    ]
+    unclaimed = table.columns.keys() - omitted - {slot.column for slot in slots}
+    taken = {slot.attname for slot in slots}
+    slots += [
+        replace(slot, column=name).typed(table.columns[name])
+        for name, slot in former.items()
+        if name in unclaimed and slot.attname not in taken and "pk" not in slot.roles
+    ]
+    return replace(new, slots=slots, omitted=[*new.omitted, *sorted(omitted.difference(new.omitted))])
+
+
+def describe_links(entity: Entity, rows: Layout, table: Table, relation: Relation, through: Table) -> Layout | None:
+    """`rows` is the layout of the owner's table. None while either table lacks a column that links hang on."""
+    target = through.column_of(relation.target)
+    if not (target and table.column_of(relation.owner_key) and all(map(through.column_of, relation.ends))):
         return None
     link = _slot(columns_for(entity.model).links[relation.field.name], target, [], through)
     slots = [slot for slot in rows.slots if slot.is_context]
@@ -137,12 +156,14 @@ def describe_links(entity: Entity, table: Table, relation: Relation, through: Ta
 
 
 def custom_class(field: AnyField) -> str:
-    """The path of a field's class, if it reads its values in a way of its own. Otherwise it is empty."""
+    """The path of a field's class, if it has values of its own kind, or its own way to read them.
+    Otherwise it is empty."""
     stored = stored_as(field)
     kind = type(stored)
     stock = next(base for base in kind.__mro__ if base.__module__.startswith(_STOCK_MODULES))
     is_custom = (
-        any(getattr(kind, method, None) is not getattr(stock, method, None) for method in _READING_METHODS)
+        stock is Field
+        or any(getattr(kind, method, None) is not getattr(stock, method, None) for method in _READING_METHODS)
         or (isinstance(stored, JSONField) and stored.decoder)
         or (not hasattr(stored, "range_type") and hasattr(stored, "base_field") and custom_class(stored.base_field))
     )

@@ -72,6 +72,7 @@ class _Query:
     def changes(self) -> str:
         """An owner that is gone has had its destroy event, after which no update may come."""
         layout, key = self._layout, f"owner.{identifier(self._owner_key)}"
+        equals = self._owner.columns[self._owner_key].equals_sql
         assert layout.link
         link = "CASE WHEN gain > 0 THEN '+' ELSE '-' END || " + record_sql([entry_sql(0, layout.link, "target")])
         owner = record_sql(entry_sql(position, slot, self._value(slot)) for position, slot in enumerate(layout.slots))
@@ -83,7 +84,7 @@ class _Query:
                 SELECT source, target, sum(gain) AS gain FROM links WHERE num_nulls(source, target) = 0 GROUP BY 1, 2
             ) AS net
             WHERE gain <> 0{self._is_first_or_last()} GROUP BY 1
-        ) AS moved LEFT JOIN {self._owner.sql} AS owner ON {key} = moved.source
+        ) AS moved LEFT JOIN {self._owner.sql} AS owner ON {key} {equals} moved.source
         WHERE {key} IS NOT NULL OR moved.gain > 0"""
 
     def _is_first_or_last(self) -> str:
@@ -91,9 +92,12 @@ class _Query:
         relation = self._relation
         if any(set(fields) <= set(relation.ends) for fields in unique_sets(relation.through)):
             return ""
-        is_same = f"({self._end(relation.source)}, {self._end(relation.target)}) = (net.source, net.target)"
+        is_same = f"{self._is(relation.source, 'net.source')} AND {self._is(relation.target, 'net.target')}"
         rows = f"SELECT count(*) FROM {self._through.sql} AS link WHERE {is_same} AND {self._condition}"
         return f" AND greatest(gain, 0) = ({rows})"
+
+    def _is(self, field: AnyField, value: str) -> str:
+        return f"{self._end(field)} {self._through.columns[self._through.column_of(field) or ''].equals_sql} {value}"
 
     def _end(self, field: AnyField) -> str:
         return f"link.{identifier(self._through.column_of(field) or '')}"

@@ -13,6 +13,7 @@ from django.db.models.signals import post_migrate, pre_migrate
 
 from flu_django import signals
 from flu_django.capture.build.entities import Entity
+from flu_django.capture.triggers.catalog import read_tables
 from flu_django.capture.triggers.installing import Difference, compare, compare_while_migrating, mend
 from flu_django.capture.triggers.wanted import entities_with_triggers, models_of
 from flu_django.conf import get_settings
@@ -62,14 +63,16 @@ class _Follower:
             _mend(self._connection, compare_while_migrating(self._connection, self._entities))
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
+        if not (isinstance(sql, str) and _ALTERS_A_TABLE.search(sql) and (entities := self._concerned_by(sql.lower()))):
+            return execute(sql, *args)
+        earlier = list(read_tables(self._connection, [entity.model for entity in entities]).values())
         result = execute(sql, *args)
-        if isinstance(sql, str) and _ALTERS_A_TABLE.search(sql) and (entities := self._concerned_by(sql.lower())):
-            try:
-                _mend(self._connection, compare_while_migrating(self._connection, entities))
-            except CommandError:
-                if self._connection.in_atomic_block:
-                    raise
-                self._is_behind = True  # To fail now would leave the migration half applied.
+        try:
+            _mend(self._connection, compare_while_migrating(self._connection, entities, earlier))
+        except CommandError:
+            if self._connection.in_atomic_block:
+                raise
+            self._is_behind = True  # To fail now would leave the migration half applied.
         return result
 
     def _concerned_by(self, sql: str) -> list[Entity]:

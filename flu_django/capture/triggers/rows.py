@@ -105,17 +105,17 @@ def _join_moves(table: Table, keys: list[str]) -> str:
     By the time of the delete the row is in its new place, so that is recorded as the update, and the insert is passed.
     """
 
-    def key(row: str) -> str:
-        return f"ROW({', '.join(f'{row}.{identifier(name)}' for name in keys)})"
-
     def note(row: str) -> str:
-        return f"concat(stamp, {literal(table.sql)}, {key(row)})"
+        return f"concat(stamp, {literal(table.sql)}, ROW({', '.join(f'{row}.{identifier(key)}' for key in keys)}))"
 
+    is_same = " AND ".join(
+        f"same.{identifier(key)} {table.columns[key].equals_sql} ($1).{identifier(key)}" for key in keys
+    )
     return f"""\
     BEGIN
         IF action = 'DELETE' THEN
             EXECUTE $sql$SELECT (same.*)::{table.sql} AS same FROM {table.sql} AS same
-            WHERE {key("same")} = {key("($1)")}$sql$ INTO moved USING OLD;
+            WHERE {is_same}$sql$ INTO moved USING OLD;
             IF num_nonnulls(moved.same) = 1 THEN
                 PERFORM set_config('flu.moved', {note("old")}, true);
                 NEW := moved.same;

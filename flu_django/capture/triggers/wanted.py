@@ -4,10 +4,12 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from django.apps import apps
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.migrations.executor import MigrationExecutor
 from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
@@ -15,9 +17,9 @@ from flu_django.capture.build.methods import TRIGGER_NAME, has_triggers
 from flu_django.capture.build.registry import derived, tracked_entities
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.triggers import catalog
-from flu_django.capture.triggers.catalog import InstalledFunction, Part, Table
+from flu_django.capture.triggers.catalog import Part, Table
 from flu_django.capture.triggers.comments import mute_marks
-from flu_django.capture.triggers.layouts import Layout, Slot, describe_links, describe_rows, parse_layout
+from flu_django.capture.triggers.layouts import Layout, describe_links, describe_rows, in_transition, parse_layout
 from flu_django.capture.triggers.links import TRANSITIONS, LinkField, links_body
 from flu_django.capture.triggers.records import literal
 from flu_django.capture.triggers.rows import rows_body
@@ -25,17 +27,18 @@ from flu_django.conf import get_settings
 from flu_django.db.raw import raw_query
 from flu_django.models.outbox import OutboxEvent, TriggerLayout
 
+ROWS = f"{TRIGGER_NAME}_rows_"
+
 # The text of these types depends on the writer's settings. Each that a function sets costs time, so it sets no more.
 _SETTINGS = {
-    "SET DateStyle = ISO": ("daterange", "tsrange", "tstzrange"),
+    "SET DateStyle = ISO": ("daterange", "tsrange", "tstzrange", "datemultirange", "tsmultirange", "tstzmultirange"),
     "SET IntervalStyle = postgres": ("interval",),
     "SET extra_float_digits = 1": ("real", "double precision"),
 }
 
 
 class Trigger(NamedTuple):
-    table: Part
-    name: str
+    place: tuple[int, str]
     definition: str
 
 
@@ -77,21 +80,25 @@ def application_mark() -> str:
 
 
 class Survey:
-    """One reading of the catalog. While `migrating`, code that is older than the models may still be writing."""
+    """One reading of the catalog."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, entities: Sequence[Entity], *, migrating: bool = False) -> None:
+    def __init__(
+        self, connection: BaseDatabaseWrapper, entities: Sequence[Entity], earlier: Sequence[Table] | None = None
+    ) -> None:
+        """`earlier` is given while migrations run. It has tables as they were before the last statement."""
         self.connection = connection
         self.entities = entities
-        self._migrating = migrating
+        self._migrating = earlier is not None
+        self._earlier = {table.oid: table for table in earlier or ()}
         self._content_type = apps.all_models["contenttypes"].get("contenttype")
         models = [OutboxEvent, TriggerLayout, self._content_type, *(each for e in entities for each in models_of(e))]
         self.installed = catalog.read_functions(connection)
         self.tables = catalog.read_tables(connection, filter(None, models)) if entities else {}
         self.has_outbox = OutboxEvent in self.tables and TriggerLayout in self.tables
-        # By a table's oid and a trigger's name.
-        self.behind: dict[tuple[int, str], InstalledFunction] = {
-            (trigger.table, trigger.name): function for function in self.installed for trigger in function.triggers
-        }
+        # Both by a trigger's place.
+        own = [(each, function) for function in self.installed for each in function.triggers if not each.is_clone]
+        self.triggers = {trigger.place: trigger for trigger, _ in own}
+        self.behind = {trigger.place: function for trigger, function in own}
         self.layouts = self._read_layouts() if self.has_outbox else {}
 
     def functions(self) -> Iterator[Function]:
@@ -117,19 +124,30 @@ class Survey:
         return dict(raw_query(self.connection, f"{sql} WHERE digest = ANY(%s::text[])", [digests]))
 
     def _of_rows(self, entity: Entity, table: Table) -> Function | None:
-        is_behind = self._migrating or not all(map(table.column_of, entity.model._meta.concrete_fields))
-        if not (layout := describe_rows(entity, table, self._installed_slots(table) if is_behind else ())):
+        if not (layout := self._describe(entity, table)):
             return None
         body = rows_body(layout, table, self.tables[OutboxEvent].sql, mute_marks(entity.model))
         function = self._function(entity.model, table, "rows", body, [layout])
         for part in (table.parts[0], *(child for child in table.parts[1:] if not child.is_partition)):
-            self._attach(function, part, TRIGGER_NAME, "INSERT OR UPDATE OR DELETE", "FOR EACH ROW")
+            self._attach(function, part, ROWS, "INSERT OR UPDATE OR DELETE", "FOR EACH ROW")
         return function
 
-    def _installed_slots(self, table: Table) -> list[Slot]:
-        function = self.behind.get((table.parts[0].oid, TRIGGER_NAME))
-        description = function and self.layouts.get(function.layouts[0])
-        return layout.slots if description and (layout := parse_layout(description)) else []
+    def _describe(self, entity: Entity, table: Table) -> Layout | None:
+        new, installed = describe_rows(entity, table), self.behind.get((table.oid, ROWS))
+        description = installed and self.layouts.get(installed.layouts[0])
+        if not (new and description and (old := parse_layout(description))):
+            return new
+        names = {kind.number: name for name, kind in table.columns.items()}
+        earlier = self._earlier.get(table.oid, table).columns
+        careful = in_transition(new, old, table, {name: names.get(kind.number, "") for name, kind in earlier.items()})
+        if careful == new or self._migrating or not all(map(table.column_of, entity.model._meta.concrete_fields)):
+            return careful
+        return careful if entity.model._meta.app_label in self._unmigrated_apps else new
+
+    @cached_property
+    def _unmigrated_apps(self) -> set[str]:
+        executor = MigrationExecutor(self.connection)
+        return {migration.app_label for migration, _ in executor.migration_plan(executor.loader.graph.leaf_nodes())}
 
     def _of_links(self, model: type[Model], table: Table, relations: list[tuple[Entity, Relation]]) -> Function | None:
         content_types = self.tables.get(self._content_type) if self._content_type else None
@@ -137,12 +155,13 @@ class Survey:
             LinkField(relation, layout, owner, mute_marks(entity.model, model))
             for entity, relation in relations
             if (owner := self._table_of(entity.model))
-            and (layout := describe_links(entity, owner, relation, table))
+            and (rows := self._describe(entity, owner))
+            and (layout := describe_links(entity, rows, owner, relation, table))
             and (content_types or not relation.content_type)
         ]
-        names = {action: f"{TRIGGER_NAME}_links_{action.lower()}" for action in TRANSITIONS}
+        names = {action: f"{TRIGGER_NAME}_links_{action.lower()}_" for action in TRANSITIONS}
         # An owner's table may be about to get its new name, and until then the installed function knows better.
-        is_installed = (table.parts[0].oid, names["INSERT"]) in self.behind
+        is_installed = (table.oid, names["INSERT"]) in self.behind
         if not fields or (len(fields) < len(relations) and self._migrating and is_installed):
             return None
         body = links_body(fields, table, content_types, self.tables[OutboxEvent].sql)
@@ -159,11 +178,13 @@ class Survey:
         source = f"{catalog.HEADING}{heading}\n{body}\n"
         return Function(model, table, f"{self.tables[OutboxEvent].schema_sql}.{name}", source, layouts, [])
 
-    def _attach(self, function: Function, table: Part, name: str, actions: str, level: str) -> None:
+    def _attach(self, function: Function, table: Part, kind: str, actions: str, level: str) -> None:
+        # No two tables share a name, or one could not become a partition of the other.
+        name = found.name if (found := self.triggers.get((table.oid, kind))) else f"{kind}{table.oid}"
         # Always true. It makes the trigger depend on our tables, so that it cannot outlast them and fail every write.
         ours = ", ".join(f"{literal(self.tables[model].sql)}::regclass" for model in (OutboxEvent, TriggerLayout))
         definition = (
             f'CREATE OR REPLACE TRIGGER "{name}" AFTER {actions} ON {table.sql} {level}\n'
             f"WHEN (coalesce({ours}) IS NOT NULL) EXECUTE FUNCTION {function.sql}()"
         )
-        function.triggers.append(Trigger(table, name, definition))
+        function.triggers.append(Trigger((table.oid, kind), definition))
