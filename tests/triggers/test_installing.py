@@ -252,6 +252,17 @@ def test_write_straight_to_a_partition_that_is_newer_than_the_trigger(postgresql
     assert [each.state for each in installing.compare(postgresql, [entity_of(model)])] == ["disabled"]
 
 
+def test_renamed_table_keeps_its_masks_when_another_takes_its_name(postgresql, use_triggers, outbox, configure, sql):
+    use_triggers(Country, mask=["name"])
+    with transaction.atomic():
+        sql("ALTER TABLE app_country RENAME TO lands", "CREATE TABLE app_country (LIKE lands)")
+        configure(MODELS={"app.Country": {"capture": "triggers"}})
+        twins.install_triggers(postgresql, Country)
+        sql("INSERT INTO lands VALUES ('a', 'hunter')", "INSERT INTO app_country VALUES ('b', 'seen')")
+        assert [event.after("name") for event in outbox.take()] == ["[FILTERED]", "seen"]
+        transaction.set_rollback(True)
+
+
 def test_view_is_refused(postgresql, use_triggers, outbox, sql):
     with transaction.atomic():
         sql("ALTER TABLE app_country RENAME TO lands", "CREATE VIEW app_country AS SELECT * FROM lands")

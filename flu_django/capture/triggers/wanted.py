@@ -127,7 +127,7 @@ class Survey:
         if not (layout := self._describe(entity, table)):
             return None
         body = rows_body(layout, table, self.tables[OutboxEvent].sql, mute_marks(entity.model))
-        function = self._function(entity.model, table, "rows", body, [layout])
+        function = self._function(entity.model, table, ROWS, body, [layout])
         for part in (table.parts[0], *(child for child in table.parts[1:] if not child.is_partition)):
             self._attach(function, part, ROWS, "INSERT OR UPDATE OR DELETE", "FOR EACH ROW")
         return function
@@ -165,7 +165,7 @@ class Survey:
         if not fields or (len(fields) < len(relations) and self._migrating and is_installed):
             return None
         body = links_body(fields, table, content_types, self.tables[OutboxEvent].sql)
-        function = self._function(model, table, "links", body, [field.layout for field in fields])
+        function = self._function(model, table, names["INSERT"], body, [field.layout for field in fields])
         for part in table.parts:  # A statement fires the triggers of the one table that it names.
             for action, sides in TRANSITIONS.items():
                 transitions = " ".join(f"{side} TABLE AS flu_{side.lower()}" for side in sides)
@@ -173,10 +173,17 @@ class Survey:
         return function
 
     def _function(self, model: type[Model], table: Table, kind: str, body: str, layouts: list[Layout]) -> Function:
-        name = f"{catalog.FUNCTION_PREFIX}{kind}_{hashlib.blake2b(table.sql.encode(), digest_size=8).hexdigest()}"
         heading = " ".join([application_mark(), *(layout.digest for layout in layouts)])
         source = f"{catalog.HEADING}{heading}\n{body}\n"
-        return Function(model, table, f"{self.tables[OutboxEvent].schema_sql}.{name}", source, layouts, [])
+        return Function(model, table, self._name_for(table, kind), source, layouts, [])
+
+    def _name_for(self, table: Table, kind: str) -> str:
+        """A function stays with its table when that is renamed, and is not passed on with the table's name."""
+        found, parts = self.behind.get((table.oid, kind)), {part.oid for part in table.parts}
+        if found and all(trigger.table in parts for trigger in found.triggers):  # A copied schema may share it.
+            return found.sql
+        digest = hashlib.blake2b(f"{kind}{table.oid}{table.sql}".encode(), digest_size=8).hexdigest()
+        return f"{self.tables[OutboxEvent].schema_sql}.{catalog.FUNCTION_PREFIX}{digest}"
 
     def _attach(self, function: Function, table: Part, kind: str, actions: str, level: str) -> None:
         # No two tables share a name, or one could not become a partition of the other.
