@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from django.db import Error
 from django.db.models import Count
 
-from flu_django.capture.build.registry import asks_for_triggers
 from flu_django.capture.triggers.installing import Difference
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus, list_queues
@@ -56,7 +55,7 @@ def read_status(broker_patience: float | None) -> Status:
         try:
             if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):
                 status.outboxes.append(backlog)
-            if settings.enabled and asks_for_triggers():
+            if settings.enabled:
                 status.triggers[alias] = find_trigger_problems(alias)
         except Error as error:
             if settings.delivery == "outbox":

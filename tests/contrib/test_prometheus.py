@@ -63,7 +63,7 @@ def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alert
 def test_example_alerts_are_valid():
     promtool = shutil.which("promtool") or servers.unavailable("promtool is not installed")
     done = subprocess.run([promtool, "check", "rules", ROOT / "docs/alerts.yml"], capture_output=True, text=True)
-    assert "SUCCESS: 7 rules" in done.stdout, done.stderr
+    assert "SUCCESS: 8 rules" in done.stdout, done.stderr
 
 
 def test_client_that_is_too_old_does_not_stop_the_project(database, processes):

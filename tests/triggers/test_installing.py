@@ -110,13 +110,13 @@ def test_install_check_and_remove(use_triggers, configure, outbox, flu_command, 
         ("ALTER TABLE app_country DISABLE TRIGGER USER", None, "disabled"),
         ("ALTER TABLE app_country ENABLE REPLICA TRIGGER {name}", None, "disabled"),
         ("SELECT", {"app.Country": {"capture": "triggers", "mask": ["name"]}}, "out of date"),
-        ("SELECT", {"app.Label": {"capture": "triggers"}}, "not wanted"),
+        ("SELECT", {"app.Label": {}}, "not wanted"),
     ],
 )
 def test_status_and_doctor_report_it_and_migrate_mends_it(
     use_triggers, events, configure, flu_command, sql, statement, models, state
 ):
-    use_triggers(Country, *([Label] if state == "not wanted" else []))
+    use_triggers(Country)
     ((name,),) = sql("SELECT quote_ident(tgname) FROM pg_trigger WHERE tgrelid = 'app_country'::regclass")
     sql(statement.format(name=name))
     if models:
