@@ -6,7 +6,7 @@ from typing import Any
 
 from django.db.models import ForeignKey, Model
 
-from flu_django.capture.meta import AnyField, concrete
+from flu_django.capture.meta import AnyField, concrete, unique_sets
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,11 @@ class Relation:
     @property
     def ends(self) -> list[AnyField]:
         return [self.source, self.target, *([self.content_type] if self.content_type else [])]
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether `through` can hold one link in two rows."""
+        return not any(set(fields) <= set(self.ends) for fields in unique_sets(self.through))
 
 
 @cache

@@ -12,7 +12,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.changes import Change, Values
-from flu_django.capture.meta import concrete, pk_fields, pk_of, unique_sets
+from flu_django.capture.meta import concrete, pk_fields, pk_of
 from flu_django.capture.orm.families import Family
 from flu_django.capture.orm.plans import plan_of
 from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, in_order
@@ -37,7 +37,7 @@ class Links:
             gained.update(self._pairs([row.after]))
             gained.subtract(self._pairs([row.before]))
         moved = [pair for pair, count in gained.items() if count]
-        if moved and done and not any(set(fields) <= set(relation.ends) for fields in unique_sets(relation.through)):
+        if moved and done and relation.may_repeat:
             # A link that has two rows is made by the first and lost with the last.
             now = Counter(self._read({source for source, _ in moved}, Lock.NONE))
             moved = [pair for pair in moved if now[pair] == max(gained[pair], 0)]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from django.db.models import Model
 
 from flu_django.capture.build.relations import Relation
-from flu_django.capture.meta import AnyField, concrete, unique_sets
+from flu_django.capture.meta import AnyField, concrete
 from flu_django.capture.triggers import records
 from flu_django.capture.triggers.catalog import Table
 from flu_django.capture.triggers.layouts import Layout, Slot
@@ -90,7 +90,7 @@ class _Query:
     def _is_first_or_last(self) -> str:
         """A link that can have two rows is made by the first and lost with the last."""
         relation = self._relation
-        if any(set(fields) <= set(relation.ends) for fields in unique_sets(relation.through)):
+        if not relation.may_repeat:
             return ""
         is_same = f"{self._is(relation.source, 'net.source')} AND {self._is(relation.target, 'net.target')}"
         rows = f"SELECT count(*) FROM {self._through.sql} AS link WHERE {is_same} AND {self._condition}"
