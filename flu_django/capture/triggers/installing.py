@@ -7,10 +7,9 @@ from typing import Literal, NamedTuple
 from django.apps import apps
 from django.db import DatabaseError, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Model
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.triggers.catalog import InstalledFunction, InstalledTrigger, Table, read_tables
+from flu_django.capture.triggers.catalog import InstalledFunction, InstalledTrigger, Table, read_functions, read_tables
 from flu_django.capture.triggers.records import identifier, literal
 from flu_django.capture.triggers.wanted import (
     ROWS,
@@ -66,8 +65,11 @@ def compare_while_migrating(
 
 def compare_with_none(connection: BaseDatabaseWrapper) -> list[Difference]:
     """What removes all of this application's triggers."""
-    ours = [each for each in Survey(connection, []).installed if each.application == application_mark()]
-    return [difference for function in ours for difference in _removal(function, function.triggers)]
+    return [
+        difference
+        for function in _ours(read_functions(connection))
+        for difference in _removal(function, function.triggers)
+    ]
 
 
 def mend(connection: BaseDatabaseWrapper, difference: Difference) -> None:
@@ -160,36 +162,45 @@ def _grants(function: Function) -> Iterator[str]:
         yield f"GRANT EXECUTE ON FUNCTION {function.sql}() TO {function.table.owner_sql}"
 
 
+def _ours(installed: list[InstalledFunction]) -> list[InstalledFunction]:
+    return [function for function in installed if function.application == application_mark()]
+
+
 def _of_surplus(survey: Survey, wanted: list[Function]) -> Iterator[Difference]:
-    if not (ours := [function for function in survey.installed if function.application == application_mark()]):
-        return
     replaced = {trigger.place for function in wanted for trigger in function.triggers}
     replaced |= {trigger.place for function in wanted for trigger in _doubles(survey, function)}
+    ours = _ours(survey.installed)
+    left = {each for function in ours for each in function.triggers if not (each.is_clone or each.place in replaced)}
+    surplus = _unwanted(survey, wanted, left) if left else set()
+    for function in ours:
+        own = [trigger for trigger in function.triggers if trigger in left]
+        stays = not surplus.issuperset(own) or any(each.sql == function.sql for each in wanted)
+        yield from _removal(function, [trigger for trigger in own if trigger in surplus], stays=stays)
+
+
+def _unwanted(survey: Survey, wanted: list[Function], left: set[InstalledTrigger]) -> set[InstalledTrigger]:
+    """Of the triggers that nothing replaces, those that may go. It reads the table of every model in the project."""
     asked_for = {model for entity in survey.entities for model in models_of(entity)}
     # Such a table has a migration ahead of it, and keeps its trigger meanwhile.
-    undecided = _oids(survey, asked_for - {function.model for function in wanted})
-    known = _oids(survey, apps.get_models(include_auto_created=True))
+    unserved = asked_for - {function.model for function in wanted}
+    undecided = _oids(table for model, table in survey.tables.items() if model in unserved)
+    known = _oids(read_tables(survey.connection, apps.get_models(include_auto_created=True)).values())
     # So may one that no model has, under its former name. One outside the search path is another tenant's.
     awaits_a_table = any(
         model not in survey.tables and model._meta.can_migrate(survey.connection)
         for model in asked_for
         if router.allow_migrate_model(survey.connection.alias, model)
     )
-
-    def is_surplus(trigger: InstalledTrigger) -> bool:
-        if trigger.place in replaced or trigger.table in undecided:
-            return False
-        return trigger.table in known or (trigger.is_on_search_path and not awaits_a_table)
-
-    for function in ours:
-        own = [trigger for trigger in function.triggers if not trigger.is_clone]
-        surplus = list(filter(is_surplus, own))
-        stays = any(each not in surplus and each.place not in replaced for each in own)
-        yield from _removal(function, surplus, stays=stays or any(each.sql == function.sql for each in wanted))
+    return {
+        trigger
+        for trigger in left
+        if trigger.table not in undecided
+        and (trigger.table in known or (trigger.is_on_search_path and not awaits_a_table))
+    }
 
 
-def _oids(survey: Survey, models: Iterable[type[Model]]) -> set[int]:
-    return {part.oid for table in read_tables(survey.connection, models).values() for part in table.parts}
+def _oids(tables: Iterable[Table]) -> set[int]:
+    return {part.oid for table in tables for part in table.parts}
 
 
 def _removal(
