@@ -30,7 +30,7 @@ from flu_django.models import AbandonedEvent
 from flu_django.operations.background import in_background
 from flu_django.operations.concerns import Thresholds, find_concerns
 from flu_django.operations.findings import Finding
-from flu_django.operations.status import read_status
+from flu_django.operations.status import Status, read_status
 from flu_django.operations.tables import examine_tables
 from flu_django.operations.tenants import examine_tenants
 from flu_django.operations.triggers import examine_triggers
@@ -71,9 +71,10 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "settings", f"Application {settings.application_name!r}, {settings.delivery} delivery.")
     yield _middleware()
     yield from (databases := list(map(_migrations, _databases(settings))))
-    if is_migrated := all(finding.level == "ok" for finding in databases):
+    status = read_status(None) if all(finding.level == "ok" for finding in databases) else None
+    if status:
         yield from examine_tables()
-        yield from examine_triggers(_databases(settings))
+        yield from examine_triggers(status.triggers)
         yield from examine_tenants()
     reachable = None
     for url in settings.broker_urls:
@@ -83,8 +84,8 @@ def examine() -> Iterator[Finding]:
         if reachable.capabilities.checks_queues:
             yield from (_queue(name, reachable) for name in sorted(subscriptions.registry))
         yield _routing(reachable, settings)
-    if is_migrated:
-        yield from _workers()
+    if status:
+        yield from _workers(status)
 
 
 def _middleware() -> Finding:
@@ -198,8 +199,8 @@ def _unheard(patterns: list[str], settings: Settings) -> Iterator[str]:
                 yield entity.model._meta.label
 
 
-def _workers() -> Iterator[Finding]:
-    concerns = find_concerns(status := read_status(None), Thresholds())
+def _workers(status: Status) -> Iterator[Finding]:
+    concerns = find_concerns(status, Thresholds())
     for concern in (concern for concern in concerns if concern.code != "trigger"):  # Those have had their turn.
         yield Finding("failure" if concern.code == "no_relay" else "warning", "status", concern.text, concern.advice)
     for backlog in status.outboxes:

@@ -1,12 +1,11 @@
 """For `flu status`, `flu doctor` and `flu triggers`: which databases may have triggers, and what is amiss there."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from django.db import Error, connections, router
+from django.db import connections, router
 
 from flu_django.capture.triggers.installing import Difference, compare
 from flu_django.capture.triggers.wanted import entities_with_triggers
-from flu_django.db.errors import first_line
 from flu_django.delivery.outbox.backlog import outbox_databases
 from flu_django.operations.findings import Finding
 
@@ -40,13 +39,8 @@ def explain(alias: str, difference: Difference) -> tuple[str, str]:
     return text, difference.obstacle or advice
 
 
-def examine_triggers(aliases: list[str]) -> Iterator[Finding]:
-    for alias in aliases:
-        try:
-            problems = find_trigger_problems(alias)
-        except Error as error:
-            yield Finding("failure", "triggers", f"Database {alias!r} cannot be read: {first_line(error)}")
-            continue
+def examine_triggers(by_database: Mapping[str, list[Difference]]) -> Iterator[Finding]:
+    for alias, problems in by_database.items():
         for problem in problems:
             yield Finding(
                 "warning" if problem.state == "not wanted" else "failure", "triggers", *explain(alias, problem)

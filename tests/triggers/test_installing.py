@@ -1,5 +1,6 @@
 """`flu triggers`, what `check`, `doctor` and `status` say, and tables that change behind Django's back."""
 
+import contextlib
 import itertools
 import json
 
@@ -15,7 +16,6 @@ from flu_django.capture.triggers import installing
 from flu_django.contrib.prometheus import StatusCollector
 from flu_django.exceptions import ConfigurationError
 from flu_django.models import AbandonedEvent
-from flu_django.operations.triggers import examine_triggers
 from tests.app.models import Book, Country, Label, Mailbox, Note
 from tests.transparency import schemas, sessions, twins
 
@@ -125,7 +125,9 @@ def test_status_and_doctor_report_it_and_migrate_mends_it(
         flu_command("status", "--json")
     (problem,) = json.loads(flu_command.out.getvalue())["problems"]
     assert problem["code"] == "trigger" and f"is {state}" in problem["text"]
-    assert [finding.text for finding in examine_triggers(["default"])] == [problem["text"]]
+    with contextlib.nullcontext() if state == "not wanted" else pytest.raises(CommandError):
+        flu_command("doctor")
+    assert flu_command.out.getvalue().count(problem["text"]) == 1
     (gauge,) = [metric for metric in StatusCollector().collect() if metric.name == "flu_trigger_problems"]
     assert [(sample.labels, sample.value) for sample in gauge.samples] == [({"database": "default"}, 1)]
     call_command("migrate", verbosity=0)
@@ -134,13 +136,9 @@ def test_status_and_doctor_report_it_and_migrate_mends_it(
     assert events.one().key == "country:be"
 
 
-def test_doctor_has_a_line_for_triggers(use_triggers, events, flu_command, sql):
+def test_doctor_has_a_line_for_triggers_that_are_current(use_triggers, events, flu_command):
     use_triggers(Country)
     assert "Installed and current on database 'default'" in flu_command("doctor")
-    sql("ALTER TABLE app_country DISABLE TRIGGER USER")
-    with pytest.raises(CommandError):
-        flu_command("doctor")
-    assert flu_command.out.getvalue().count("is disabled") == 1
 
 
 def test_migrate_waits_for_no_lock_but_to_add_a_trigger_and_then_gives_up(

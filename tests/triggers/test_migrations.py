@@ -86,7 +86,7 @@ def in_python(statement):
 
 @pytest.mark.parametrize("atomic", [True, False])
 def test_rows_that_wait_across_migrations_are_sent_as_they_were_written(project, rabbit, atomic):
-    assert "Installed the trigger of" not in project.manage("migrate", "flu_django")
+    project.manage("migrate", "flu_django")  # A tracked table that is yet to be made is no error.
     project.manage("migrate")
     project.sql("INSERT INTO auth_group VALUES (1, 'a'); INSERT INTO depot_crate VALUES (1, 'a', '1', 'red')")
     project.models("""
@@ -182,6 +182,7 @@ def test_several_databases_another_apps_model_and_leaving(project, rabbit):
 
     report = json.loads(project.manage("flu", "status", "--json", code=1).rpartition("}")[0] + "}")
     assert sum("auth_group is not wanted" in problem["text"] for problem in report["problems"]) == 2
+    assert project.manage("flu", "doctor", code=1).count("auth_group is not wanted") == 2
     assert "Removed the trigger of public.auth_group." in project.manage("migrate")
 
     project.manage("migrate", "flu_django", "zero")

@@ -156,8 +156,7 @@ def describe_links(entity: Entity, rows: Layout, table: Table, relation: Relatio
 
 
 def custom_class(field: AnyField) -> str:
-    """The path of a field's class, if it has values of its own kind, or its own way to read them.
-    Otherwise it is empty."""
+    """The path of a field's class, or nothing if its values are read as a stock field's are."""
     stored = stored_as(field)
     kind = type(stored)
     stock = next(base for base in kind.__mro__ if base.__module__.startswith(_STOCK_MODULES))
