@@ -128,9 +128,11 @@ def test_overview_follows_the_system_from_health_into_an_outage_and_pauses_a_que
     abandon_a_days_events()
     rows.parked(queue)
     Book.objects.bulk_create(Book() for _ in range(40))
-    expect(page.locator("tr", has=page.locator(".flu-paused"))).to_contain_text("40")  # With no reload.
+    paused = page.locator("tr", has=page.locator(".flu-paused"))
+    expect(paused.get_by_role("cell", name="40", exact=True)).to_be_visible()  # With no reload.
     photograph(page, "backlog")
 
+    wait_until(lambda: not OutboxEvent.objects.exists())  # The broker counts an event before the relay deletes it.
     proxy.refuse()
     Book.objects.bulk_create(Book() for _ in range(1200))
     OutboxEvent.objects.update(created_at=F("created_at") - timedelta(minutes=4))
