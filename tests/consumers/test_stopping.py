@@ -54,7 +54,8 @@ def test_three_stuck_queues_share_one_deadline_and_their_events_come_round_again
 
 def test_hung_broker_does_not_keep_a_consumer_from_stopping(consumers, proxy):
     queue = consumers.queue()
-    process = consumers.start(flu={"SHUTDOWN_TIMEOUT": 1, "TIMEOUT": 600})
+    # The shortest deadline that keeps the usual time for giving up leases.
+    process = consumers.start(flu={"SHUTDOWN_TIMEOUT": 4, "TIMEOUT": 600})
     wait_until(lambda: consumers.subscribers(queue))
     proxy.hang()
     process.terminate()

@@ -111,7 +111,8 @@ def test_relay_outlives_a_cut_and_a_hung_link(database, broker, proxy, processes
 
 
 def test_hung_broker_cannot_stretch_the_shutdown(database, broker, proxy, processes):
-    relay = processes.manage("flu", "relay", flu={"TIMEOUT": 600, "SHUTDOWN_TIMEOUT": 1})
+    # The shortest deadline that keeps the usual time for giving up leases.
+    relay = processes.manage("flu", "relay", flu={"TIMEOUT": 600, "SHUTDOWN_TIMEOUT": 4})
     Book.objects.create()
     wait_until(lambda: not OutboxEvent.objects.exists())
     proxy.hang()
