@@ -26,7 +26,7 @@ def find_trigger_problems(alias: str) -> list[Difference]:
     """Raises if the database is down."""
     if connections[alias].vendor != "postgresql":
         return []
-    return [difference for difference in compare(connections[alias]) if difference.state != "unused"]
+    return [difference for difference in compare(connections[alias]) if difference.is_reported]
 
 
 def explain(alias: str, difference: Difference) -> tuple[str, str]:

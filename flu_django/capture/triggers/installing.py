@@ -32,11 +32,15 @@ _LOCK_NOT_AVAILABLE = "55P03"
 class Difference(NamedTuple):
     # A model's label, or a table's name.
     subject: str
-    # "unused" is a function that has no trigger. That does no harm, and is not reported.
     state: Literal["missing", "disabled", "out of date", "not wanted", "impossible", "unused"]
     statements: Sequence[str] = ()
     # Why no statement can mend it, and what can.
     obstacle: str = ""
+
+    @property
+    def is_reported(self) -> bool:
+        """A function that has no trigger does no harm, so it is removed in silence."""
+        return self.state != "unused"
 
     @property
     def report(self) -> str:

@@ -102,7 +102,7 @@ def _mend(
             raise CommandError(str(error)) from error
         if difference.state == "impossible":
             refusals.append(difference.report)
-        elif verbosity and difference.state != "unused":
+        elif verbosity and difference.is_reported:
             (stdout or sys.stdout).write(f"  {difference.report}\n")
     if refusals:
         raise CommandError("\n".join(refusals))

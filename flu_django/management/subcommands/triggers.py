@@ -34,7 +34,7 @@ class Command(Subcommand):
                 self._print(alias, differences)
             elif action != "check":
                 self._mend(alias, differences)
-            differences = [difference for difference in differences if difference.state != "unused"]
+            differences = [difference for difference in differences if difference.is_reported]
             problems += [explain(alias, each) for each in differences if action == "check" or each.obstacle]
             if not (differences or options["sql"]):
                 state = "There are no triggers" if action == "remove" else "The triggers are current"
@@ -51,7 +51,7 @@ class Command(Subcommand):
     def _mend(self, alias: str, differences: list[Difference]) -> None:
         for difference in differences:
             mend(connections[alias], difference)
-            if difference.statements and difference.state != "unused":
+            if difference.statements and difference.is_reported:
                 self.stdout.write(printable(difference.report))
 
 
