@@ -1,6 +1,5 @@
 """The events that triggers' rows stand for. A row gives the same bytes however often it is built."""
 
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,7 +29,7 @@ from flu_django.events import wire
 from flu_django.events.ids import derived_id
 from flu_django.events.message import Message
 from flu_django.events.names import segment
-from flu_django.events.values import clean_text, to_json
+from flu_django.events.values import clean_text
 from flu_django.exceptions import InvalidEventError
 from flu_django.models.outbox import TriggerLayout
 
@@ -200,11 +199,5 @@ def _column(slot: Slot, reader: Reader) -> Column:
 
 def _unknown_change(row: Row, error: Exception) -> Message:
     """An event to abandon, with whatever is JSON in the row."""
-    found = []
-    for part in bytes(row.body)[8:].split(records.SEPARATOR.encode()):
-        try:
-            found.append(to_json(json.loads(part.lstrip(b"+-"))))
-        except (ValueError, RecursionError):
-            continue
-    data = {"layout": clean_text(row.routing_key), "records": found}
+    data = {"layout": clean_text(row.routing_key), "records": records.salvage(bytes(row.body))}
     return wire.encode("unknown change", "trigger", segment(get_settings().application_name), data, {}, error=error)

@@ -7,11 +7,12 @@ action, and one or more records. A record is a JSON object of slots, without tho
 
 import json
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flu_django.capture.triggers import comments
 from flu_django.capture.triggers.layouts import Layout, Slot
 from flu_django.delivery.outbox.rows import UNBUILT
+from flu_django.events.values import to_json
 
 # JSON holds no control character of this kind as it is.
 SEPARATOR = "\x1e"
@@ -24,6 +25,7 @@ EARLY_LINKS = "early links"
 # The links could not be read. In the place of a record it has the SQLSTATE.
 UNREAD_LINKS = "unread links"
 
+_TIME_BYTES = 8
 _MICROSECONDS_TO_2000 = 946_684_800_000_000
 
 
@@ -36,8 +38,20 @@ class Recorded(NamedTuple):
 
 
 def parse_body(body: bytes) -> Recorded:
-    comment, missing, action, *records = body[8:].decode().split(SEPARATOR)
-    return Recorded(int.from_bytes(body[:8], signed=True) + _MICROSECONDS_TO_2000, comment, missing, action, records)
+    comment, missing, action, *records = body[_TIME_BYTES:].decode().split(SEPARATOR)
+    microseconds = int.from_bytes(body[:_TIME_BYTES], signed=True) + _MICROSECONDS_TO_2000
+    return Recorded(microseconds, comment, missing, action, records)
+
+
+def salvage(body: bytes) -> list[Any]:
+    """Whatever is JSON in a body that cannot be built, as an event may show it."""
+    found = []
+    for part in body[_TIME_BYTES:].split(SEPARATOR.encode()):
+        try:
+            found.append(to_json(json.loads(part.lstrip(b"+-"))))
+        except (ValueError, RecursionError):
+            continue
+    return found
 
 
 def literal(text: str) -> str:
