@@ -19,7 +19,7 @@ demo: $(VENV)/.for-demo
 
 serve: $(VENV)/.for-demo
 	$(BIN)/python manage.py open_shop
-	$(BIN)/python manage.py runserver --noreload $(ADDRESS)
+	$(BIN)/python manage.py serve $(ADDRESS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 4 --dist worksteal

@@ -27,6 +27,7 @@ class FluConfig(AppConfig):
 
         checks.register()
         _start_capture()
+        _start_history()
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
                 _connect(integration)
@@ -52,3 +53,12 @@ def _start_capture() -> None:
     hooks.install()
     for part in (building, cursors, migrating):
         part.connect()
+
+
+@cache
+def _start_history() -> None:
+    from flu_django.delivery.recording import process
+    from flu_django.history import rows
+
+    process.connect()
+    rows.connect()

@@ -17,6 +17,9 @@ rows_deleting = ModelSignal(use_caching=True)  # using, changes
 
 # These are sent through `notify` or `around`.
 batch_published = Signal()  # messages, outcomes, seconds
+events_confirmed = Signal()  # messages; not for an outbox's, a replay's or a parked event's retry
+flushed = Signal()  # timeout, which is what is left of it
+delivery_stopped = Signal()
 pending_counted = Signal()  # count
 message_abandoned = Signal()  # reason
 message_parked = Signal()  # queue, reason
@@ -24,7 +27,7 @@ handler_running = Signal()  # queue, handler, events, bodies
 migration_running = Signal()  # connection, migration
 
 # Django takes a signal's lock to send it, and background threads send these.
-for _signal in (event_abandoned, batch_published, pending_counted, message_abandoned):
+for _signal in (event_abandoned, batch_published, events_confirmed, pending_counted, message_abandoned):
     _signal.lock = ForkLock()  # type: ignore[assignment]
 
 _UNOBSERVED = nullcontext()

@@ -63,6 +63,7 @@ FLU = {
     "EXCHANGE": os.environ.get("FLU_EXCHANGE") or "events",
     "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
     "REQUEST_METADATA": "testproject.shop.views.describe_visitor",
+    "HISTORY_DAYS": 30,
 }
 
 # Without a broker of its own, Celery runs each task where it is enqueued.

@@ -10,6 +10,7 @@ from django.db import connections
 from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
 from flu_django.consumers import subscriptions
+from flu_django.history import forgetting, unrecorded
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
 from tests.support import servers
@@ -45,7 +46,8 @@ def django_db_setup(databases, django_db_blocker):
 def use_database(databases, django_db_blocker, monkeypatch):
     """Opens a database of a kind, in autocommit, and routes every model to it. Returns its connection."""
     used = set()
-    monkeypatch.setattr(status, "outbox_databases", lambda: [Router.alias])  # The others may not exist yet.
+    for module in (forgetting, status, unrecorded):
+        monkeypatch.setattr(module, "outbox_databases", lambda: [Router.alias])  # The others may not exist yet.
 
     def use(kind):
         if kind in servers.URLS:

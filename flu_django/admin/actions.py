@@ -11,8 +11,9 @@ from django.contrib.admin.models import CHANGE, DELETION, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.http import HttpRequest
 
+from flu_django.events.printing import printable
 from flu_django.exceptions import FluError
-from flu_django.models.failures import FailedEvent
+from flu_django.models.failures import FailedEvent, ParkedEvent
 from flu_django.operations import deferred, failures, retrying
 from flu_django.operations.failures import Rows
 from flu_django.operations.readable import counted, gist
@@ -23,31 +24,45 @@ WORKING_SECONDS = 10.0
 MAX_HISTORY_ENTRIES = 100
 
 
+def is_pressed(request: HttpRequest, label: str) -> bool:
+    """A button's address is opened with GET where its POST met the login page. The user is then told so."""
+    if request.method != "POST":
+        messages.warning(request, f"Nothing was done, perhaps because you had to log in first. Press {label} again.")
+    return request.method == "POST"
+
+
 def retry(request: HttpRequest, rows: Rows) -> None:
     noun, total = rows.model._meta.verbose_name, rows.count()
-    sent, refusals = 0, Counter[str]()
-    entries: list[tuple[FailedEvent, str]] = []
+    sent, refusals, failure = 0, Counter[str](), ""
+    # What the history is to say of each, if they are few.
+    texts = dict.fromkeys(rows.defer("body", "error"), "") if total <= MAX_HISTORY_ENTRIES else {}
     deadline = time.monotonic() + WORKING_SECONDS
     try:
         with contextlib.closing(retrying.retry(rows)) as batches:
             for batch in batches:
                 sent += sum(error is None for _, error in batch)
                 refusals.update(gist(str(error), 300) for _, error in batch if error)
-                if total <= MAX_HISTORY_ENTRIES:
-                    entries += [(row, f"Retry failed: {error}" if error else "Retried.") for row, error in batch]
+                texts |= {
+                    row: f"Retry failed: {error}" if error else "Retried." for row, error in batch if row in texts
+                }
                 if time.monotonic() > deadline:
                     _tell_unfinished(request, rows, total - sent - refusals.total(), "retry")
                     break
     except FluError as error:
+        failure = f"Retry failed: {error}"
         messages.error(request, f"{error} Kept {counted(total - sent - refusals.total(), noun)} for a later retry.")
     if sent:
-        where = "put back in the outbox" if retrying.uses_outbox(rows.model) else "confirmed by the broker"
-        messages.success(request, f"Retried {counted(sent, noun)}: {where}.")
+        # A parked event has only been handed back, and may fail as it did before.
+        level = messages.INFO if rows.model is ParkedEvent else messages.SUCCESS
+        messages.add_message(request, level, f"Retried {counted(sent, noun)}. {retrying.what_follows(rows.model)}")
     for refusal, count in refusals.most_common(3):
         messages.error(request, f"Kept {counted(count, noun)}: {refusal}")
-    _log_each(request, entries, CHANGE)
-    if total > MAX_HISTORY_ENTRIES and (sent or refusals):
-        _log_together(request, rows, CHANGE, counted(sent, noun), f"Retried; {refusals.total():,} more were refused.")
+    if not (sent or refusals or failure):
+        messages.warning(request, "Nothing was sent: somebody else has retried or deleted that meanwhile.")
+    _log_each(request, [(row, text or failure) for row, text in texts.items() if text or failure], CHANGE)
+    if total > MAX_HISTORY_ENTRIES:
+        text = f"Retried; {refusals.total():,} more were refused. {failure}".strip()
+        log_together(request, rows, CHANGE, counted(sent, noun), text)
 
 
 def delete(request: HttpRequest, rows: Rows) -> None:
@@ -57,7 +72,7 @@ def delete(request: HttpRequest, rows: Rows) -> None:
     deleted = _count_in_time(request, rows, total, "purge", failures.purge(rows))
     messages.success(request, f"Deleted {counted(deleted, noun)}.")
     if total > MAX_HISTORY_ENTRIES:
-        _log_together(request, rows, DELETION, counted(deleted, noun), "Deleted.")
+        log_together(request, rows, DELETION, counted(deleted, noun), "Deleted.")
 
 
 def run(request: HttpRequest, rows: Rows) -> None:
@@ -67,7 +82,7 @@ def run(request: HttpRequest, rows: Rows) -> None:
     hastened = _count_in_time(request, rows, total, "run", deferred.run_now(rows))
     messages.success(request, f"Ended the wait of {counted(hastened, noun)}. {deferred.IN_ORDER}")
     if total > MAX_HISTORY_ENTRIES:
-        _log_together(request, rows, CHANGE, counted(hastened, noun), "Run now.")
+        log_together(request, rows, CHANGE, counted(hastened, noun), "Run now.")
 
 
 def park(request: HttpRequest, rows: Rows) -> None:
@@ -86,7 +101,7 @@ def park(request: HttpRequest, rows: Rows) -> None:
     if kept:
         messages.error(request, f"Kept {counted(kept, noun)}. {deferred.IN_HAND}")
     if total > MAX_HISTORY_ENTRIES and parked:
-        _log_together(request, rows, CHANGE, counted(parked, noun), "Parked.")
+        log_together(request, rows, CHANGE, counted(parked, noun), "Parked.")
 
 
 def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) -> None:
@@ -119,7 +134,7 @@ def _log_each(request: HttpRequest, entries: Iterable[tuple[FailedEvent, str]], 
     LogEntry.objects.bulk_create([_entry(request, row, flag, str(row), text, str(row.pk)) for row, text in entries])
 
 
-def _log_together(request: HttpRequest, rows: Rows, flag: int, subject: str, text: str) -> None:
+def log_together(request: HttpRequest, rows: Rows, flag: int, subject: str, text: str) -> None:
     # Without what was searched for: it may be the key of somebody who is being erased.
     filters = [f"{name}={value!r}" for name, value in request.GET.items() if name not in ("q", "key", "p", "o")]
     log(request, rows.model, flag, subject, f"{text} Filters: {', '.join(filters) or 'none'}.")
@@ -130,7 +145,7 @@ def _entry(request: HttpRequest, model: Any, flag: int, subject: str, text: str,
         user_id=request.user.pk,
         content_type_id=get_content_type_for_model(model).pk,
         object_id=row,
-        object_repr=subject[:200],
+        object_repr=printable(subject)[:200],
         action_flag=flag,
         change_message=text,
     )

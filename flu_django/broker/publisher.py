@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from flu_django import signals
 from flu_django.broker.errors import describe, display_url
@@ -11,6 +12,8 @@ from flu_django.broker.protocol import BatchRefusedError, BlockedError, Exchange
 from flu_django.conf import Settings
 from flu_django.events.message import Message
 from flu_django.exceptions import OutageError, RefusedError
+
+Item = TypeVar("Item")
 
 WINDOW_EVENTS = 1000
 WINDOW_BYTES = 2 * 1024 * 1024
@@ -29,14 +32,19 @@ class Outcomes:
 
 def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:
     """Cut messages into runs that may be unconfirmed together."""
-    window: list[Message] = []
-    size = 0
-    for message in messages:
-        if window and (len(window) == WINDOW_EVENTS or size + len(message.body) > WINDOW_BYTES):
+    return in_windows((message, len(message.body)) for message in messages)
+
+
+def in_windows(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+    """The same for anything that comes with the size of its body, such as the number of a row."""
+    window: list[Item] = []
+    total = 0
+    for item, size in sized:
+        if window and (len(window) == WINDOW_EVENTS or total + size > WINDOW_BYTES):
             yield window
-            window, size = [], 0
-        window.append(message)
-        size += len(message.body)
+            window, total = [], 0
+        window.append(item)
+        total += size
     if window:
         yield window
 

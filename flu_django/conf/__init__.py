@@ -53,6 +53,7 @@ class Settings:
     excluded_request_params: Sequence[str] = ("csrfmiddlewaretoken",)
     queues: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     inbox_days: float = 7
+    history_days: float | None = 0
     shutdown_timeout: float = 20.0
 
     @property
@@ -63,6 +64,10 @@ class Settings:
     def inline(self) -> bool:
         """Whether the broker lives in this process's memory, so that delivery needs no thread and no relay."""
         return all(url.startswith("memory:") for url in self.broker_urls)
+
+    @property
+    def keeps_history(self) -> bool:
+        return self.history_days != 0
 
     def queue(self, name: str) -> QueueOptions:
         given = self.queues.get(name, {})

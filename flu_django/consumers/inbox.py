@@ -1,8 +1,9 @@
 """Remembers which handler has handled which event."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
@@ -28,6 +29,21 @@ def claim(connection: BaseDatabaseWrapper, subscription: Subscription, event_ids
                 return [True] * len(event_ids)
             undo()
     return [_insert(connection, subscription, [event_id]) for event_id in event_ids]
+
+
+def reopen(subscription: Subscription, replays: Mapping[str, str]) -> None:
+    """Forget that these events were handled, given as ids with that of their replay, but once for each replay.
+
+    It commits apart from the handler's work, so that later attempts and the retry of a parked event run too.
+    """
+    using, queue, handler = subscription.using, subscription.queue, subscription.id
+    connection = connections[using]
+    now = connection.ops.adapt_datetimefield_value(timezone.now())
+    with transaction.atomic(using):
+        for event_id, replay in replays.items():
+            mark = (digest(queue, handler, event_id, replay), queue, handler, event_id, now)
+            if insert_new(connection, HandledEvent, _COLUMNS, [mark]):
+                own_rows(HandledEvent, using).filter(pk=digest(queue, handler, event_id))._raw_delete(using)
 
 
 def horizon() -> datetime:

@@ -13,7 +13,7 @@ from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.consumers.subscriptions import Subscription, matching, registry
 from flu_django.events import wire
 from flu_django.events.event import Event
-from flu_django.events.message import HANDLER_HEADER, PARKED_HEADER
+from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, PARKED_HEADER, REPLAY_HEADER
 from flu_django.events.values import clean_text
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
@@ -26,6 +26,11 @@ def lane_column(options: QueueOptions) -> str:
     if not options.ordered:
         return "digest"
     return "key_digest" if options.concurrency > 1 else "queue_digest"
+
+
+def key_of_event(event: Event) -> str:
+    """flu-rails sends no key, but names the row. Events that have neither count as one key's."""
+    return event.key or (clean_text(f"{event.entity_name}:{event.entity_id}") if event.entity_name else "")
 
 
 class Job:
@@ -44,7 +49,7 @@ class Job:
     # None of its remaining handlers is to be called now.
     must_wait = False
     # It gets a row of its own even if it repeats a message that has one.
-    is_replayed = False
+    is_never_merged = False
     _digest = ""
 
     def __init__(self, queue: str, body: bytes, progress: Progress, *, since: float, redelivered: bool) -> None:
@@ -58,8 +63,7 @@ class Job:
         self.lane = self.key = ""
         try:
             event = wire.decode(body)
-            # flu-rails sends no key. Events that have neither count as one key's.
-            self.key = event.key or (clean_text(f"{event.entity_name}:{event.entity_id}") if event.entity_name else "")
+            self.key = key_of_event(event)
         except Exception as error:  # Whatever a stranger's message causes, it must not stop its queue.
             self.error = error
             return
@@ -78,7 +82,7 @@ class Job:
     def digest(self) -> str:
         if not self._digest:
             retry = self.delivery.headers.get(PARKED_HEADER, "") if self.delivery else ""
-            occasion = uuid.uuid4().hex if self.is_replayed else clean_text(retry)
+            occasion = uuid.uuid4().hex if self.is_never_merged else clean_text(retry) + self.progress.again
             self._digest = digest(self.queue, occasion, hashlib.blake2b(self.body).hexdigest())
         return self._digest
 
@@ -129,11 +133,16 @@ class Intake:
         self._only_lane = digest(queue) if self._column == "queue_digest" else ""
         # Repeats come as a run of old events. Without an inbox, those that were handled are handled again, and if the
         # others were then dropped for having rows, the key would end on an old event.
-        self._replays = options.ordered and not all(each.atomic for each in registry.get(queue, ()))
+        self._never_merges = options.ordered and not all(each.atomic for each in registry.get(queue, ()))
 
     def job_of(self, delivery: Delivery) -> Job:
-        only = clean_text(delivery.headers.get(HANDLER_HEADER, ""))[:255] if delivery.headers else ""
-        job = Job(self._queue, delivery.body, Progress(only), since=time.time(), redelivered=delivery.redelivered)
-        job.delivery, job.is_replayed = delivery, self._replays
+        progress = _progress_of(delivery.headers) if delivery.headers else Progress()
+        job = Job(self._queue, delivery.body, progress, since=time.time(), redelivered=delivery.redelivered)
+        job.delivery, job.is_never_merged = delivery, self._never_merges
         job.lane = (self._only_lane or getattr(job, self._column)) if job.event else job.digest
         return job
+
+
+def _progress_of(headers: Mapping[str, str]) -> Progress:
+    only, again = (clean_text(headers.get(name, ""))[:255] for name in (HANDLER_HEADER, AGAIN_HEADER))
+    return Progress(only, is_replay=REPLAY_HEADER in headers, again=again)

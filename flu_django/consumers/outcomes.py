@@ -77,6 +77,9 @@ def await_deploy(job: Job, event: Event, task: Task) -> None:
         bindings = topology.awaited_bindings(job.queue, event)
         if bindings and waited >= DEPLOY_SECONDS:  # Or a removed handler would keep the queue an hour behind for good.
             topology.stop_awaiting(bindings)
+        if not bindings and job.progress.is_replay:  # The queue would never have been sent this one.
+            job.progress.finish(task)
+            return
         is_expected = bool(bindings)
     else:
         why = f"No handler {task.handler!r} of {job.queue!r} wants this event. If it was renamed, pass that as its id=."

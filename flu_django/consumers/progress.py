@@ -46,6 +46,10 @@ class Progress:
     # The handlers that succeeded or were parked.
     done: list[str] = field(default_factory=list)
     tasks: dict[str, Task] = field(default_factory=dict)
+    # It was sent again from the history, past the queue's bindings.
+    is_replay: bool = False
+    # The id of that replay, if it asks for the event to be handled again.
+    again: str = ""
 
     def finish(self, task: Task) -> None:
         self.done.append(task.handler)
@@ -54,7 +58,8 @@ class Progress:
     def dump(self) -> str:
         # A copy, and before `done` is read: the handler of a slow event may finish while its row is written.
         tasks = {task.handler: {name: getattr(task, name) for name in _STORED} for task in list(self.tasks.values())}
-        return json.dumps({"only": self.only, "done": self.done, "tasks": tasks})
+        replay = {"is_replay": True, "again": self.again} if self.is_replay else {}
+        return json.dumps({"only": self.only, "done": self.done, "tasks": tasks, **replay})
 
     @classmethod
     def load(cls, text: str) -> Self:
@@ -65,4 +70,4 @@ class Progress:
             for handler, values in stored.get("tasks", {}).items()
             if handler not in done
         }
-        return cls(stored.get("only", ""), done, tasks)
+        return cls(stored.get("only", ""), done, tasks, stored.get("is_replay", False), stored.get("again", ""))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from flu_django.conf import QueueOptions
-from flu_django.consumers import crashes, handling, outcomes
+from flu_django.consumers import crashes, handling, inbox, outcomes
 from flu_django.consumers.calls import Call
 from flu_django.consumers.jobs import Job
 from flu_django.consumers.progress import Task
 from flu_django.consumers.subscriptions import Subscription
 from flu_django.events.event import Event
+from flu_django.workers import activity
 
 
 @dataclass(slots=True)
@@ -143,6 +144,9 @@ class Run:
             if self._marked:
                 crashes.mark(subscription, self._marked, first.deaths or 0)
                 first.deaths = 0
+            replays = {share.event.id: again for share in shares if (again := share.job.progress.again)}
+            if replays and subscription.atomic:
+                inbox.reopen(subscription, replays)
             if (error := self._call(subscription, shares)) is None:
                 for share in shares:
                     share.job.progress.finish(share.task)
@@ -165,7 +169,8 @@ class Run:
         events, bodies = [share.event for share in shares], [share.job.body for share in shares]
         self.call = Call(subscription, events, bodies, shares[0].task.attempts + 1, self._options.timeout)
         try:
-            handling.run(self.call)
+            if handling.run(self.call):
+                activity.note("handled", len(events))
         except BaseException as error:  # A handler's sys.exit() is a failure like any other.
             return error
         finally:

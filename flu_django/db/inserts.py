@@ -10,10 +10,14 @@ from typing import Any
 import orjson
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Model
+from django.db.models import Model, QuerySet
 from django.db.models.constants import OnConflict
 
+from flu_django.db import packets
+from flu_django.db.tables import own_rows
+
 _MAX_PARAMETERS = 999  # SQLite's.
+_MAX_BYTES = 4 * 1024 * 1024  # Of the bodies in one statement, unless one alone is larger.
 
 
 def insert_new(
@@ -33,6 +37,25 @@ def insert_new(
             cursor.execute(_statement(alias, table, columns, len(part)), [value for row in part for value in row])
             inserted += cursor.rowcount
         return inserted
+
+
+def insert_bodies(
+    connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
+) -> None:
+    """The same, for rows whose first column is unique and whose last is a body of any size."""
+    if (size := sum(len(row[-1]) for row in rows)) <= _MAX_BYTES and packets.fits(connection, size):
+        insert_new(connection, model, columns, rows)
+    elif half := len(rows) // 2:
+        insert_bodies(connection, model, columns, rows[:half])
+        insert_bodies(connection, model, columns, rows[half:])
+    else:
+        *values, body = rows[0]
+
+        def insert(start: bytes) -> QuerySet[Any]:
+            row = own_rows(model, connection.alias).filter(**{columns[0]: values[0]})
+            return row if insert_new(connection, model, columns, [(*values, start)]) else row.none()
+
+        packets.write_in_pieces(connection, body, insert)
 
 
 def _as_bytea(value: bytes) -> str:

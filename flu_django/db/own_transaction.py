@@ -63,6 +63,11 @@ def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
     return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
 
 
+def tolerates_other_writers(connection: Any) -> bool:
+    """Whether the application's transactions wait for another thread's write. On SQLite they may fail instead."""
+    return connection.vendor != "sqlite" or (locks_at_begin(connection) and not connection.is_in_memory_db())
+
+
 def reserve_sqlite(connection: BaseDatabaseWrapper) -> None:
     """Take SQLite's one write lock before reading. A reader that wants it later fails, and does not wait."""
     if connection.vendor == "sqlite" and in_transaction(connection) and not locks_at_begin(connection):

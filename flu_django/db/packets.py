@@ -24,6 +24,11 @@ def fits(connection: BaseDatabaseWrapper, size: int) -> bool:
     return size <= _ALWAYS_FITS or size <= _piece_size(connection)
 
 
+def can_hold(connection: BaseDatabaseWrapper, size: int) -> bool:
+    """Whether a column can, if it is written in pieces."""
+    return size <= _ALWAYS_FITS or size <= _value_limit(connection)
+
+
 def write_in_pieces(connection: BaseDatabaseWrapper, body: bytes, insert: Callable[[bytes], QuerySet[Any]]) -> None:
     """Store a row whose `body` may not fit one statement.
 
@@ -39,8 +44,9 @@ def write_in_pieces(connection: BaseDatabaseWrapper, body: bytes, insert: Callab
 
 def storable(connection: BaseDatabaseWrapper, message: Message) -> Message:
     """The message; or, if no column can hold it, one without its data that is abandoned and says so."""
-    if len(message.body) <= _ALWAYS_FITS or len(message.body) <= (limit := _value_limit(connection)):
+    if can_hold(connection, len(message.body)):
         return message
+    limit = _value_limit(connection)
     way_out = "Raise max_allowed_packet, or leave" if connection.vendor == "mysql" else "Leave"
     error = InvalidEventError(
         f"The event takes {len(message.body):,} bytes and database {connection.alias!r} can store {limit:,}, "

@@ -1,11 +1,14 @@
 """Scopes, and the waits for the broker that end them."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextvars import Token
 from typing import Any, Self
 
 from asgiref.sync import sync_to_async
 
+from flu_django import signals
+from flu_django.conf import get_settings
 from flu_django.delivery.direct import process
 from flu_django.events.blocks import Block
 from flu_django.events.ids import new_id
@@ -17,10 +20,12 @@ def flush(timeout: float | None = None) -> int:
     """Wait until the committed events of this scope, else of this thread, are confirmed or abandoned.
 
     Waits through an outage too, at most `timeout` seconds (default: TIMEOUT). Returns how many events still wait.
+    It also waits until the history has them, unless that is in trouble.
     """
-    if (sender := process.running_sender()) is None:
-        return 0
-    return sender.flush(process.scope_tally(), sender.settings.timeout if timeout is None else timeout)
+    started, timeout = time.monotonic(), get_settings().timeout if timeout is None else timeout
+    waiting = sender.flush(process.scope_tally(), timeout) if (sender := process.running_sender()) else 0
+    signals.notify(signals.flushed, timeout=started + timeout - time.monotonic())
+    return waiting
 
 
 async def aflush(timeout: float | None = None) -> int:

@@ -6,12 +6,16 @@ from typing import Literal, NamedTuple
 
 Reason = Literal["refused", "overflow", "oversized", "unbuildable", "shutdown"]
 
-# The headers that the package's consumers read start with this. Both are on the retry of a parked event.
+# The headers that the package's consumers read start with this.
 HEADER_PREFIX = "flu-"
-# The one handler that is to run. It is empty if the event was parked before any had seen it.
+# On the retry of a parked event: the one handler that is to run. It is empty if none had seen the event.
 HANDLER_HEADER = "flu-handler"
 # The number of the parked row, which tells this retry from an earlier message with the same body.
 PARKED_HEADER = "flu-parked"
+# On an event that is sent again from the history: the id of that replay.
+REPLAY_HEADER = "flu-replay"
+# The same id, if handlers are to run although their inbox has the event.
+AGAIN_HEADER = "flu-again"
 
 # How many abandonments led to the running code. It stops a failure callback from feeding itself.
 failure_depth: ContextVar[int] = ContextVar("flu_failure_depth", default=0)

@@ -126,6 +126,19 @@ def _headers(meta: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text.isascii() and len(text) <= _MAX_HEADER_LENGTH}
 
 
+def identify(body: bytes) -> tuple[str, str, str, str | None, str | None, str | None, int | None, datetime]:
+    """Of a body that `encode` wrote: id, name, emitter, key, request id, causation id, sequence and timestamp.
+
+    It takes a fraction of the time of `decode`. Raises InvalidEventError.
+    """
+    try:
+        meta = orjson.loads(body)["meta"]
+        optional = meta.get("key"), meta.get("requestId"), meta.get("causationId"), meta.get("sequence")
+        return meta["id"], meta["name"], meta["emitter"], *optional, datetime.fromisoformat(meta["timestamp"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InvalidEventError("It is not an event of this package's.") from None
+
+
 def decode(body: bytes | str) -> Event:
     """Read one of our events, or one of flu-rails. Raises InvalidEventError."""
     document = parse(body)

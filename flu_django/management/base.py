@@ -23,3 +23,10 @@ class Subcommand:
 
     def handle(self, **options: Any) -> None:
         raise NotImplementedError
+
+    def write_event(self, text: str) -> None:
+        """In colours, given what `format_event` made of it."""
+        heading, *details = text.split("\n")
+        styles = {"+": self.style.SUCCESS, "-": self.style.ERROR, "~": self.style.WARNING}
+        lines = [styles.get(line.lstrip()[:1], str)(line) for line in details]
+        self.stdout.write("\n".join([self.style.MIGRATE_HEADING(heading), *lines]))

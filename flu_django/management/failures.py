@@ -6,18 +6,21 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from flu_django.db.tables import own_rows
+from flu_django.events.printing import printable
 from flu_django.exceptions import OutageError
 from flu_django.management.selection import SelectionCommand
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
+from flu_django.models.history import RecordedEvent
 from flu_django.operations import failures, retrying
 from flu_django.operations.failures import Rows
-from flu_django.operations.readable import counted, printable
+from flu_django.operations.readable import counted
 
-_ERASING: dict[type[FailedEvent], str] = {
+_ERASING: dict[type[FailedEvent | RecordedEvent], str] = {
     AbandonedEvent: "flu abandoned purge --key {0}",
     ParkedEvent: "flu parked purge --key {0}",
     DeferredEvent: "flu deferred park --key {0}, and then flu parked purge --key {0}",
+    RecordedEvent: "flu forget {0}",
 }
 
 
@@ -44,6 +47,8 @@ class FailuresCommand(SelectionCommand):
         finally:
             where = " through the outbox" if retrying.uses_outbox(self.model) else ""
             self.stdout.write(f"Retried {self.counted(sent)}{where}.")
+            if sent and self.model is ParkedEvent:
+                self.stdout.write(retrying.what_follows(self.model))
         if kept:
             raise CommandError(f"Kept {self.counted(kept)} that could not be sent.")
 

@@ -19,7 +19,7 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, ParkedEvent
 from flu_django.operations import failures
 from flu_django.operations.failures import Rows
-from flu_django.operations.readable import counted, gist
+from flu_django.operations.readable import counted, gist, local_time
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _DRY_RUN_ROWS = 20
@@ -130,7 +130,7 @@ class SelectionCommand(Subcommand):
     def columns(self, row: Any) -> dict[str, object]:
         return {
             "id": row.reference,
-            "when": f"{row.failed_at.astimezone(timezone.get_current_timezone()):%Y-%m-%d %H:%M:%S}",
+            "when": local_time(row.failed_at),
             **{field: getattr(row, field) for field in ("reason", *self.extra_fields, "name", "key")},
         }
 

@@ -14,6 +14,7 @@ from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
 from flu_django.delivery.direct.process import shut_down
 from flu_django.exceptions import FluError
+from flu_django.history import pruning
 from flu_django.management import metrics
 from flu_django.management.base import Subcommand
 from flu_django.workers import drain, probe
@@ -46,6 +47,8 @@ class WorkerCommand(Subcommand):
             stack.enter_context(self._showing_the_log(options.get("verbosity", 1)))
             if options["probe"]:
                 stack.enter_context(probe.answering(options["probe"], {loop.worker for loop in loops}))
+            if not options.get("once"):
+                stack.enter_context(pruning.in_the_background())
             report = drain.serve(loops, get_settings().shutdown_timeout)
             problems = [
                 f"Stranded in {name!r}: {count}. They will be delivered again."

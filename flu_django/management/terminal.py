@@ -1,12 +1,22 @@
-"""Reading numbers from a command line, laying out tables, and being interrupted."""
+"""Reading numbers from a command line, laying out tables, showing progress, and being interrupted."""
 
 import contextlib
+import math
+import os
 import signal
+import sys
 import threading
+import time
 from argparse import ArgumentTypeError
 from collections.abc import Iterator, Sequence
 
-from flu_django.operations.readable import printable
+from django.core.management.base import OutputWrapper
+from tqdm import tqdm
+
+from flu_django.conf.rules import NAME
+from flu_django.events.printing import printable
+
+PROGRESS_SECONDS = 5.0
 
 
 def positive_count(text: str) -> int:
@@ -15,10 +25,46 @@ def positive_count(text: str) -> int:
     return int(text)
 
 
+def positive_rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (rate := float(text)) < math.inf:
+            return rate
+    raise ArgumentTypeError("give a number above 0")
+
+
+def queue_name(text: str) -> str:
+    if not NAME.accepts(text):
+        raise ArgumentTypeError(f"give {NAME.wanted}")
+    return text.strip()
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [[title.upper() for title in header], *([printable(str(cell)) or "-" for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+class Progress:
+    """A bar on a terminal. Anywhere else, such as in a job's log, a line every few seconds."""
+
+    def __init__(self, stream: OutputWrapper, verb: str, total: int | None = None) -> None:
+        self.done = 0
+        self._stream = stream
+        self._verb = verb
+        self._total = total
+        self._bar = tqdm(total=total, desc=verb, unit=" events", disable=None, leave=False)
+        self._line_at = time.monotonic() + PROGRESS_SECONDS
+
+    def advance(self, count: int, note: str = "") -> None:
+        self.done += count
+        self._bar.update(count)
+        if self._bar.disable and time.monotonic() >= self._line_at:
+            self._line_at = time.monotonic() + PROGRESS_SECONDS
+            of_total = "" if self._total is None else f" of {self._total:,}"
+            self._stream.write(f"{self._verb} {self.done:,}{of_total} events so far. {note}".strip(), style_func=str)
+
+    def close(self) -> None:
+        self._bar.close()
 
 
 @contextlib.contextmanager
@@ -30,3 +76,12 @@ def interruptible() -> Iterator[None]:
                 if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                     stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
+
+
+@contextlib.contextmanager
+def until_pipe_closes() -> Iterator[None]:
+    """End quietly once nobody reads standard output, as after `| head`."""
+    try:
+        yield
+    except BrokenPipeError:  # Python would fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -7,6 +7,8 @@ from typing import ClassVar
 from django.db import models
 from django.utils import timezone
 
+from flu_django.events.printing import printable
+
 KEY_LENGTH = 255
 ROW_PREFIX = "row:"
 
@@ -52,7 +54,7 @@ class FailedEvent(models.Model):
         return getattr(self, "event_id", "") or f"{ROW_PREFIX}{self.pk}"
 
     def __str__(self) -> str:
-        return f"{self.name or 'message'} {self.reference}"
+        return printable(f"{self.name or 'message'} {self.reference}")
 
 
 class AbandonedEvent(FailedEvent):

@@ -1,4 +1,4 @@
-"""Running relays and consumers. Every instant here is read from the database's clock."""
+"""Running relays and consumers. Their instants are read from the database's clock."""
 
 from django.db import models
 
@@ -38,3 +38,21 @@ class LeaseRecord(models.Model):
 
     def __str__(self) -> str:
         return f"lease of {self.holder}"
+
+
+class ActivityCount(models.Model):
+    """How many events were published, or handled, in one minute. Its times are those of the processes that count."""
+
+    id = models.BigAutoField(primary_key=True)
+    kind = models.CharField(max_length=16)
+    # Both are counted from the epoch, in minutes and in seconds.
+    minute = models.IntegerField()
+    last_at = models.FloatField()
+    events = models.BigIntegerField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = [models.UniqueConstraint(fields=["kind", "minute"], name="flu_activity_by_minute")]
+
+    def __str__(self) -> str:
+        return f"{self.events} {self.kind}"

@@ -1,6 +1,7 @@
 """Whether each broker answers, and how deep a queue is, found out within a time that the caller sets."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -8,30 +9,75 @@ from dataclasses import dataclass
 from flu_django import conf
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at, open_queue
+from flu_django.conf.rules import suggest
+from flu_django.consumers import subscriptions
+from flu_django.exceptions import OutageError
 from flu_django.operations.background import in_background
 
-# One question at a time for each URL, so that pages that refresh leave no pile of threads on a broker that hangs.
-_asked: dict[str, Future[str]] = {}
-_asked_depths: dict[tuple[str, ...], Future[dict[str, int]]] = {}
+# For so long an answer stands, while the next question is still open.
+_FRESH_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
 class BrokerStatus:
     url: str
-    up: bool
+    # None while it has not answered yet, and still has time to.
+    up: bool | None
     # What it calls itself, or why it is not up.
     detail: str
 
 
+class _Question:
+    def __init__(self, url: str, settings: conf.Settings, earlier: "_Question | None") -> None:
+        self._url = display_url(url)
+        self._asked_at = time.monotonic()
+        self._allowed_seconds = broker_patience()
+        self._earlier = earlier.read() if earlier and self._asked_at < earlier._asked_at + _FRESH_SECONDS else None
+        self.answer = in_background(broker_at(url, settings).greet)
+
+    def read(self) -> BrokerStatus:
+        url, answer, seconds = self._url, self.answer, time.monotonic() - self._asked_at
+        if answer.done():
+            return BrokerStatus(url, not answer.exception(), str(answer.exception() or answer.result()))
+        if seconds >= self._allowed_seconds:
+            return BrokerStatus(url, False, f"No answer from {url} in {seconds:.0f} s.")
+        return self._earlier or BrokerStatus(url, None, f"No answer from {url} yet. It is still being asked.")
+
+
+# One question at a time for each URL, so that pages that refresh leave no pile of threads on a broker that hangs.
+_asked: dict[str, _Question] = {}
+_asked_depths: dict[tuple[str, ...], Future[dict[str, int]]] = {}
+
+
+def broker_patience() -> float:
+    """How long a broker may take over a login before it counts as down."""
+    return conf.get_settings().timeout + 1
+
+
 def ask_brokers(patience: float) -> list[BrokerStatus]:
     settings = conf.get_settings()
-    answers = {}
+    questions = []
     for url in settings.broker_urls:
-        if (earlier := _asked.get(url)) is None or earlier.done():
-            earlier = _asked[url] = in_background(broker_at(url, settings).greet)
-        answers[url] = earlier
-    wait(answers.values(), patience)
-    return [_read(display_url(url), answer, patience) for url, answer in answers.items()]
+        if (question := _asked.get(url)) is None or question.answer.done():
+            question = _asked[url] = _Question(url, settings, question)
+        questions.append(question)
+    wait([question.answer for question in questions], patience)
+    return [question.read() for question in questions]
+
+
+def queue_exists(name: str) -> bool:
+    """Raises OutageError."""
+    answer, patience = ask_depths([name]), broker_patience() * len(conf.get_settings().broker_urls)
+    if not wait([answer], patience).done:
+        raise OutageError(f"The broker did not answer in {patience:g} s.")
+    return name in answer.result()
+
+
+def no_such_queue(name: str) -> str:
+    others = subscriptions.registry.keys() - {name}
+    hint = f" {suggest(name, sorted(others))}" if others and name not in subscriptions.registry else ""
+    way_out = "Its consumer makes it with `manage.py flu declare`."
+    return f"The broker has no queue {name!r}, so nothing was sent. {way_out}{hint}"
 
 
 def ask_depths(queues: Sequence[str]) -> Future[dict[str, int]]:
@@ -48,12 +94,6 @@ def _read_depths(queues: Sequence[str]) -> dict[str, int]:
             if link.exists():
                 depths[queue] = link.depth()
     return depths
-
-
-def _read(url: str, answer: Future[str], patience: float) -> BrokerStatus:
-    if not answer.done():
-        return BrokerStatus(url, False, f"No answer from {url} in {patience:g} s.")
-    return BrokerStatus(url, not answer.exception(), str(answer.exception() or answer.result()))
 
 
 conf.on_change(_asked.clear)

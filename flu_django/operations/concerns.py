@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
+from flu_django.delivery.outbox.backlog import COUNTED_UP_TO
 from flu_django.operations.readable import counted, duration
 from flu_django.operations.status import Status
 from flu_django.operations.triggers import explain
@@ -26,16 +27,19 @@ class Concern:
     code: str
     text: str
     advice: str
+    # Set if deferred events of this queue are the cause.
+    deferring_queue: str | None = None
 
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
-    running += [*_of_handlers(status), *_of_triggers(status)]
+    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status)]
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
 
 
 def find_notices(status: Status) -> Iterator[str]:
     """What an operator must not overlook, although it may be meant."""
+    yield from (broker.detail for broker in status.brokers if broker.up is None)
     for queue in status.queues:
         if queue.paused:
             depth = "an unknown number of events" if queue.waiting is None else counted(queue.waiting, "event")
@@ -45,20 +49,20 @@ def find_notices(status: Status) -> Iterator[str]:
 
 
 def _of_brokers(status: Status) -> Iterator[Concern]:
-    if any(broker.up for broker in status.brokers):
+    if any(broker.up is not False for broker in status.brokers):
         meanwhile = "Events go to another URL of the list."
     elif status.delivery == "outbox":
         meanwhile = "Events wait in the outbox, and none is lost."
     else:
         meanwhile = "Events wait in each process's memory, so do not kill the application's processes."
     for broker in status.brokers:
-        if not broker.up:
-            yield Concern("broker_down", broker.detail, f"{meanwhile} `flu doctor` says how to fix it.")
+        if broker.up is False:
+            yield Concern("broker_down", broker.detail, f"{meanwhile} `manage.py flu doctor` says how to fix it.")
     if all(broker.up for broker in status.brokers):  # Or the workers would only say the same again.
         for worker in status.workers:
             if worker.state != "dead" and (trouble := worker.report.get("outage") or worker.report.get("error")):
                 who = f"The {worker.role} at {worker.host} (pid {worker.pid})"
-                yield Concern("worker_trouble", f"{who} reports: {trouble}", "Run `flu doctor` on that host.")
+                yield Concern("worker_trouble", f"{who} reports: {trouble}", "Run `manage.py flu doctor` on that host.")
 
 
 def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
@@ -67,7 +71,7 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
     for backlog in status.outboxes:
         name, events = repr(backlog.database), counted(backlog.events, "event")
         if not (status.living("relay", backlog.database) or get_settings().inline):
-            command = "flu relay" if status.delivery == "outbox" else "flu relay --once"
+            command = "manage.py flu relay" + ("" if status.delivery == "outbox" else " --once")
             yield Concern(
                 "no_relay", f"No relay serves the outbox of {name}, which holds {events}.", f"Run `{command}`."
             )
@@ -77,6 +81,16 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
                 f"The outbox of {name} holds {events}, the oldest for {duration(age)}.",
                 "If it does not shrink, read the active relay's log.",
             )
+
+
+def _of_history(status: Status) -> Iterator[Concern]:
+    if count := status.unrecorded:
+        events = f"{'At least ' if count >= COUNTED_UP_TO else ''}{counted(count, 'event')}"
+        yield Concern(
+            "unrecorded",
+            f"{events} reached the broker, but not the history yet.",
+            "The relay records them once the history's table answers again. Its log says what is wrong.",
+        )
 
 
 def _of_triggers(status: Status) -> Iterator[Concern]:
@@ -89,12 +103,13 @@ def _of_queues(status: Status, limits: Thresholds) -> Iterator[Concern]:
     for queue in status.queues:
         waiting, age = queue.waiting or 0, queue.age or 0
         if not (queue.workers or queue.paused):
-            yield Concern("no_consumer", f"No consumer serves queue {queue.name!r}.", "Run `flu consume`.")
+            yield Concern("no_consumer", f"No consumer serves queue {queue.name!r}.", "Run `manage.py flu consume`.")
         elif waiting > limits.lag or age > limits.lag_age:
             behind = counted(waiting or queue.deferred, "event") + (f" and {duration(age)}" if age else "")
-            yield Concern("lag", f"Queue {queue.name!r} is {behind} behind.", _advice_on_lag(queue))
+            text = f"Queue {queue.name!r} is {behind} behind."
+            yield Concern("lag", text, _advice_on_lag(queue), queue.name if queue.deferred else None)
         elif queue.paused and waiting and (queue.age is None or not queue.workers):  # No limit on age could fire.
-            advice = "Resume it once you can" + ("." if queue.workers else ", and run `flu consume`.")
+            advice = "Resume it once you can" + ("." if queue.workers else ", and run `manage.py flu consume`.")
             yield Concern("paused", f"Events of unknown age wait in the paused queue {queue.name!r}.", advice)
 
 
@@ -102,9 +117,10 @@ def _advice_on_lag(queue: QueueStatus) -> str:
     if queue.paused:
         return "It is paused: resume it once you can."
     if queue.awaiting_deploy:
-        return "Deploy the handler that its events wait for, or run `flu declare --prune` if that was removed."
+        return "Deploy the handler that its events wait for. If it was removed, run `manage.py flu declare --prune`."
     if queue.deferred:
-        return f"It has {counted(queue.deferred, 'deferred event')}: `flu deferred list` says what they wait for."
+        events = counted(queue.deferred, "deferred event")
+        return f"It has {events}: `manage.py flu deferred list` says what they wait for."
     return "Look for a stuck or failing handler in the consumer's log, or raise the queue's concurrency."
 
 
@@ -127,5 +143,5 @@ def _of_failures(status: Status, limits: Thresholds) -> Iterator[Concern]:
             yield Concern(
                 kind,
                 f"{counted(total, 'event')} could not be {what}.",
-                f"Mend the cause, and retry or delete them: in the list of {kind} events, or with `flu {kind}`.",
+                f"Mend the cause, and retry or delete them in the admin or with `manage.py flu {kind}`.",
             )

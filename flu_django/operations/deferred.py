@@ -1,4 +1,4 @@
-"""Running a deferred event now, or parking it."""
+"""Running a deferred event now, parking it, or erasing it."""
 
 import time
 from collections import defaultdict
@@ -20,6 +20,8 @@ from flu_django.models.failures import ParkedEvent
 from flu_django.operations.failures import Rows, in_batches
 from flu_django.operations.readable import duration
 from flu_django.workers.registry import healthy_records
+
+Steps = Generator[tuple[list[DeferredEvent], int], None, None]
 
 IN_HAND = "What a worker has in hand cannot be parked. Try again, or pause the queue first."
 IN_ORDER = "Each runs after those ahead of it, and not while its queue is paused."
@@ -61,21 +63,30 @@ def run_now(rows: Rows) -> Iterator[int]:
         yield len(batch)
 
 
-def park(rows: Rows) -> Generator[tuple[list[DeferredEvent], int], None, None]:
+def park(rows: Rows) -> Steps:
     """Oldest first. Each step gives the rows that it parked, and how many it had to leave in a worker's hands."""
-    parked_lanes: dict[str, set[str]] = defaultdict(set)
+    return _take_out(rows, parks=True)
+
+
+def discard(rows: Rows) -> Steps:
+    """The same, but nothing is kept of them."""
+    return _take_out(rows, parks=False)
+
+
+def _take_out(rows: Rows, *, parks: bool) -> Steps:
+    shortened_lanes: dict[str, set[str]] = defaultdict(set)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     try:
         for batch in in_batches(rows, _PARKED_TOGETHER):
-            moved = _move(batch)
+            moved = _move(batch, parks=parks)
             while (left := own_rows(DeferredEvent).filter(pk__in=batch).count()) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
-                moved += _move(batch)
+                moved += _move(batch, parks=parks)
             for queue, names in _lanes_of(moved).items():
-                parked_lanes[queue] |= names
+                shortened_lanes[queue] |= names
             yield moved, left
     finally:  # Only now, or a worker would start on the rest of the selection.
-        for queue, names in parked_lanes.items():
+        for queue, names in shortened_lanes.items():
             DeferredTable(queue).mark_firsts(names)
 
 
@@ -87,13 +98,14 @@ def _lanes_of(rows: Iterable[DeferredEvent]) -> dict[str, set[str]]:
     return lanes
 
 
-def _move(numbers: list[int]) -> list[DeferredEvent]:
+def _move(numbers: list[int], *, parks: bool) -> list[DeferredEvent]:
     table, living = own_rows(DeferredEvent), list(healthy_records().values_list("id", flat=True))
     free = table.filter(pk__in=numbers).exclude(holder__in=living)
     announcements = []
     with transaction.atomic(table.db):
         # The lock keeps a worker from taking a row between this read and its delete.
-        for row in (rows := list(free.order_by("pk").select_for_update())):
+        rows = list(free.order_by("pk").select_for_update())
+        for row in rows if parks else ():
             event = wire.decode(bytes(row.body))
             for parked in _parked_rows(row, event):
                 parking.store(parked)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from django.db.models import Max, Q, QuerySet
+from django.db.models import BinaryField, F, Func, IntegerField, Max, Q, QuerySet, Value
+from django.db.models.lookups import Exact, GreaterThan
 
 from flu_django.db.tables import own_rows
 from flu_django.events.values import clean_text
@@ -21,9 +22,9 @@ ADVICE = {
     "failed": "The handler raised on every attempt, or it or an operator parked it. Mend the cause, and then retry.",
     "crashed": "Its worker died each time while handling it. Find out why before you retry.",
     "undecodable": "It is not an event in the wire format. Fix its sender, and delete it.",
-    "unmatched": "No handler of the queue wants it. Add one and retry, or run `flu declare --prune` and delete it.",
+    "unmatched": "No handler wants it. Add one and retry, or run `manage.py flu declare --prune` and delete it.",
     "retry": "Its handler failed, and is called again when it is due. Later events of its key wait for it.",
-    "deploy": "No running worker has its handler. Deploy that, or run `flu declare --prune` if it was removed.",
+    "deploy": "No worker has its handler. Deploy it or, if it was removed, run `manage.py flu declare --prune`.",
     "behind": "It waits for an earlier event, and needs nothing from you.",
 }
 
@@ -41,9 +42,37 @@ def with_ids(references: Iterable[str]) -> Q:
 def with_key(key: str) -> Q:
     matches = Q(pk__in=[])
     for spelling in {key, key.strip()} - {""}:
-        stored = stored_key(clean_text(spelling))
-        # MySQL's `=` ignores letter case, and would take in another entity; `endswith` does not.
-        matches |= Q(key=stored, key__endswith=stored)
+        matches |= exactly("key", spelling)
+    return matches
+
+
+def exactly(field: str, text: str) -> Q:
+    stored = stored_key(clean_text(text))
+    return Q(_Identical(F(field), stored))
+
+
+class _Identical(Exact):
+    """MySQL's `=` ignores letter case, and would take in another entity."""
+
+    def as_mysql(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
+        sql, params = self.as_sql(compiler, connection)  # This part lets it use an index.
+        column, _ = self.process_lhs(compiler, connection)
+        return f"({sql} AND {column} = CAST(%s AS BINARY))", (*params, self.rhs)
+
+
+class _Position(Func):
+    function = "INSTR"
+    output_field = IntegerField()
+
+    def as_postgresql(self, compiler: Any, connection: Any) -> Any:
+        return self.as_sql(compiler, connection, template="pg_catalog.position(%(expressions)s)")
+
+
+def with_bytes(*needles: bytes) -> Q:
+    """Matches a body that holds any of these. No index helps with that."""
+    matches = Q(pk__in=[])
+    for needle in needles:
+        matches |= Q(GreaterThan(_Position("body", Value(needle, BinaryField())), 0))
     return matches
 
 
@@ -70,4 +99,4 @@ def purge(rows: Rows) -> Iterator[int]:
     """Delete in short transactions, and tell how many rows each one took."""
     for batch in in_batches(rows, _DELETED_TOGETHER):
         # A listener for every model's deletes makes Django load the rows.
-        yield own_rows(rows.model).filter(pk__in=batch).only("pk").delete()[0]
+        yield own_rows(rows.model, rows.db).filter(pk__in=batch).only("pk").delete()[0]

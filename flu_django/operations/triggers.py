@@ -34,7 +34,7 @@ def explain(alias: str, difference: Difference) -> tuple[str, str]:
     subject, state = difference.subject, difference.state
     advice = f"Run: manage.py flu triggers install --database {alias}"
     if state in ("missing", "disabled"):
-        advice += ". Then `flu export` the model, to bring copies up to date."
+        advice += ". Then run `manage.py flu export` for the model, to bring copies up to date."
     text = f"On database {alias!r}, the trigger of {subject} is {state}, {_CONSEQUENCES[state]}."
     return text, difference.obstacle or advice
 

@@ -16,6 +16,7 @@ from flu_django.db.tables import own_rows
 from flu_django.db.trouble import Trouble
 from flu_django.models.clock import UtcNow, age_of
 from flu_django.models.workers import WorkerRecord
+from flu_django.workers import activity
 
 Role = Literal["relay", "consumer"]
 
@@ -79,6 +80,7 @@ class Worker:
             if not self.has_left:
                 self._write(news)
                 self._sweep(now)
+                activity.save()
 
     def leave(self) -> None:
         """Give up its leases and its entry, for good. `drain.serve` calls it."""
@@ -87,6 +89,7 @@ class Worker:
             self.leases.release()
         with self._writing, self._trouble.survived():
             _delete(own_rows(WorkerRecord).filter(id=self.id))
+            activity.save()
 
     def _write(self, news: dict[str, Any]) -> None:
         if not own_rows(WorkerRecord).filter(id=self.id).update(**news):

@@ -22,3 +22,10 @@ def count_sale(event: flu.Event) -> None:
     sales, _ = ProductSales.objects.get_or_create(product_id=event.associations["product_id"])
     sales.units, sales.revenue = F("units") + units, F("revenue") + units * price
     sales.save()
+
+
+@flu.subscribe(QUEUE, entity="order")
+def note_order(event: flu.Event) -> None:
+    """An event that a handler publishes names its cause, which the admin shows."""
+    if event.changed("status") and event.after("status") == "invoiced":
+        flu.publish("order booked", {"order_id": event.entity_id}, key=event.key)

@@ -1,12 +1,18 @@
 from django.contrib import admin
 
+from flu_django.admin import HistoryMixin
 from testproject.shop.models import Customer, Order, OrderLine, Product, Tag
 
-admin.site.register([Customer, Tag])
+admin.site.register(Tag)
+
+
+@admin.register(Customer)
+class CustomerAdmin(HistoryMixin, admin.ModelAdmin):
+    search_fields = ["email"]
 
 
 @admin.register(Product)
-class ProductAdmin(admin.ModelAdmin):
+class ProductAdmin(HistoryMixin, admin.ModelAdmin):
     list_display = ["name", "price", "stock"]
 
 
@@ -16,6 +22,6 @@ class OrderLineInline(admin.TabularInline):
 
 
 @admin.register(Order)
-class OrderAdmin(admin.ModelAdmin):
+class OrderAdmin(HistoryMixin, admin.ModelAdmin):
     list_display = ["__str__", "customer", "status", "placed_at"]
     inlines = [OrderLineInline]

@@ -25,6 +25,8 @@ class VirtualQueue(KombuQueue):
 
     def exists(self) -> bool:
         """On Redis and on disk, an empty queue leaves no trace but its bindings."""
+        if self._broker.url.startswith("memory:"):
+            return bool(self._channel._has_queue(self.name))
         return any(queue == self.name for _, queue in read_bindings(self._channel, self._settings)) or self.depth() > 0
 
     def unbind(self, exchange: str, pattern: str) -> None:

@@ -15,8 +15,7 @@ from django.utils import timezone
 
 from flu_django.conf import get_settings
 from flu_django.consumers.jobs import Job, lane_column
-from flu_django.db import packets
-from flu_django.db.inserts import insert_new
+from flu_django.db.inserts import insert_bodies
 from flu_django.db.raw import raw_query
 from flu_django.db.tables import own_rows
 from flu_django.models.consumers import digest
@@ -29,8 +28,7 @@ Reason = DeferredEvent.Reason
 
 _STATE = ("due", "holder", "reason", "handler", "attempts", "error", "progress")
 _FACTS = ("digest", "key_digest", "queue_digest", "queue", "event_id", "name", "key", "routing_key", "published")
-_COLUMNS = (*_STATE, *_FACTS, "deferred_at", "body")
-_MAX_BYTES = 4 * 1024 * 1024  # Of the bodies in one statement, unless one alone is larger.
+_COLUMNS = (*_FACTS, *_STATE, "deferred_at", "body")
 _TOGETHER = 200  # Rows or lanes in one statement, within SQLite's limits.
 
 
@@ -89,9 +87,11 @@ class DeferredTable:
 
     def add(self, places: Mapping[Job, Place]) -> None:
         """In order. A job that has a row already, as a repeat does, leaves that as it is."""
-        now = connections[self._alias].ops.adapt_datetimefield_value(timezone.now())
+        connection = connections[self._alias]
+        now = connection.ops.adapt_datetimefield_value(timezone.now())
         for part in _parts(places.items()):
-            self._insert([(*self._state(job, place), *_facts(job), now, job.body) for job, place in part])
+            rows = [(*_facts(job), *self._state(job, place), now, job.body) for job, place in part]
+            insert_bodies(connection, DeferredEvent, _COLUMNS, rows)
 
     def put_back(self, places: Mapping[Job, Place]) -> None:
         """For jobs that have a row."""
@@ -163,26 +163,11 @@ class DeferredTable:
             entries += map(Entry._make, raw_query(connection, sql, [each for name in part for each in (name, name)]))
         return entries
 
-    def _insert(self, rows: list[tuple[Any, ...]]) -> None:
-        connection = connections[self._alias]
-        if (size := sum(len(row[-1]) for row in rows)) <= _MAX_BYTES and packets.fits(connection, size):
-            insert_new(connection, DeferredEvent, _COLUMNS, rows)
-        elif half := len(rows) // 2:
-            self._insert(rows[:half])
-            self._insert(rows[half:])
-        else:
-            *values, body = rows[0]
-
-            def insert(start: bytes) -> QuerySet[DeferredEvent]:
-                row = self._rows().filter(digest=values[_COLUMNS.index("digest")])
-                return row if insert_new(connection, DeferredEvent, _COLUMNS, [(*values, start)]) else row.none()
-
-            packets.write_in_pieces(connection, body, insert)
-
     def _state(self, job: Job, place: Place) -> tuple[Any, ...]:
         holder, progress, task = self._worker_id if place.is_held else "", job.progress, job.first_task
         if not (task and job.has_run):
-            return place.due, holder, Reason.BEHIND.value, progress.only, 0, "", progress.only and progress.dump()
+            stored = progress.dump() if progress.only or progress.is_replay else ""
+            return place.due, holder, Reason.BEHIND.value, progress.only, 0, "", stored
         reason = Reason.DEPLOY if task.recheck else Reason.RETRY if task.attempts else Reason.BEHIND
         return place.due, holder, reason.value, task.handler, task.attempts, task.error, progress.dump()
 

@@ -17,7 +17,7 @@ from flu_django.conf import Settings
 from flu_django.db.trouble import close_connections
 from flu_django.delivery import abandonment
 from flu_django.delivery.abandonment import Abandoned
-from flu_django.delivery.direct.daemon import Daemon
+from flu_django.delivery.daemon import Daemon
 from flu_django.delivery.direct.pending import Pending
 from flu_django.events.message import Fault
 

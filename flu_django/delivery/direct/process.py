@@ -4,7 +4,7 @@ import atexit
 import multiprocessing.util
 import threading
 
-from flu_django import conf
+from flu_django import conf, signals
 from flu_django.broker.publisher import Publisher
 from flu_django.delivery.abandonment import Abandoned, abandon
 from flu_django.delivery.direct.sender import Sender
@@ -65,6 +65,7 @@ def _send_inline(process: _Process, messages: list[Message], settings: conf.Sett
     with process.lock:
         process.inline_publisher = process.inline_publisher or Publisher(settings)
         confirmed = process.inline_publisher.publish(sound).confirmed
+    signals.notify(signals.events_confirmed, messages=confirmed)
     abandon([Abandoned(message, message.fault) for message in messages if message.fault], settings)
     return sound[len(confirmed) :]
 
@@ -82,13 +83,14 @@ def _retire(*, patient: bool = False) -> None:
     process = _process.get()
     with process.lock:
         sender, process.sender, process.inline_publisher = process.sender, None, None
-        if sender is None:
-            return
-        process.stopping.add(sender)
+        if sender:
+            process.stopping.add(sender)
     try:
-        sender.stop(patient=patient)
+        if sender:
+            sender.stop(patient=patient)
     finally:
-        process.stopping.discard(sender)
+        process.stopping -= {sender}
+        signals.notify(signals.delivery_stopped)
 
 
 atexit.register(shut_down)

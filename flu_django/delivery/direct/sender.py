@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from flu_django import signals
 from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes, Publisher, windows
 from flu_django.conf import Settings
+from flu_django.delivery.daemon import Daemon
 from flu_django.delivery.direct.abandoner import Abandoner
-from flu_django.delivery.direct.daemon import Daemon
 from flu_django.delivery.direct.pending import Buffer, Pending, PendingEvents
 from flu_django.delivery.retries import Backoff, delay_after_refusal, log_refusal
 from flu_django.events.message import Fault, Message, failure_depth
@@ -165,7 +165,9 @@ class Sender:
         self._publisher.drop()  # A thread that died may have left it halfway through a batch.
         while (batch := self._next_batch()) is not None:
             if batch:
-                self._record(self._publisher.publish(batch))
+                outcomes = self._publisher.publish(batch)
+                signals.notify(signals.events_confirmed, messages=outcomes.confirmed)  # Before a flush can return.
+                self._record(outcomes)
             else:
                 self._publisher.tick()
             signals.notify(signals.pending_counted, count=self.pending.tally.unsettled)

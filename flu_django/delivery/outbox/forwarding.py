@@ -13,10 +13,12 @@ from flu_django.delivery import abandonment, retries
 from flu_django.delivery.abandonment import Abandoned
 from flu_django.delivery.outbox import batches
 from flu_django.delivery.outbox.batches import Batch
+from flu_django.delivery.outbox.history import OutboxHistory
 from flu_django.delivery.outbox.rows import Row, fault_notes
 from flu_django.delivery.outbox.table import Delay, OutboxTable
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import OutageError, RefusedError
+from flu_django.workers import activity
 
 logger = logging.getLogger("flu_django")
 
@@ -36,15 +38,21 @@ class Forwarder:
         # Sent, and not yet deleted or put off. Other threads may read it.
         self.in_flight = 0
         self.cannot_store = False
+        self.history = OutboxHistory(database) if settings.keeps_history else None
         self._settings = settings
         self._done: list[int] = []
+        # Those among the done that were confirmed, until the history has them.
+        self._unrecorded: list[Message] = []
         self._read_ahead: Batch | None = None
 
     def forward_next(self) -> bool:
         """Deal with the oldest window of rows. Says whether more are due already."""
         batch, self._read_ahead = self._read_ahead, None
         self._delete_done()  # If deleting keeps failing, the same window must not be sent for ever.
-        return self._forward(batch or batches.read_oldest(self.table, self.backoff.batch_size))
+        has_more = self._forward(batch or batches.read_oldest(self.table, self.backoff.batch_size))
+        if self.history:
+            self.history.catch_up()
+        return has_more
 
     def forward(self, ids: Sequence[int]) -> bool:
         """Says whether it left some of these rows for the next batch."""
@@ -52,8 +60,10 @@ class Forwarder:
 
     def forget(self) -> None:
         """Another relay may have been at work, and the ids of rows that were sent may be those of new ones by now."""
-        self._done, self._read_ahead = [], None
+        self._done, self._unrecorded, self._read_ahead = [], [], None
         self.table.forget()
+        if self.history:
+            self.history.look_again()
 
     def stand_down(self) -> None:
         """Let go of the broker."""
@@ -78,6 +88,8 @@ class Forwarder:
                 outcomes = self.publisher.publish(sound, meanwhile=read_following if reads_ahead else None)
                 self._note(outcomes.outage)
                 self._done += [rows[message].id for message in outcomes.confirmed]
+                self._unrecorded += outcomes.confirmed
+                activity.note("published", len(outcomes.confirmed))
                 self._delete_done()
                 self._spend_attempts(outcomes.refused, rows, faulty)
                 if len(outcomes.confirmed) == len(rows):  # Otherwise it would overtake those that are left.
@@ -92,6 +104,9 @@ class Forwarder:
 
     def _delete_done(self) -> None:
         if self._done:
+            if self.history:
+                self.history.keep(self._unrecorded)
+            self._unrecorded = []
             self.table.delete(self._done)
             self._done = []
 

@@ -137,6 +137,8 @@ class SingleDrain(Relay):
                 raise OutageError(f"{outage} Events stay in the outbox of {self.database!r}.")
             if self._forwarder.cannot_store:
                 raise FluError(f"Abandoned events cannot be stored, so they stay in the outbox of {self.database!r}.")
+        while (history := self._forwarder.history) and history.catch_up() and not self._stopping.is_set():
+            pass
 
 
 def make_relays(databases: Sequence[str] = (), priority: int = 0, *, once: bool = False) -> list[Relay]:

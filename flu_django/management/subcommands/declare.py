@@ -9,10 +9,11 @@ from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers import subscriptions, topology
 from flu_django.consumers.deferred.table import DeferredTable
 from flu_django.db.tables import require_tables
+from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.models.consumers import QueueBinding
 from flu_django.models.deferred import DeferredEvent
-from flu_django.operations.readable import counted, printable
+from flu_django.operations.readable import counted
 
 
 class Command(Subcommand):

@@ -2,9 +2,10 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.operations.doctor import examine
-from flu_django.operations.readable import counted, printable
+from flu_django.operations.readable import counted
 
 
 class Command(Subcommand):

@@ -3,7 +3,6 @@ import math
 import shlex
 import time
 from argparse import ArgumentParser, ArgumentTypeError
-from contextlib import closing, suppress
 from typing import Any
 
 from django.apps import apps
@@ -14,17 +13,17 @@ from django.db.models import BooleanField, JSONField, Model
 from django.db.models.sql import Query
 from tqdm import tqdm
 
-from flu_django.broker.families import open_queue
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.export import PAGE_SIZE, Export
-from flu_django.conf import get_settings, require_enabled
-from flu_django.conf.rules import NAME, suggest
+from flu_django.conf import require_enabled
+from flu_django.conf.rules import suggest
 from flu_django.consumers import subscriptions
 from flu_django.delivery.dispatch import interceptors
 from flu_django.exceptions import FluError, OutageError
 from flu_django.management.base import Subcommand
-from flu_django.management.terminal import interruptible
+from flu_django.management.terminal import interruptible, positive_rate, queue_name
+from flu_django.operations.brokers import no_such_queue, queue_exists
 
 _WORDS = {"true": True, "false": False}
 
@@ -42,8 +41,8 @@ class Command(Subcommand):
             metavar="LOOKUP=VALUE",
             help="such as status=paid or id__in=1,2; may be repeated",
         )
-        parser.add_argument("--queue", type=_queue, help="send to this queue alone")
-        parser.add_argument("--rate", type=_rate, metavar="N", help="at most N rows a second")
+        parser.add_argument("--queue", type=queue_name, help="send to this queue alone")
+        parser.add_argument("--rate", type=positive_rate, metavar="N", help="at most N rows a second")
         parser.add_argument("--resume-after", metavar="[MODEL:]PK", help="as the last line of a stopped export says")
         parser.add_argument("--database", choices=list(connections), help="default: where the model is written")
         parser.add_argument("--dry-run", action="store_true", help="count the rows, and send nothing")
@@ -68,19 +67,11 @@ class Command(Subcommand):
 
     def _require_queue(self, name: str) -> None:
         """Otherwise every event would be abandoned, or on some transports dropped."""
-        settings = get_settings()
         try:
-            with closing(open_queue(settings.broker_urls, settings, name)) as link, link.guarded():
-                if link.exists():
-                    return
+            if not queue_exists(name):
+                raise CommandError(no_such_queue(name))
         except OutageError as outage:  # The outbox needs no broker just now.
             self.stderr.write(f"Queue {name!r} could not be checked. {outage}")
-            return
-        others = subscriptions.registry.keys() - {name}
-        hint = f" {suggest(name, sorted(others))}" if others and name not in subscriptions.registry else ""
-        raise CommandError(
-            f"The broker has no queue {name!r}, so nothing was sent. Its consumer makes it with `flu declare`.{hint}"
-        )
 
     def _run(self, export: Export, rate: float | None) -> None:
         label, started = export.model._meta.label, time.monotonic()
@@ -164,16 +155,3 @@ def _typed(model: type[Model], name: str, value: Any) -> Any:
         return value
     _, field, _, rest = Query(model).names_to_path(name.split("__"), model._meta)
     return _WORDS[value.lower()] if rest == ["isnull"] or isinstance(field, BooleanField | JSONField) else value
-
-
-def _queue(text: str) -> str:
-    if not NAME.accepts(text):
-        raise ArgumentTypeError(f"give {NAME.wanted}")
-    return text.strip()
-
-
-def _rate(text: str) -> float:
-    with suppress(ValueError):
-        if 0 < (rate := float(text)) < math.inf:
-            return rate
-    raise ArgumentTypeError("give a number above 0")

@@ -7,8 +7,9 @@ from django.core.management.base import CommandError
 
 from flu_django.contract.breaks import Promise, find_breaks, read_promises
 from flu_django.contract.document import GENERATOR, build_document
+from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
-from flu_django.operations.readable import counted, printable
+from flu_django.operations.readable import counted
 
 
 class Command(Subcommand):

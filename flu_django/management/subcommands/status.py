@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import json
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
@@ -7,12 +6,13 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
+from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import table
+from flu_django.operations.brokers import broker_patience
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
-from flu_django.operations.readable import counted, duration, printable
+from flu_django.operations.readable import ago, counted, duration
 from flu_django.operations.status import PENDING_IS_UNKNOWN, Status, read_status
 
 _LIMITS = {
@@ -39,7 +39,7 @@ class Command(Subcommand):
             )
 
     def handle(self, **options: Any) -> None:
-        status = read_status(get_settings().timeout + 1)
+        status = read_status(broker_patience())
         concerns = find_concerns(status, Thresholds(**{name: options[f"max_{name}"] for name in _LIMITS}))
         if options["json"]:
             self.stdout.write(json.dumps(_to_json(status, concerns), indent=2))
@@ -55,6 +55,13 @@ class Command(Subcommand):
         self._table(
             ["broker", "state", "detail"],
             [[each.url, "up" if each.up else "down", each.detail] for each in status.brokers],
+        )
+        self._table(
+            ["events", "past hour", "past day", "last"],
+            [
+                [kind, f"{each.past_hour:,}", f"{each.past_day:,}", ago(each.last_age)]
+                for kind, each in status.activity.items()
+            ],
         )
         self._table(
             ["outbox", "events", "oldest"],
@@ -101,7 +108,7 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
 
     return {
         "ok": not concerns,
-        "problems": list(map(dataclasses.asdict, concerns)),
+        "problems": fields(concerns, "code text advice"),
         "enabled": status.enabled,
         "delivery": status.delivery,
         "brokers": fields(status.brokers, "url up detail"),
@@ -112,6 +119,7 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
         "queues": fields(status.queues, "name paused paused_for workers waiting deferred age"),
         "abandoned": status.abandoned,
         "parked": status.parked,
+        **{kind: fields([each], "past_hour past_day last_age")[0] for kind, each in status.activity.items()},
     }
 
 

@@ -1,18 +1,17 @@
 import contextlib
 import itertools
 import json
-import os
-import sys
 from argparse import ArgumentParser
 from typing import Any
 
 from flu_django.broker.protocol import Sighting
 from flu_django.conf import get_settings
 from flu_django.events import wire
+from flu_django.events.printing import printable
 from flu_django.exceptions import InvalidEventError
 from flu_django.management.base import Subcommand
-from flu_django.management.terminal import interruptible, positive_count
-from flu_django.operations.readable import format_event, printable
+from flu_django.management.terminal import interruptible, positive_count, until_pipe_closes
+from flu_django.operations.readable import format_event
 from flu_django.operations.tailing import follow
 
 
@@ -34,14 +33,14 @@ class Command(Subcommand):
         if get_settings().mandatory:
             self._note("MANDATORY is on: while this runs, an event that only it receives counts as delivered.")
         sightings = follow(options["pattern"], self._note)
-        try:
-            with interruptible(), contextlib.closing(sightings):
-                for sighting in itertools.islice(sightings, options["limit"]):
-                    self._show(sighting, as_json=options["json"])
-        except KeyboardInterrupt:
-            pass
-        except BrokenPipeError:  # As after `| head`. Python would fail again, flushing at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            until_pipe_closes(),
+            interruptible(),
+            contextlib.closing(sightings),
+        ):
+            for sighting in itertools.islice(sightings, options["limit"]):
+                self._show(sighting, as_json=options["json"])
 
     def _show(self, sighting: Sighting, *, as_json: bool) -> None:
         try:
@@ -52,10 +51,7 @@ class Command(Subcommand):
         if as_json:
             self.stdout.write(json.dumps(wire.parse(sighting.body), separators=(",", ":")))
         else:
-            heading, *details = format_event(event).split("\n")
-            styles = {"+": self.style.SUCCESS, "-": self.style.ERROR, "~": self.style.WARNING}
-            lines = [styles.get(line.lstrip()[:1], str)(line) for line in details]
-            self.stdout.write("\n".join([self.style.MIGRATE_HEADING(heading), *lines]))
+            self.write_event(format_event(event))
         self.stdout.flush()
 
     def _note(self, text: str) -> None:

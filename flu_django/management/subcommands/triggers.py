@@ -6,8 +6,8 @@ from django.db import connections
 
 from flu_django.capture.triggers.installing import LOCK_SECONDS, Difference, compare, compare_with_none, mend
 from flu_django.conf import require_enabled
+from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
-from flu_django.operations.readable import printable
 from flu_django.operations.triggers import explain, trigger_databases
 
 

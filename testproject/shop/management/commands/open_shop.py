@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.core.management import BaseCommand, call_command
+from django.core.management import BaseCommand, CommandError, call_command
 
 from testproject.shop.models import Product
 
@@ -13,7 +13,10 @@ class Command(BaseCommand):
 
     def handle(self, **options: Any) -> None:
         call_command("migrate", verbosity=0)
-        call_command("flu", "declare")
+        try:
+            call_command("flu", "declare")
+        except CommandError as error:  # The consumer declares its queue once the broker is back.
+            self.stderr.write(f"{error}\nThe shop opens all the same, and its overview shows the outage.")
         for name, price in _PRODUCTS.items():
             Product.objects.get_or_create(name=name, defaults={"price": price, "stock": 20})
         if not User.objects.filter(username="admin").exists():

@@ -1,0 +1,89 @@
+"""Replaying a selection of recorded events: the question, and what follows the answer."""
+
+import contextlib
+import time
+
+from django import forms
+from django.contrib import messages
+from django.contrib.admin.models import CHANGE
+from django.http import HttpRequest, HttpResponse
+
+from flu_django.admin import actions
+from flu_django.admin.base import EventAdmin
+from flu_django.admin.listing import MAX_LISTED
+from flu_django.conf.rules import NAME
+from flu_django.consumers import subscriptions
+from flu_django.events.printing import printable
+from flu_django.exceptions import FluError
+from flu_django.history.replay import OUTLASTS_INBOX, Replay, new_replay_id, newest_number, outlast_inbox
+from flu_django.operations.failures import Rows
+from flu_django.operations.readable import counted
+from flu_django.workers import claims
+
+_USE_THE_COMMAND = "`manage.py flu replay` has no such limit."
+# For so long, a form that is posted twice sends its events once.
+_ANSWERED_SECONDS = 3600.0
+
+
+class ReplayForm(forms.Form):
+    queue = forms.CharField(
+        widget=forms.TextInput({"list": "flu-queues", "autocomplete": "off", "class": "vTextField"}),
+        help_text="One of this project's queues, or another service's. No other queue gets these events.",
+    )
+    again = forms.BooleanField(
+        label="Handle them again",
+        required=False,
+        help_text="Without this, each handler skips the events that it has handled before.",
+    )
+    # Events that are recorded after the question was asked are left out.
+    newest = forms.IntegerField(widget=forms.HiddenInput, min_value=0, max_value=2**63 - 1)
+    replay_id = forms.RegexField(r"^[0-9a-f]{1,32}\Z", widget=forms.HiddenInput)
+
+    def clean_queue(self) -> str:
+        if not NAME.accepts(queue := str(self.cleaned_data["queue"])):
+            raise forms.ValidationError(f"A queue's name is {NAME.wanted}.")
+        return queue
+
+
+def ask_or_replay(model_admin: EventAdmin, request: HttpRequest, rows: Rows) -> HttpResponse | None:
+    if rows.values("pk")[MAX_LISTED:].exists():
+        messages.error(request, f"Nothing was sent: a replay here takes {MAX_LISTED:,} events. {_USE_THE_COMMAND}")
+        return None
+    queues = sorted(subscriptions.registry)
+    if "replay_id" not in request.POST:
+        only_queue = queues[0] if len(queues) == 1 else ""
+        form = ReplayForm(initial={"queue": only_queue, "newest": newest_number(), "replay_id": new_replay_id()})
+    elif (form := ReplayForm(request.POST)).is_valid():
+        answers = form.cleaned_data
+        chosen = rows.filter(pk__lte=answers["newest"])
+        replay = Replay(chosen, answers["queue"], again=answers["again"], replay_id=answers["replay_id"])
+        try:
+            replay.require_queue()
+        except FluError as error:
+            form.add_error("queue", printable(str(error)))
+            actions.log_together(request, rows, CHANGE, "Replay", printable(f"Replay failed: {error}"))
+        else:
+            _send(request, replay)
+            return None
+    more = {"form": form, "queues": queues, "warning": outlast_inbox(rows) and OUTLASTS_INBOX}
+    return model_admin.ask_first(request, rows, "confirm_replay.html", "Replay {}?", **more)
+
+
+def _send(request: HttpRequest, replay: Replay) -> None:
+    if not claims.take([f"replay {replay.id} {replay.queue} {replay.again}"], _ANSWERED_SECONDS):
+        messages.warning(request, "This replay has been started already, so nothing more was sent.")
+        return
+    total, deadline, why = replay.rows.count(), time.monotonic() + actions.WORKING_SECONDS, ""
+    try:
+        with contextlib.closing(replay.steps()) as steps:
+            if any(time.monotonic() > deadline for _ in steps):
+                why = f"The admin works for {actions.WORKING_SECONDS:g} s at a time. {_USE_THE_COMMAND}"
+    except FluError as error:
+        why = str(error)
+    text = printable(replay.describe())
+    if why and (left := total - replay.sent - replay.passed_over) > 0:
+        text += printable(f" The replay stopped before the last {counted(left, 'event')}. {why}")
+        messages.error(request, text)
+    else:
+        messages.add_message(request, messages.SUCCESS if replay.sent else messages.WARNING, text)
+    actions.log_together(request, replay.rows, CHANGE, counted(replay.sent, "recorded event"), f"Replayed. {text}")

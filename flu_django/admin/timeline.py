@@ -1,0 +1,115 @@
+"""A row's timeline, on the History page of its own model's admin."""
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from django.contrib import admin
+from django.contrib.admin.utils import quote, unquote
+from django.core.exceptions import ObjectDoesNotExist, PermissionDenied, ValidationError
+from django.db.models import Model
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
+from django.template.response import TemplateResponse
+from django.urls import reverse
+
+from flu_django.capture.build.registry import entity_of
+from flu_django.conf import get_settings
+from flu_django.events.event import Event
+from flu_django.history import rows, timeline, unrecorded
+from flu_django.history.reading import Position
+from flu_django.history.unrecorded import Subject
+
+_Base = admin.ModelAdmin[Any] if TYPE_CHECKING else object
+_TEMPLATE = "admin/flu_django/timeline.html"
+
+
+class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
+    """Puts a row's events on its History page, also once the row is deleted. List it before ModelAdmin."""
+
+    def history_view(
+        self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
+    ) -> HttpResponse:
+        if (instance := self.get_object(request, unquote(object_id))) is not None:
+            response: HttpResponse = super().history_view(request, object_id, extra_context)
+            if isinstance(response, TemplateResponse):  # Its page stays, below ours, whoever has changed it.
+                page = response.resolve_template(response.template_name)
+                context = {**(response.context_data or {}), "flu_page": page, **_timeline_of(instance, request)}
+                response.template_name, response.context_data = _TEMPLATE, context
+            return response
+        if (instance := _deleted_row(self, request, object_id)) is None:
+            return super().history_view(request, object_id, extra_context)  # type: ignore[no-any-return]
+        request.current_app = self.admin_site.name
+        context = {
+            **self.admin_site.each_context(request),
+            "title": f"History of the deleted {self.opts.verbose_name} {instance.pk}",
+            "opts": self.opts,
+            "flu_page": "admin/flu_django/deleted_row.html",
+            "is_deleted": True,
+            **_timeline_of(instance, request),
+            **(extra_context or {}),
+        }
+        return TemplateResponse(request, _TEMPLATE, context)
+
+    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> HttpResponse:
+        """A link to a row that is deleted leads to what happened to it."""
+        response: HttpResponse = super().change_view(request, object_id, *args, **kwargs)
+        if request.method == "GET" and isinstance(response, HttpResponseRedirect):
+            with contextlib.suppress(PermissionDenied):
+                if _deleted_row(self, request, object_id):
+                    return HttpResponseRedirect(_history_url(self, unquote(object_id)))
+        return response
+
+
+def timeline_url(site: admin.AdminSite, request: HttpRequest, event: Event) -> str | None:
+    """Of the row that an event is about, if this site has its timeline."""
+    for model, model_admin in site._registry.items():
+        entity = entity_of(model) if isinstance(model_admin, HistoryMixin) else None
+        if entity and entity.name == event.entity_name and model_admin.has_view_or_change_permission(request):
+            with contextlib.suppress(ValidationError, ValueError, TypeError):
+                pk = model._meta.pk.to_python(event.entity_id)
+                row = model_admin.get_object(request, str(pk)) or rows.recall(model, pk)
+                if row and rows.name_of(row) == (event.key, event.emitter):
+                    return _history_url(model_admin, pk)
+    return None
+
+
+def _history_url(model_admin: Any, pk: Any) -> str:
+    name = f"admin:{model_admin.opts.app_label}_{model_admin.opts.model_name}_history"
+    return reverse(name, args=[quote(pk)], current_app=model_admin.admin_site.name)
+
+
+def _deleted_row(model_admin: Any, request: HttpRequest, object_id: str) -> Model | None:
+    """None if it has no events, or still exists and is only hidden from this user. Raises PermissionDenied."""
+    model, visible = model_admin.model, model_admin.get_queryset(request)
+    try:
+        pk = model._meta.pk.to_python(unquote(object_id))
+        if model._base_manager.using(visible.db).filter(pk=pk).exists() or not (row := rows.recall(model, pk)):
+            return None
+    except (ValidationError, ValueError):
+        return None
+    # A queryset that shows only some rows cannot be asked about one that is gone.
+    is_decided = not visible.query.has_filters()
+    try:
+        may_view = model_admin.has_view_or_change_permission(request, row)
+    except ObjectDoesNotExist:  # Nor can a rule that follows a foreign key to another deleted row.
+        may_view, is_decided = True, False
+    if not (may_view and (is_decided or request.user.has_perm("flu_django.view_recordedevent"))):
+        raise PermissionDenied
+    return row
+
+
+def _timeline_of(instance: Model, request: HttpRequest) -> dict[str, Any]:
+    subject, before, settings = Subject("key", *rows.name_of(instance)), None, get_settings()
+    with contextlib.suppress(ValueError):
+        before = Position.parse(request.GET.get("before", ""))
+    search = unrecorded.search(subject)
+    page = timeline.latest_page(timeline.rows_of(subject), search.of(subject), before)
+    return {
+        "entries": page.entries[::-1],
+        "earlier": page.earlier and str(page.earlier),
+        "is_latest": before is None,
+        "event_key": subject.value,
+        "partial": search.is_partial and unrecorded.PARTIAL,
+        "history_days": settings.history_days,
+        "is_tracked": entity_of(type(instance)) is not None,
+        "knows_who": bool(settings.request_metadata),
+    }

@@ -1,0 +1,1 @@
+"""Puts confirmed events into the history, without ever holding up their delivery."""

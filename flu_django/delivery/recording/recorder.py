@@ -1,0 +1,219 @@
+"""The process's thread that writes the history and the overview's counts, so that nobody else waits for a table."""
+
+import logging
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from django.db import Error, connections, router
+
+from flu_django.broker.publisher import WINDOW_EVENTS, in_windows, windows
+from flu_django.conf import get_settings
+from flu_django.db.errors import first_line
+from flu_django.db.own_transaction import tolerates_other_writers
+from flu_django.db.sessions import return_pooled
+from flu_django.db.trouble import Trouble, close_connections
+from flu_django.delivery.daemon import Daemon
+from flu_django.delivery.recording import table
+from flu_django.events.message import Message
+from flu_django.models.history import RecordedEvent
+from flu_django.workers import activity
+
+logger = logging.getLogger("flu_django")
+
+# A write that takes longer counts as trouble, and nobody waits for it any more.
+PATIENCE_SECONDS = 0.5
+# While the table fails, hangs or is MAX_LAG_SECONDS behind, no more than this waits in memory.
+MAX_WAITING_BYTES = 64 * 1024 * 1024
+MAX_LAG_SECONDS = 60.0
+
+# While nobody waits, writes are spaced: each commit competes with the application's for the disk.
+_SPACING_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
+_COUNTING_SECONDS = 5.0
+# An idle thread holds no connection.
+_LINGER_SECONDS = 1.0
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    bodies: list[bytes]
+    size: int
+    added_at: float
+    # Its events are in a table too, so after a failure it is dropped.
+    is_copy: bool
+    is_stored: bool = False
+
+
+class Recorder:
+    """Instants are on the monotonic clock. Nothing is logged under its lock."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.RLock())
+        self._thread = Daemon("flu-history", self._work)
+        self._trouble = Trouble("Recording events in the history")
+        # Those being written stay at its front until they are stored.
+        self._batches: deque[_Batch] = deque()
+        self._waiting_bytes = 0
+        self._waiters = 0
+        self._dropped = 0
+        self._writing_since: float | None = None
+        self._written_at = self._counted_at = float("-inf")
+        self._is_idle = self._is_stopping = self._is_counting = False
+        self._database = self._database_name()
+
+    @property
+    def trouble(self) -> str | None:
+        if (since := self._writing_since) and time.monotonic() > since + PATIENCE_SECONDS:
+            return f"A write has taken {time.monotonic() - since:.1f} s so far."
+        return first_line(error) if (error := self._trouble.error) else None
+
+    def add(self, messages: list[Message]) -> None:
+        """Keep these in memory until they are recorded, and have the counts saved. It never waits."""
+        with self._changed:
+            self._database = self._database_name()
+            self._is_counting = self._is_counting or tolerates_other_writers(self._connection())
+            is_first_drop = False
+            if messages and self._is_full():
+                is_first_drop, self._dropped = not self._dropped, self._dropped + len(messages)
+            else:
+                for window in windows(messages):
+                    self._append([message.body for message in window], is_copy=False)
+            if (self._batches or self._is_counting) and self._thread.ensure_running() and self._is_idle:
+                self._changed.notify_all()
+        if is_first_drop:
+            logger.error("The history cannot keep up, so further events are delivered without being recorded.")
+
+    def record(self, bodies: list[bytes]) -> bool:
+        """Record events of which the caller keeps a copy. False if that has failed, or is taking too long."""
+        with self._changed:
+            self._database = self._database_name()
+            if any(batch.is_copy and batch.added_at < time.monotonic() - PATIENCE_SECONDS for batch in self._batches):
+                return False
+            batch = self._append(bodies, is_copy=True)
+            self._await(batch, time.monotonic() + PATIENCE_SECONDS)
+            return batch.is_stored
+
+    def flush(self, timeout: float) -> None:
+        """Wait for what has been added so far, unless there is trouble."""
+        deadline = time.monotonic() + timeout
+        with self._changed:
+            last = self._batches[-1] if self._batches else None
+            while last and last in self._batches and not self.trouble and (now := time.monotonic()) < deadline:
+                self._await(last, min(deadline, now + _SPACING_SECONDS))
+
+    def stop(self) -> None:
+        """Wait for as long as each write takes less than TIMEOUT, and say what is lost."""
+        with self._changed:
+            self._is_stopping = True
+            self._changed.notify_all()
+            has_work = self._batches or (self._is_counting and activity.has_unsaved())
+            has_no_thread = has_work and not self._thread.ensure_running()
+        if has_no_thread:  # Python 3.12 starts none at exit.
+            self._work()
+        while True:
+            written_at = self._written_at
+            self._thread.join(max(PATIENCE_SECONDS, get_settings().timeout if self._batches else 0))
+            if self._written_at == written_at or not self._batches:
+                break
+        with self._changed:
+            lost = self._dropped + sum(len(batch.bodies) for batch in self._batches if not batch.is_copy)
+            self._dropped = 0
+        _log_lost(lost)
+
+    def _append(self, bodies: list[bytes], *, is_copy: bool) -> _Batch:
+        batch = _Batch(bodies, sum(map(len, bodies)), time.monotonic(), is_copy)
+        self._batches.append(batch)
+        self._waiting_bytes += batch.size
+        return batch
+
+    def _is_full(self) -> bool:
+        return self._waiting_bytes > MAX_WAITING_BYTES and (
+            bool(self.trouble) or time.monotonic() > self._batches[0].added_at + MAX_LAG_SECONDS
+        )
+
+    def _await(self, batch: _Batch, deadline: float) -> None:
+        self._waiters += 1
+        try:
+            self._thread.ensure_running()
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: batch not in self._batches, deadline - time.monotonic())
+        finally:
+            self._waiters -= 1
+
+    # The thread.
+
+    def _work(self) -> None:
+        while True:
+            is_last, batches = self._is_stopping, self._next_batches()
+            if self._database != self._database_name():  # A test run is over, and its events are not for the real one.
+                activity.discard()
+                self._settle(batches)
+            elif batches:
+                self._write(batches)
+            is_last = is_last and (not self._batches or self._trouble.error is not None)
+            if self._is_counting and activity.has_unsaved() and (is_last or time.monotonic() >= self._count_at()):
+                self._counted_at = time.monotonic()
+                activity.save()
+            if batches and not is_last:
+                return_pooled()
+            else:
+                close_connections()
+            if is_last:
+                return
+
+    def _count_at(self) -> float:
+        return self._counted_at + _COUNTING_SECONDS
+
+    def _next_batches(self) -> list[_Batch]:
+        """Waits until something is due. It gives none if that is to save the counts, or to close the connection."""
+        with self._changed:
+            while not self._is_stopping and (left := self._due_at() - time.monotonic()) > 0:
+                self._is_idle = not self._batches
+                self._changed.wait(min(left, threading.TIMEOUT_MAX))
+                self._is_idle = False
+            return next(in_windows((batch, batch.size) for batch in self._batches), [])
+
+    def _due_at(self) -> float:
+        if self._batches:
+            is_hurried = self._waiters or sum(len(batch.bodies) for batch in self._batches) >= WINDOW_EVENTS
+            return self._written_at + (_RETRY_SECONDS if self._trouble.error else 0 if is_hurried else _SPACING_SECONDS)
+        close_at = self._written_at + _LINGER_SECONDS if self._connection().connection else float("inf")
+        return min(close_at, self._count_at() if self._is_counting and activity.has_unsaved() else float("inf"))
+
+    def _write(self, batches: list[_Batch]) -> None:
+        self._writing_since = time.monotonic()
+        with self._trouble.survived():
+            try:
+                table.store([body for batch in batches for body in batch.bodies])
+            except Error:
+                raise
+            except Exception as error:  # Such as a router's. The events must wait just the same.
+                raise Error(first_line(error)) from error
+            for batch in batches:
+                batch.is_stored = True
+        self._writing_since, self._written_at = None, time.monotonic()
+        self._settle([batch for batch in batches if batch.is_stored or batch.is_copy])
+
+    def _settle(self, batches: list[_Batch]) -> None:
+        with self._changed:
+            for batch in batches:
+                self._batches.remove(batch)
+                self._waiting_bytes -= batch.size
+            lost = 0 if self._batches else self._dropped
+            self._dropped -= lost
+            self._changed.notify_all()
+        _log_lost(lost)
+
+    def _connection(self) -> Any:
+        return connections[router.db_for_write(RecordedEvent)]
+
+    def _database_name(self) -> object:
+        return self._connection().settings_dict["NAME"]
+
+
+def _log_lost(count: int) -> None:
+    if count:
+        logger.error("%d events were delivered, but are missing from the history, which could not take them.", count)

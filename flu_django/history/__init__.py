@@ -1,0 +1,1 @@
+"""Reading the history, sending its events again, and erasing them. `delivery.recording` writes it."""

@@ -1,0 +1,100 @@
+"""Choosing recorded events, and going through any number of them in order."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, Self
+
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Length
+
+from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
+from flu_django.db.tables import own_rows
+from flu_django.events.values import format_instant
+from flu_django.models.history import OLDEST_FIRST, RecordedEvent, as_stored
+from flu_django.operations.failures import exactly
+
+Recorded = QuerySet[RecordedEvent]
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class Position(NamedTuple):
+    """An event's place in the history's order. It stays valid after that event has expired."""
+
+    occurred_at: datetime
+    id: int
+
+    @classmethod
+    def of(cls, row: RecordedEvent) -> Self:
+        return cls(row.occurred_at, row.pk)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises ValueError."""
+        microseconds, _, number = text.strip().rpartition("-")
+        if not (number.isdecimal() and len(number) <= 18):
+            raise ValueError(text)
+        try:
+            return cls(as_stored(_EPOCH + int(microseconds) * _MICROSECOND), int(number))
+        except OverflowError:
+            raise ValueError(text) from None
+
+    def __str__(self) -> str:
+        return f"{(datetime.fromisoformat(format_instant(self.occurred_at)) - _EPOCH) // _MICROSECOND}-{self.id}"
+
+    # Each has a bound on the time alone, since a database starts an index scan from no other.
+
+    @property
+    def later(self) -> Q:
+        return Q(occurred_at__gte=self.occurred_at) & (Q(occurred_at__gt=self.occurred_at) | Q(id__gt=self.id))
+
+    @property
+    def earlier(self) -> Q:
+        return Q(occurred_at__lte=self.occurred_at) & (Q(occurred_at__lt=self.occurred_at) | Q(id__lt=self.id))
+
+
+@dataclass(frozen=True)
+class Filters:
+    """As people type them. An empty text, which an unset shell variable gives, matches nothing."""
+
+    key: str | None = None
+    name: str | None = None
+    request_id: str | None = None
+    emitter: str | None = None
+    since: datetime | None = None
+    before: datetime | None = None
+
+    def rows(self) -> Recorded:
+        rows = own_rows(RecordedEvent)
+        for field in ("key", "name", "request_id"):
+            if (typed := getattr(self, field)) is not None:
+                rows = rows.filter(exactly(field, find_spelling(field, typed) or typed)) if typed else rows.none()
+        if self.emitter is not None:
+            rows = rows.filter(exactly("emitter", self.emitter.strip()))
+        if self.since:
+            rows = rows.filter(occurred_at__gte=self.since)
+        return rows.filter(occurred_at__lt=self.before) if self.before else rows
+
+
+def find_spelling(field: str, typed: str) -> str | None:
+    """The value of an indexed field that somebody means, who may have added a space or a capital. None if none is."""
+    spellings = filter(None, dict.fromkeys([typed, typed.strip(), typed.strip().lower()]))
+    rows = own_rows(RecordedEvent).order_by(field).values_list(field, flat=True)
+    # With the order, no planner reads the table in the hope of an early match.
+    return next((text for text in spellings if rows.filter(exactly(field, text)).first() is not None), None)
+
+
+def in_order(
+    rows: Recorded, after: Position | None = None, *, size: int = WINDOW_EVENTS, limit: int = sys.maxsize
+) -> Iterator[list[RecordedEvent]]:
+    """Oldest first, in runs of at most `size` whose bodies fit in memory together."""
+    heads: Any = rows.order_by(*OLDEST_FIRST).values_list(*OLDEST_FIRST, Length("body"))
+    table = own_rows(RecordedEvent, rows.db).order_by(*OLDEST_FIRST)
+    while page := list((heads.filter(after.later) if after else heads)[: min(size, limit)]):
+        for numbers in in_windows((number, length) for _, number, length in page):
+            if run := list(table.filter(pk__in=numbers)):
+                yield run
+        after, limit = Position(*page[-1][:2]), limit - len(page)

@@ -1,0 +1,99 @@
+"""Sends recorded events to one queue again, in order, with the ids and the bytes that they had."""
+
+import contextlib
+import uuid
+from collections.abc import Generator
+
+from django.db.models import Max
+
+from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes
+from flu_django.conf import get_settings, require_enabled
+from flu_django.consumers import inbox, subscriptions
+from flu_django.db.tables import own_rows
+from flu_django.events import wire
+from flu_django.events.message import AGAIN_HEADER, REPLAY_HEADER, Message
+from flu_django.exceptions import ConfigurationError
+from flu_django.history.reading import Position, Recorded, in_order
+from flu_django.models.history import RecordedEvent
+from flu_django.operations.brokers import no_such_queue, queue_exists
+from flu_django.operations.publishing import TimedPublisher
+from flu_django.operations.readable import counted
+
+OUTLASTS_INBOX = (
+    "Some of these events are older than INBOX_DAYS, so handlers will run for them even if they have before."
+)
+
+
+def new_replay_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def newest_number() -> int:
+    newest: int = own_rows(RecordedEvent).aggregate(newest=Max("id", default=0))["newest"]
+    return newest
+
+
+def outlast_inbox(rows: Recorded) -> bool:
+    """Whether some are so old that this project's inbox no longer knows that they were handled."""
+    return rows.filter(occurred_at__lt=inbox.horizon()).exists()
+
+
+class Replay:
+    """With `again`, handlers run once more for each `replay_id`. So a replay that is resumed keeps its id."""
+
+    def __init__(
+        self, rows: Recorded, queue: str, *, again: bool, replay_id: str, after: Position | None = None
+    ) -> None:
+        self.queue = queue
+        self.id = replay_id
+        self.again = again
+        # Every event up to here has been confirmed, or passed over.
+        self.position = after
+        self.sent = self.passed_over = 0
+        # Without those that are recorded meanwhile, or a handler that publishes could keep it going for ever.
+        self.rows = (rows.filter(after.later) if after else rows).filter(id__lte=newest_number())
+
+    def require_queue(self) -> None:
+        """Raises OutageError too."""
+        require_enabled()
+        if not queue_exists(self.queue):
+            raise ConfigurationError(no_such_queue(self.queue))
+
+    def steps(self, size: int = WINDOW_EVENTS, *, sends: bool = True) -> Generator[int, None, None]:
+        """Each says how many events it dealt with. It raises at the first that the broker does not confirm."""
+        with contextlib.closing(TimedPublisher(get_settings())) as publisher:
+            for rows in in_order(self.rows, size=size):
+                messages = {row: self._to_message(row) for row in rows if self._is_wanted(row)}
+                outcomes = publisher.publish([*messages.values()]) if sends else Outcomes([*messages.values()])
+                self._advance(rows, messages, set(outcomes.confirmed))
+                if len(outcomes.confirmed) < len(messages):
+                    raise outcomes.outage or next(iter(outcomes.refused.values()))
+                yield len(rows)
+
+    def describe(self, *, is_done: bool = True) -> str:
+        text = f"{'Sent' if is_done else 'Would send'} {counted(self.sent, 'event')} to queue {self.queue!r}."
+        if self.passed_over:
+            text += f" No handler of that queue wants the other {self.passed_over:,}."
+        if self.sent:
+            rule = "run again for those that they have handled" if self.again else "skip those that they have handled"
+            text += f" Its handlers {rule}."
+        return text
+
+    def _advance(self, rows: list[RecordedEvent], messages: dict[RecordedEvent, Message], sent: set[Message]) -> None:
+        for row in rows:
+            if row not in messages:
+                self.passed_over += 1
+            elif messages[row] in sent:
+                self.sent += 1
+            else:
+                return
+            self.position = Position.of(row)
+
+    def _is_wanted(self, row: RecordedEvent) -> bool:
+        """Another service's queue gets them all, and its consumer passes over those that it does not want."""
+        return self.queue not in subscriptions.registry or bool(subscriptions.matching(self.queue, row.event))
+
+    def _to_message(self, row: RecordedEvent) -> Message:
+        body = bytes(row.body)
+        headers = {**wire.headers_of(body), REPLAY_HEADER: self.id, **({AGAIN_HEADER: self.id} if self.again else {})}
+        return Message(row.event_id, row.event.routing_key, body, row.key or None, headers, self.queue, repeat=True)

@@ -1,0 +1,67 @@
+import contextlib
+from argparse import ArgumentParser, ArgumentTypeError
+from collections import Counter
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from flu_django.events.printing import printable
+from flu_django.history.forgetting import Erasure
+from flu_django.management.base import Subcommand
+from flu_django.management.terminal import Progress, interruptible, table
+from flu_django.operations.readable import counted
+
+_OUT_OF_REACH = """
+Out of this command's reach:
+- The outbox, which holds {waiting} of these keys. Run this again once the relay has sent what waits.
+- The broker's queues, and events that are still in a process's memory. Those are handled and recorded as usual.
+- Other services, with their copies and their own tables. Run `flu forget` in each.
+- Backups, logs, and whatever events of other keys say, such as the user in their metadata."""
+
+
+class Command(Subcommand):
+    """Erase every stored event of these keys: from the history, and the abandoned, parked and deferred ones."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("keys", nargs="+", type=_key, metavar="KEY", help="Such as customer:7.")
+        parser.add_argument(
+            "--related", action="store_true", help="Also the rows that point at these, and those that point at them."
+        )
+        parser.add_argument("--emitter", type=str.strip, help="Only this emitter's, where a project has several.")
+        parser.add_argument("--dry-run", action="store_true", help="Count the events, and erase nothing.")
+
+    def handle(self, **options: Any) -> None:
+        with contextlib.closing(Progress(self.stderr, "Went through")) as progress:
+            erasure = Erasure(options["keys"], options["emitter"], progress.advance)
+            try:
+                with interruptible():
+                    if options["related"]:
+                        erasure.add_related()
+                    erasure.erase(dry_run=options["dry_run"])
+            except KeyboardInterrupt:
+                erased = counted(0 if options["dry_run"] else erasure.erased.total(), "event")
+                raise CommandError(f"Stopped with {erased} erased. Run it again to go on.") from None
+        self._report(erasure, "Would erase" if options["dry_run"] else "Erased")
+        if erasure.in_hand:
+            kept = counted(erasure.in_hand, "deferred event")
+            raise CommandError(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
+
+    def _report(self, erasure: Erasure, verb: str) -> None:
+        if related := Counter(key.partition(":")[0] for keys in erasure.levels[1:] for key in keys):
+            counts = ", ".join(f"{count:,} of {entity}" for entity, count in related.items())
+            self.stdout.write(printable(f"Related rows: {counts}."))
+        self.stdout.write(f"{verb} {counted(erasure.erased.total(), 'event')}.\n\n")
+        self.stdout.write(table(["table", "events"], [[name, f"{count:,}"] for name, count in erasure.erased.items()]))
+        if not erasure.erased.total():
+            self.stdout.write("\nA key must match exactly, in its letter case too, and looks like customer:7.")
+        self.stdout.write(_OUT_OF_REACH.format(waiting=counted(erasure.count_in_outboxes(), "event")))
+        for field in erasure.not_followed:
+            self.stdout.write(
+                f"- Rows that point here by {field}, whose values do not tell a key. Give their keys too."
+            )
+
+
+def _key(text: str) -> str:
+    if not text.strip():
+        raise ArgumentTypeError("a key cannot be empty; give one such as customer:7")
+    return text

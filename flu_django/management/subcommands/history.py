@@ -1,0 +1,117 @@
+import contextlib
+import json
+from argparse import ArgumentParser
+from dataclasses import replace
+from typing import Any
+
+from django.core.management.base import CommandError
+
+from flu_django.conf import get_settings
+from flu_django.events import wire
+from flu_django.events.printing import printable
+from flu_django.history import pruning, timeline, unrecorded
+from flu_django.history.reading import Filters, Position, Recorded, find_spelling, in_order
+from flu_django.history.timeline import Entry
+from flu_django.history.unrecorded import Found, Subject
+from flu_django.management.base import Subcommand
+from flu_django.management.history import IS_OFF, KEY_HELP, add_filters, read_filters
+from flu_django.management.terminal import Progress, interruptible, positive_count, until_pipe_closes
+from flu_django.models.history import as_stored
+from flu_django.operations.readable import actor_of, counted, format_event, local_time
+
+_STATES = {"waiting": "It waits in the outbox.", "abandoned": "It was abandoned, and has not been published."}
+
+
+class Command(Subcommand):
+    """Show the latest recorded events, oldest first, or remove those that have expired."""
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("key", nargs="?", metavar="KEY", help=KEY_HELP)
+        add_filters(parser)
+        parser.add_argument("--limit", type=positive_count, default=50, help="Show this many (default: 50).")
+        parser.add_argument("--json", action="store_true", help="Print each event's body, one a line.")
+        parser.add_argument(
+            "--prune", action="store_true", help="Remove what is older than HISTORY_DAYS, or else than --before."
+        )
+
+    def handle(self, **options: Any) -> None:
+        filters = read_filters(options)
+        if options["prune"]:
+            self._prune(filters)
+            return
+        if not get_settings().keeps_history:
+            self._note(IS_OFF)
+        rows, limit = filters.rows(), options["limit"]
+        left_out = rows.order_by("-occurred_at", "-id").values_list("occurred_at", "id")[limit:].first()
+        after = left_out and Position(*left_out)
+        with until_pipe_closes():
+            if options["json"]:
+                for run in in_order(rows, after, limit=limit):
+                    for row in run:
+                        self.stdout.write(json.dumps(wire.parse(bytes(row.body)), separators=(",", ":")))
+            else:
+                self._show(rows, self._find_others(filters), after, limit)
+        if after:
+            self._note(f"These are the latest {limit:,}. For earlier ones, raise --limit or give --before.")
+
+    def _find_others(self, filters: Filters) -> list[Found]:
+        """The events of the key or the request that are not recorded yet."""
+        if not (typed := filters.key or filters.request_id):
+            return []
+        attribute: Any = "key" if filters.key else "request_id"
+        search = unrecorded.search(
+            Subject(attribute, find_spelling(attribute, typed) or typed.strip(), filters.emitter)
+        )
+        if search.is_partial:
+            self._note(unrecorded.PARTIAL)
+        return [each for each in search.found.values() if _passes(each, filters)]
+
+    def _show(self, rows: Recorded, others: list[Found], after: Position | None, limit: int) -> None:
+        is_empty = not others
+        for run in in_order(rows, after, limit=limit):
+            end, is_empty = Position.of(run[-1]), False
+            self._write(timeline.merge(run, timeline.between(others, after, end)))
+            after = end
+        self._write(timeline.merge([], timeline.between(others, after, None)))
+        if is_empty:
+            self.stdout.write("No recorded event matches.")
+
+    def _write(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            event = entry.event
+            heading = "  ".join(filter(None, [local_time(entry.occurred_at), event.name, event.key, event.id]))
+            origin = {"by": actor_of(event), "request": event.request_id, "caused by": event.causation_id}
+            facts = ["; ".join(f"{label} {text}" for label, text in origin.items() if text), _STATES.get(entry.state)]
+            facts += [f"{fate.state} in queue {fate.queue} ({fate.handler}). {fate.detail}" for fate in entry.fates]
+            self.write_event(format_event(event, heading))
+            for fact in filter(None, facts):
+                self.stdout.write(f"  {printable(fact)}")
+
+    def _prune(self, filters: Filters) -> None:
+        if replace(filters, before=None) != Filters():
+            raise CommandError("--prune takes no filter but --before. To erase a key's events, use `flu forget`.")
+        if not (before := filters.before or pruning.horizon()):
+            why = "HISTORY_DAYS is None" if get_settings().keeps_history else "History is off"
+            self.stdout.write(f"{why}, so nothing expires. To remove old events all the same, add --before TIME.")
+            return
+        with contextlib.closing(Progress(self.stderr, "Removed")) as progress:
+            try:
+                with interruptible():
+                    for count in pruning.prune(before):
+                        progress.advance(count)
+            except KeyboardInterrupt:
+                raise CommandError(f"Stopped after {counted(progress.done, 'event')}. Run it again to go on.") from None
+        self.stdout.write(f"Removed {counted(progress.done, 'event')} from before {local_time(before)}.")
+
+    def _note(self, text: str) -> None:
+        self.stderr.write(text, style_func=str)
+
+
+def _passes(found: Found, filters: Filters) -> bool:
+    event, occurred_at = found.event, as_stored(found.event.timestamp)
+    texts = [(filters.name, event.name), (filters.request_id, event.request_id or "")]
+    return (
+        all(typed is None or typed.strip().lower() == text.lower() for typed, text in texts)
+        and not (filters.since and occurred_at < filters.since)
+        and not (filters.before and occurred_at >= filters.before)
+    )

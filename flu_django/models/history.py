@@ -1,0 +1,83 @@
+"""Events that the broker has confirmed, kept for HISTORY_DAYS."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Self
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+from django.utils.functional import cached_property
+
+from flu_django.events import wire
+from flu_django.events.event import Event
+from flu_django.events.printing import printable
+from flu_django.models.failures import KEY_LENGTH
+
+# Only capture knows a row's key and emitter, and models cannot import it. The last of these answers for it.
+row_matchers: list[Callable[[models.Model], models.Q]] = []
+
+OLDEST_FIRST = ("occurred_at", "id")
+
+
+def as_stored(instant: datetime) -> datetime:
+    """An aware time, as this project's DateTimeFields hold it."""
+    return instant if settings.USE_TZ else timezone.make_naive(instant, timezone.get_default_timezone())
+
+
+class RecordedEventQuerySet(models.QuerySet["RecordedEvent"]):
+    def of(self, instance: models.Model) -> Self:
+        """The events of one row, oldest first."""
+        return self.filter(row_matchers[-1](instance)).order_by(*OLDEST_FIRST)
+
+
+class RecordedEvent(models.Model):
+    TIME_FIELD = "occurred_at"
+
+    id = models.BigAutoField(primary_key=True)
+    event_id = models.CharField(max_length=36, unique=True)
+    name = models.CharField(max_length=255)
+    emitter = models.CharField(max_length=255)
+    key = models.CharField(max_length=KEY_LENGTH, blank=True)
+    request_id = models.CharField(max_length=KEY_LENGTH, blank=True)
+    causation_id = models.CharField(max_length=KEY_LENGTH, blank=True)
+    sequence = models.BigIntegerField(null=True)
+    # The event's timestamp. Where clocks differ, it is raised to that of the key's event before it.
+    occurred_at = models.DateTimeField()
+    body = models.BinaryField()
+
+    objects = RecordedEventQuerySet.as_manager()
+
+    class Meta:
+        default_permissions = ("view",)
+        permissions = [("replay_recordedevent", "Can replay recorded event")]
+        indexes = [
+            models.Index(fields=["occurred_at", "id"], name="flu_recorded_by_time"),
+            models.Index(fields=["key", "occurred_at", "id"], name="flu_recorded_by_key"),
+            models.Index(fields=["name", "occurred_at", "id"], name="flu_recorded_by_name"),
+            models.Index(fields=["request_id", "occurred_at", "id"], name="flu_recorded_by_request"),
+            models.Index(fields=["causation_id"], name="flu_recorded_by_cause"),
+        ]
+
+    def __str__(self) -> str:
+        return printable(f"{self.name} {self.event_id}")
+
+    @cached_property
+    def event(self) -> Event:
+        return wire.decode(bytes(self.body))
+
+
+class UnrecordedEvent(models.Model):
+    """Beside each outbox: a confirmed event that the history could not take in time. The relay records it later."""
+
+    id = models.BigAutoField(primary_key=True)
+    event_id = models.CharField(max_length=36, unique=True)
+    key = models.CharField(max_length=KEY_LENGTH, blank=True)
+    routing_key = models.TextField()
+    body = models.BinaryField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return printable(f"{self.routing_key} {self.event_id}")

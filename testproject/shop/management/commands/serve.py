@@ -1,0 +1,29 @@
+import threading
+from argparse import ArgumentParser
+from typing import Any
+
+from django.conf import settings
+from django.core.management import BaseCommand, call_command
+from django.test import override_settings
+
+from flu_django.conf import get_settings
+from flu_django.consumers.worker.consumer import Consumer
+from flu_django.delivery.outbox.relay import make_relays
+from flu_django.management.serving import WorkerCommand
+from testproject.reports.subscribers import QUEUE
+
+
+class Command(BaseCommand):
+    help = "Run the shop's site, its consumer and, under outbox delivery, its relay in one process, until Ctrl-C."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        parser.add_argument("address", nargs="?", default="", metavar="[HOST:]PORT")
+
+    def handle(self, **options: Any) -> None:
+        # Nothing here takes long, and a broker that hangs must not keep Ctrl-C waiting.
+        override_settings(FLU={**settings.FLU, "SHUTDOWN_TIMEOUT": 3}).enable()
+        site = {"args": ["runserver", "--noreload", options["address"]], "daemon": True}
+        threading.Thread(target=call_command, **site).start()
+        relays = make_relays() if get_settings().delivery == "outbox" else []
+        WorkerCommand(self).serve([*relays, *Consumer([QUEUE]).loops], {"metrics": None, "probe": None})
+        self.stdout.write("The shop is closed.")
