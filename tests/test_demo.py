@@ -1,9 +1,12 @@
 """What `make demo` and `make serve` run."""
 
+import signal
+
+import httpx
 import pytest
 
 from tests.support import servers
-from tests.support.web import fetch
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -42,8 +45,39 @@ def test_demo_says_when_the_broker_is_not_there(shop):
     assert "Check FLU_BROKER_URL" in output and "Traceback" not in output
 
 
-def test_shop_opens(shop):
-    shop("open_shop").finish()
+def serve(shop, **env):
+    shop("open_shop", **env).finish()
     port = servers.free_port()
-    shop("runserver", "--noreload", port).wait_for_output("Quit the server")
-    assert "Coffee beans" in fetch(port, "/")
+    server = shop("serve", port, **env)
+    server.wait_for_output("Quit the server")
+    return server, httpx.Client(base_url=f"http://127.0.0.1:{port}", follow_redirects=True, trust_env=False, timeout=30)
+
+
+def post(browser, page, url, **fields):
+    browser.get(page)
+    return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
+
+
+@pytest.mark.parametrize("delivery", ["direct", pytest.param("outbox", marks=pytest.mark.soak)])
+def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, delivery):
+    server, browser = serve(shop, FLU_DELIVERY=delivery)
+    with browser:
+        post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
+        assert "Order 1 is placed" in post(browser, "/", "/products/1/buy/", email="customer@example.com").text
+        wait_until(lambda: "order booked" in browser.get("/admin/shop/order/1/history/").text)
+        story = browser.get("/admin/shop/order/1/history/").text
+        assert 'flu-actor">admin<' in story and "flu-handled" in story
+        wait_until(lambda: browser.get("/admin/flu_django/overview/").text.count("flu-flowing") == 2)
+        assert "Nothing needs an operator" in browser.get("/admin/flu_django/overview/").text
+    server.send_signal(signal.SIGINT)
+    assert "Traceback" not in server.finish() and "The shop is closed" in server.output
+
+
+def test_shop_opens_with_the_broker_down_and_shows_the_outage(shop):
+    server, browser = serve(shop, FLU_BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//")
+    with browser:
+        post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
+        assert "Order 1 is placed" in post(browser, "/", "/products/1/buy/", email="customer@example.com").text
+        assert "flu-down" in browser.get("/admin/flu_django/overview/").text
+    server.send_signal(signal.SIGINT)
+    assert "Traceback" not in server.finish()

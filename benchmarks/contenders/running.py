@@ -18,6 +18,8 @@ PEERS = {
     "django-jaiminho": "2.2.1",
     "django-celery-outbox": "0.4.3",
     "django-pghistory": "3.9.2",
+    "django-simple-history": "3.13.0",
+    "django-auditlog": "3.4.3",
 }
 # jaiminho's interval is the one that its README gives for keeping order. The other peer runs with its defaults.
 RELAYS = {

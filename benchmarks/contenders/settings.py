@@ -21,8 +21,11 @@ if CONTENDER.startswith("flu"):
     INSTALLED_APPS += ["flu_django"]
     MIDDLEWARE = ["flu_django.middleware.FluMiddleware"]
     FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": BROKER_URL, "EXCHANGE": EXCHANGE}
-    FLU["DELIVERY"] = "outbox" if CONTENDER in ("flu outbox", "flu triggers") else "direct"
-    FLU["CAPTURE"] = "triggers" if CONTENDER == "flu triggers" else "orm"
+    _words = set(CONTENDER.split())
+    FLU["DELIVERY"] = "outbox" if _words & {"outbox", "triggers"} else "direct"
+    FLU["CAPTURE"] = "triggers" if "triggers" in _words else "orm"
+    FLU["HISTORY_DAYS"] = 30 if "history" in _words else 0
+    FLU["BROKER_URL"] = "memory://" if "memory" in _words else BROKER_URL
     FLU["MODELS"] = {} if CONTENDER == "flu idle" else {"app.Item": {}}
 elif CONTENDER == "django-cqrs":
     INSTALLED_APPS += ["dj_cqrs"]
@@ -30,6 +33,11 @@ elif CONTENDER == "django-cqrs":
 elif CONTENDER == "django-pghistory":
     INSTALLED_APPS += ["pghistory", "pgtrigger"]
     PGTRIGGER_INSTALL_ON_MIGRATE = True  # The app has no migrations to hold them.
+elif CONTENDER in ("django-simple-history", "django-auditlog"):
+    _app = "auditlog" if CONTENDER == "django-auditlog" else "simple_history"
+    INSTALLED_APPS += ["django.contrib.contenttypes", "django.contrib.auth", _app]
+    # The app has no migrations, and its history refers to users, so all tables are made together.
+    MIGRATION_MODULES = dict.fromkeys(["contenttypes", "auth", "auditlog"])
 elif CONTENDER == "django-jaiminho":
     INSTALLED_APPS += ["jaiminho"]
     JAIMINHO_CONFIG = {"PUBLISH_STRATEGY": "keep-order", "DELETE_AFTER_SEND": True}

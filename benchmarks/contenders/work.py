@@ -112,6 +112,7 @@ def requests(count: int) -> dict[str, float]:
 
 def _outboxes() -> set[str]:
     tables = {"flu_django_outboxevent", "jaiminho_event", "celery_outbox", "app_itemevent"}
+    tables |= {"app_historicalitem", "auditlog_logentry"}
     return tables.intersection(connection.introspection.table_names())
 
 
@@ -122,6 +123,16 @@ def clear_outbox(count: int) -> None:
             if (stored := cursor.fetchone()[0]) != count:
                 raise AssertionError(f"{stored} events are in {table}, not {count}")
             cursor.execute(f"TRUNCATE {table}")
+
+
+def clear_history(count: int) -> None:
+    import flu_django
+
+    flu_django.flush(60)
+    if (recorded := apps.get_model("flu_django.RecordedEvent").objects.count()) != count:
+        raise AssertionError(f"{recorded} events are recorded, not {count}")
+    with connection.cursor() as cursor:
+        cursor.execute("TRUNCATE flu_django_recordedevent")
 
 
 if __name__ == "__main__":

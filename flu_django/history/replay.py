@@ -29,8 +29,7 @@ def new_replay_id() -> str:
 
 
 def newest_number() -> int:
-    newest: int = own_rows(RecordedEvent).aggregate(newest=Max("id", default=0))["newest"]
-    return newest
+    return own_rows(RecordedEvent).aggregate(newest=Max("id"))["newest"] or 0
 
 
 def outlast_inbox(rows: Recorded) -> bool:

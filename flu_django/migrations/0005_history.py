@@ -1,5 +1,7 @@
 from django.db import migrations, models
 
+import flu_django.models.clock
+
 
 class Migration(migrations.Migration):
     dependencies = [
@@ -15,6 +17,7 @@ class Migration(migrations.Migration):
                 ("key", models.CharField(blank=True, max_length=255)),
                 ("routing_key", models.TextField()),
                 ("body", models.BinaryField()),
+                ("created_at", models.DateTimeField(db_default=flu_django.models.clock.UtcNow())),
             ],
             options={
                 "default_permissions": (),

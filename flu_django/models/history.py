@@ -12,6 +12,7 @@ from django.utils.functional import cached_property
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.printing import printable
+from flu_django.models.clock import UtcNow
 from flu_django.models.failures import KEY_LENGTH
 
 # Only capture knows a row's key and emitter, and models cannot import it. The last of these answers for it.
@@ -75,6 +76,7 @@ class UnrecordedEvent(models.Model):
     key = models.CharField(max_length=KEY_LENGTH, blank=True)
     routing_key = models.TextField()
     body = models.BinaryField()
+    created_at = models.DateTimeField(db_default=UtcNow())
 
     class Meta:
         default_permissions = ()

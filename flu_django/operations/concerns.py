@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
-from flu_django.delivery.outbox.backlog import COUNTED_UP_TO
 from flu_django.operations.readable import counted, duration
 from flu_django.operations.status import Status
 from flu_django.operations.triggers import explain
@@ -33,7 +32,7 @@ class Concern:
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
-    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status)]
+    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status, limits)]
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
 
 
@@ -83,14 +82,14 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
             )
 
 
-def _of_history(status: Status) -> Iterator[Concern]:
-    if count := status.unrecorded:
-        events = f"{'At least ' if count >= COUNTED_UP_TO else ''}{counted(count, 'event')}"
-        yield Concern(
-            "unrecorded",
-            f"{events} reached the broker, but not the history yet.",
-            "The relay records them once the history's table answers again. Its log says what is wrong.",
-        )
+def _of_history(status: Status, limits: Thresholds) -> Iterator[Concern]:
+    for backlog in status.unrecorded:
+        if (age := backlog.oldest_age or 0) > limits.backlog_age:
+            yield Concern(
+                "unrecorded",
+                f"The history lacks {counted(backlog.events, 'published event')}, the oldest for {duration(age)}.",
+                "The relay records them once the history's table answers again. Its log says what is wrong.",
+            )
 
 
 def _of_triggers(status: Status) -> Iterator[Concern]:

@@ -57,7 +57,7 @@ class _Identical(Exact):
     def as_mysql(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
         sql, params = self.as_sql(compiler, connection)  # This part lets it use an index.
         column, _ = self.process_lhs(compiler, connection)
-        return f"({sql} AND {column} = CAST(%s AS BINARY))", (*params, self.rhs)
+        return f"({sql} AND CONVERT({column} USING utf8mb4) = CAST(%s AS BINARY))", (*params, *params)
 
 
 class _Position(Func):

@@ -11,8 +11,8 @@ from flu_django.capture.triggers.installing import Difference
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus, list_queues
 from flu_django.db.errors import first_line
-from flu_django.db.tables import has_table, own_rows
-from flu_django.delivery.outbox.backlog import COUNTED_UP_TO, Backlog, outbox_databases, read_backlog
+from flu_django.db.tables import own_rows
+from flu_django.delivery.outbox.backlog import Backlog, outbox_databases, read_backlog
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.models.history import UnrecordedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
@@ -46,8 +46,8 @@ class Status:
     triggers: dict[str, list[Difference]] = field(default_factory=dict)
     # By kind: published and handled.
     activity: dict[str, Activity] = field(default_factory=dict)
-    # Confirmed events that wait beside an outbox for the history to take them, counted up to COUNTED_UP_TO.
-    unrecorded: int = 0
+    # Confirmed events that wait beside an outbox for the history to take them.
+    unrecorded: list[Backlog] = field(default_factory=list)
 
     def living(self, role: str, name: str) -> list[WorkerStatus]:
         return [each for each in self.workers if each.role == role and name in each.serves and each.state != "dead"]
@@ -63,8 +63,8 @@ def read_status(broker_patience: float | None) -> Status:
         try:
             if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):
                 status.outboxes.append(backlog)
-            if backlog and settings.keeps_history and has_table(UnrecordedEvent, alias):
-                status.unrecorded += own_rows(UnrecordedEvent, alias).values("id")[:COUNTED_UP_TO].count()
+            if settings.keeps_history and (unrecorded := read_backlog(alias, UnrecordedEvent)):
+                status.unrecorded.append(unrecorded)
             if settings.enabled:
                 status.triggers[alias] = find_trigger_problems(alias)
         except Error as error:

@@ -1,7 +1,9 @@
 """The admin in headless Chromium. Set FLU_TEST_SCREENSHOTS to a folder to keep pictures of the pages."""
 
+import itertools
 import os
 import shutil
+import textwrap
 from datetime import timedelta
 
 import pytest
@@ -13,14 +15,26 @@ from playwright.sync_api import expect, sync_playwright
 
 import flu_django as flu
 from flu_django.consumers import pausing
-from flu_django.models import AbandonedEvent, OutboxEvent
+from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
 from flu_django.workers.registry import list_workers
+from testproject.shop.models import Customer
 from tests.app.models import Book
 from tests.operations import rows
 from tests.support import servers
 from tests.support.waiting import wait_until
 
 _OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
+# The badges, cells and buttons that reach past their card, their list or the window.
+_OVERFLOWING = """[...document.querySelectorAll('#content :is(.flu-badge, td, button)')].filter((each) => {
+    const box = each.closest('section, .results') ?? document.documentElement;
+    return each.getBoundingClientRect().right > Math.min(box.getBoundingClientRect().right, innerWidth) + 1;
+}).map((each) => each.outerHTML)"""
+
+
+def log_in(page):
+    page.fill("[name=username]", "operator")
+    page.fill("[name=password]", "operator")
+    page.click("[type=submit]")
 
 
 @pytest.fixture
@@ -31,16 +45,16 @@ def open_admin(database, processes, monkeypatch):
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs an event loop on this thread.
     site, requested = f"http://127.0.0.1:{servers.free_port()}", []
 
-    def open_admin(path):
-        server = processes.manage("runserver", "--noreload", "--insecure", site.removeprefix("http://"))
+    def open_admin(path, before=""):
+        serve = f"call_command('runserver', '--noreload', '--insecure', {site.removeprefix('http://')!r})"
+        imports = "import threading; from django.core.management import call_command"
+        server = processes.script("\n".join([imports, textwrap.dedent(before), serve]))
         server.wait_for_output("Quit the server")
-        page = browser.new_page(base_url=site, viewport={"width": 1360, "height": 800})
+        page = browser.new_page(base_url=site, viewport={"width": 1280, "height": 800})
         page.on("request", lambda request: requested.append(request.url))
         page.on("pageerror", lambda error: requested.append(str(error)))
         page.goto(f"/admin/flu_django/{path}")
-        page.fill("[name=username]", "operator")
-        page.fill("[name=password]", "operator")
-        page.click("[type=submit]")
+        log_in(page)
         page.server = server
         return page
 
@@ -54,12 +68,15 @@ def open_admin(database, processes, monkeypatch):
 
 
 def photograph(page, name):
-    colours = set()
-    for scheme in ("dark", "light"):
+    """It also checks that the page fits a phone."""
+    colours, size = set(), page.viewport_size
+    for width, scheme in itertools.product((390, size["width"]), ("dark", "light")):
+        page.set_viewport_size({**size, "width": width})
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.querySelector('#content h1')).color"))
         if folder := os.environ.get("FLU_TEST_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{scheme}.png", full_page=True)
+            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
+        assert page.evaluate(_OVERFLOWING) == [], f"{name} at {width} px"
     assert len(colours) == 2
 
 
@@ -78,15 +95,31 @@ def test_abandoned_event_is_found_read_and_retried(rabbit, open_admin):
     page = open_admin("abandonedevent/")
     expect(page.locator("#result_list tbody tr")).to_have_count(9)
     photograph(page, "abandoned")
+    for number in range(50):
+        rows.abandoned(f"step_{number}_" + "long" * 40)
+    page.reload()
+    photograph(page, "long-names")
+    assert page.locator("td.field-summary").first.bounding_box()["width"] > 500
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("#changelist-filter").bounding_box()["y"] < 500
+    assert page.locator("#result_list").bounding_box()["y"] < 1200
+    page.set_viewport_size({"width": 1280, "height": 800})
+    AbandonedEvent.objects.filter(name__startswith="step").delete()
     page.fill("#searchbar", "order:1048")
     page.press("#searchbar", "Enter")
     expect(page.locator("#result_list tbody tr")).to_have_count(1)
     page.click("#result_list tbody a")
     expect(page.locator(".flu-changes ins")).to_have_text('"invoiced"')
     photograph(page, "event")
+    page.context.clear_cookies(name="sessionid")
     page.click("[value=Retry]")
+    log_in(page)
+    expect(page.locator(".messagelist")).to_contain_text("Press Retry again")
+    posts = []
+    page.on("request", lambda request: posts.append(request.url) if request.method == "POST" else None)
+    page.locator("[value=Retry]").evaluate("button => { button.click(); setTimeout(() => button.click(), 10) }")
     expect(page.locator(".messagelist")).to_contain_text("Retried 1 abandoned event")
-    assert (rabbit.one().key, AbandonedEvent.objects.count()) == ("order:1048", 8)
+    assert (rabbit.one().key, AbandonedEvent.objects.count(), len(posts)) == ("order:1048", 8, 1)
 
 
 def test_markup_in_an_event_stays_text(rabbit, open_admin):
@@ -125,11 +158,16 @@ def test_overview_follows_the_system_from_health_into_an_outage_and_pauses_a_que
     expect(page.locator(".flu-paused")).to_be_visible()
     assert list(pausing.paused_queues()) == [queue]
     wait_until(lambda: rabbit.channel.queue_declare(queue, passive=True).consumer_count == 0)
+    page.locator("button[name=queue]").focus()
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.flu-cards code'))")
     abandon_a_days_events()
     rows.parked(queue)
     Book.objects.bulk_create(Book() for _ in range(40))
     paused = page.locator("tr", has=page.locator(".flu-paused"))
     expect(paused.get_by_role("cell", name="40", exact=True)).to_be_visible()  # With no reload.
+    expect(page.locator("button[name=queue]")).to_be_focused()
+    assert page.evaluate("getSelection().toString()").startswith("amqp://")
+    expect(page.locator("#flu-published dd").first).to_have_text("40")
     photograph(page, "backlog")
 
     wait_until(lambda: not OutboxEvent.objects.exists())  # The broker counts an event before the relay deletes it.
@@ -163,3 +201,43 @@ def test_deferred_event_is_found_from_the_overview_and_parked(rabbit, open_admin
     page.goto("/admin/flu_django/parkedevent/")
     expect(page.locator("#result_list")).to_contain_text("notify_partner")
     photograph(page, "parked-list")
+
+
+def test_from_an_orders_page_to_who_changed_it_and_whether_its_handler_ran(rabbit, configure, open_admin):
+    queue = rabbit.name("billing")
+    configure(HISTORY_DAYS=30, REQUEST_METADATA="testproject.shop.views.describe_visitor")
+    order = Customer.objects.create(email="customer@example.com").orders.create()
+    consuming = f"""
+        flu.subscribe({queue!r}, name="update order", id="billing.book")(lambda event: flu.publish("booked", {{}}))
+        threading.Thread(target=call_command, args=["flu", "consume"], daemon=True).start()
+    """
+    page = open_admin("overview/", consuming)
+    wait_until(lambda: [worker for worker in list_workers() if worker.report.get("lag")])
+    page.goto(f"/admin/shop/order/{order.pk}/change/")
+    page.select_option("[name=status]", "invoiced")
+    page.click("[name=_continue]")
+    wait_until(RecordedEvent.objects.filter(name="booked").exists)
+    page.get_by_role("link", name="History").click()
+    latest = page.locator(".flu-timeline > li").first
+    expect(latest.locator(".flu-actor")).to_have_text("operator")
+    expect(latest.locator(".flu-changes")).to_contain_text('"placed" → "invoiced"')
+    expect(latest.locator(".flu-handled")).to_be_visible()
+    photograph(page, "timeline")
+    latest.get_by_role("link", name="update order").click()
+    expect(page.locator("#flu-fates")).to_contain_text("handled")
+    expect(page.locator("#flu-effects")).to_contain_text("booked")
+    photograph(page, "recorded-event")
+    page.get_by_role("button", name="Replay").click()
+    page.get_by_label("Handle them again").check()
+    photograph(page, "replay")
+    page.get_by_role("button", name="Yes, replay").click()
+    expect(page.locator(".messagelist")).to_contain_text("Sent 1 event")
+    wait_until(lambda: RecordedEvent.objects.filter(name="booked").count() == 2)
+    page.goto("/admin/flu_django/recordedevent/")
+    photograph(page, "recorded")
+    page.goto(f"/admin/shop/order/{order.pk}/delete/")
+    page.click("#content [type=submit]")
+    wait_until(RecordedEvent.objects.filter(name="destroy order").exists)
+    page.goto(f"/admin/shop/order/{order.pk}/change/")
+    expect(page.locator(".flu-timeline > li")).to_have_count(3)
+    photograph(page, "deleted")

@@ -17,6 +17,7 @@ class Proxy:
         self._flowing = threading.Event()
         self._flowing.set()
         self._refusing = False
+        self._gate = None
         self.accepted = 0
         # Whether something has been sent since it began to hang.
         self.holding = False
@@ -37,6 +38,10 @@ class Proxy:
         """Keep the links open, and pass nothing on."""
         self._flowing.clear()
 
+    def delay_logins(self, gate):
+        """Have the links that open from now on wait for this event."""
+        self._gate = gate
+
     def heal(self):
         self._refusing = False
         self._flowing.set()
@@ -51,10 +56,12 @@ class Proxy:
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
+                threading.Thread(target=self._serve, args=[client, self._gate], daemon=True).start()
                 self.accepted += 1
-                threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
-    def _serve(self, client):
+    def _serve(self, client, gate):
+        if gate:
+            gate.wait()
         with contextlib.suppress(OSError), client, socket.create_connection(self._target) as server:
             if self._tls_context:
                 client = self._tls_context.wrap_socket(client, server_side=True)

@@ -34,3 +34,11 @@ if settings.CONTENDER == "django-pghistory":
     import pghistory
 
     pghistory.track()(Item)
+elif settings.CONTENDER == "django-simple-history":
+    import simple_history
+
+    simple_history.register(Item)
+elif settings.CONTENDER == "django-auditlog":
+    from auditlog.registry import auditlog
+
+    auditlog.register(Item)

@@ -1,12 +1,14 @@
 """Which databases have an outbox, and what waits in each."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from django.db import connections, router
-from django.db.models import Max
+from django.db.models import Max, QuerySet
 
 from flu_django.db.tables import has_table, own_rows
 from flu_django.models.clock import age_of
+from flu_django.models.history import UnrecordedEvent
 from flu_django.models.outbox import OutboxEvent
 
 COUNTED_UP_TO = 10_000
@@ -33,11 +35,11 @@ def outbox_databases() -> list[str]:
     ]
 
 
-def read_backlog(database: str) -> Backlog | None:
-    """At the same cost however many events wait. None if there is no outbox table; raises if the database is down."""
-    if not has_table(OutboxEvent, database):
+def read_backlog(database: str, model: type[OutboxEvent | UnrecordedEvent] = OutboxEvent) -> Backlog | None:
+    """At the same cost however many events wait. None if there is no such table; raises if the database is down."""
+    if not has_table(model, database):
         return None
-    rows = own_rows(OutboxEvent, database).order_by("id")
+    rows: QuerySet[Any] = own_rows(model, database).order_by("id")
     if (oldest := rows.values_list(age_of("created_at"), flat=True).first()) is None:
         return Backlog(database, 0, True, None)
     age = max(0.0, oldest.total_seconds())

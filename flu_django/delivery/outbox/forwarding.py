@@ -49,10 +49,7 @@ class Forwarder:
         """Deal with the oldest window of rows. Says whether more are due already."""
         batch, self._read_ahead = self._read_ahead, None
         self._delete_done()  # If deleting keeps failing, the same window must not be sent for ever.
-        has_more = self._forward(batch or batches.read_oldest(self.table, self.backoff.batch_size))
-        if self.history:
-            self.history.catch_up()
-        return has_more
+        return self._forward(batch or batches.read_oldest(self.table, self.backoff.batch_size))
 
     def forward(self, ids: Sequence[int]) -> bool:
         """Says whether it left some of these rows for the next batch."""

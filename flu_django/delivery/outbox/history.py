@@ -9,17 +9,19 @@ from django.db import DatabaseError, connections
 from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
-from flu_django.db.errors import first_line
 from flu_django.db.inserts import insert_bodies
 from flu_django.db.tables import own_rows
 from flu_django.delivery.recording import process, table
+from flu_django.delivery.recording.recorder import Batch
 from flu_django.events.message import Message
 from flu_django.models.failures import stored_key
 from flu_django.models.history import UnrecordedEvent
 
 logger = logging.getLogger("flu_django")
 
-# After trouble, events are set aside without a try for this long, so that batch after batch does not wait in vain.
+# The longest that the relay waits for the history.
+PATIENCE_SECONDS = 0.5
+# After such a wait in vain, events are set aside without a try for this long.
 REST_SECONDS = 5.0
 # Another relay may have set events aside.
 _LOOK_SECONDS = 60.0
@@ -32,13 +34,16 @@ class OutboxHistory:
     def __init__(self, database: str) -> None:
         self._database = database
         self._rest_until = self._look_at = float("-inf")
-        self._is_resting = False
+        self._is_in_trouble = False
+        # What the recorder was last given of new events, and of those that were set aside, with their row numbers.
+        self._offered: Batch | None = None
+        self._catching_up: tuple[Batch, list[int]] | None = None
 
     def keep(self, messages: list[Message]) -> None:
         """Raises only if the outbox's own database is down."""
-        if not (messages := table.worth_keeping(messages)) or self._record([message.body for message in messages]):
+        if not (messages := table.worth_keeping(messages)) or self._record(messages):
             return
-        self.look_again()
+        self._look_at = min(self._look_at, time.monotonic() + PATIENCE_SECONDS)
         rows = [(message.id, stored_key(message.key), message.routing_key, message.body) for message in messages]
         with self._unless_table_is_closed():
             insert_bodies(connections[self._database], UnrecordedEvent, _COLUMNS, rows)
@@ -46,21 +51,38 @@ class OutboxHistory:
         process.recorder().add(messages)
 
     def look_again(self) -> None:
-        self._look_at = float("-inf")
+        self._look_at, self._catching_up = float("-inf"), None
 
-    def catch_up(self) -> bool:
-        """Record one window of those that were set aside. Says whether there may be more."""
-        if time.monotonic() < max(self._rest_until, self._look_at):
+    def catch_up(self, patience: float = 0.0) -> bool:
+        """Take a step towards recording those that were set aside. Says whether that removed any."""
+        if self._catching_up is None and time.monotonic() < self._look_at:
             return False
         rows = own_rows(UnrecordedEvent, self._database).order_by("id")
+        if self._catching_up is None:
+            self._look_at = time.monotonic() + _LOOK_SECONDS
+            with self._unless_table_is_closed():
+                if ids := next(in_windows(rows.values_list("id", Length("body"))[:WINDOW_EVENTS]), None):
+                    bodies = dict(rows.filter(id__in=ids).values_list("id", "body"))
+                    self._catching_up = process.offer(list(map(bytes, bodies.values()))), list(bodies)
+        if self._catching_up is None or not _is_settled(batch := self._catching_up[0], patience):
+            return False
+        ids, self._catching_up = self._catching_up[1], None
+        self._look_at = time.monotonic() + (0 if batch.is_stored else REST_SECONDS)
         with self._unless_table_is_closed():
-            if ids := next(in_windows(rows.values_list("id", Length("body"))[:WINDOW_EVENTS]), None):
-                bodies = dict(rows.filter(id__in=ids).values_list("id", "body"))
-                if is_recorded := self._record(list(map(bytes, bodies.values()))):
-                    rows.filter(id__in=bodies)._raw_delete(self._database)
-                return is_recorded
-        self._look_at = time.monotonic() + _LOOK_SECONDS
+            return batch.is_stored and rows.filter(id__in=ids)._raw_delete(self._database) > 0
         return False
+
+    def _record(self, messages: list[Message]) -> bool:
+        if time.monotonic() < self._rest_until or (self._offered and not self._offered.is_settled):
+            return False
+        batch = self._offered = process.offer([message.body for message in messages])
+        if not (is_stored := _is_settled(batch, PATIENCE_SECONDS) and batch.is_stored):
+            self._rest_until = time.monotonic() + REST_SECONDS
+            if not self._is_in_trouble:
+                why = "has failed" if batch.is_settled else "is slow, or locked"
+                logger.warning("The history's table %s. Events are delivered, and set aside until it takes them.", why)
+        self._is_in_trouble = not is_stored
+        return is_stored
 
     @contextlib.contextmanager
     def _unless_table_is_closed(self) -> Iterator[None]:
@@ -71,23 +93,8 @@ class OutboxHistory:
             if (connection := connections[self._database]).connection is None or not connection.is_usable():
                 raise
 
-    def _record(self, bodies: list[bytes]) -> bool:
-        if time.monotonic() < self._rest_until:
-            return False
-        if trouble := _find_trouble_recording(bodies):
-            if not self._is_resting:
-                logger.warning("Events are delivered, and set aside until the history takes them. %s", trouble)
-            self._rest_until = time.monotonic() + REST_SECONDS
-        self._is_resting = bool(trouble)
-        return not trouble
 
-
-def _find_trouble_recording(bodies: list[bytes]) -> str | None:
-    if not process.must_write_in_place():
-        recorder = process.recorder()
-        return None if recorder.record(bodies) else recorder.trouble or "It is slow."
-    try:
-        process.write_in_place(bodies)
-    except DatabaseError as error:
-        return first_line(error)
-    return None
+def _is_settled(batch: Batch, patience: float) -> bool:
+    if patience and not batch.is_settled:
+        process.recorder().wait(batch, patience)
+    return batch.is_settled

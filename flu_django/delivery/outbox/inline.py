@@ -9,9 +9,10 @@ from functools import cache, partial
 from django.db import connections
 
 from flu_django.broker.publisher import windows
-from flu_django.conf import get_settings
+from flu_django.conf import get_settings, on_change
 from flu_django.db.transactions import Release, in_transaction
 from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery.outbox.history import OutboxHistory
 from flu_django.events.message import Message
 from flu_django.forks import PerProcess
 
@@ -23,9 +24,12 @@ class _Process:
         # One thread relays at a time, as a lease has one relay work at a time.
         self.lock = threading.RLock()
         self.commits: deque[tuple[str, list[Message]]] = deque()
+        # By database. Each remembers trouble with the history, so that not every commit waits to find that out.
+        self.histories: dict[str, OutboxHistory] = {}
 
 
 _process = PerProcess(_Process)
+on_change(lambda: _process.get().histories.clear())
 
 
 @cache  # One for each database, so that a transaction's events are released together.
@@ -52,10 +56,14 @@ def _relay(database: str, messages: list[Message]) -> None:
 
 def _forward(database: str, messages: list[Message]) -> None:
     forwarder = Forwarder(database, get_settings())
+    if forwarder.history:
+        forwarder.history = _process.get().histories.setdefault(database, forwarder.history)
     with contextlib.closing(forwarder.publisher):
         if not in_transaction(connections[database]):
             while forwarder.forward_next() and not forwarder.outage:
                 pass
+            if forwarder.history:
+                forwarder.history.catch_up()
             return
         # `captureOnCommitCallbacks` only pretends to commit, and only what was written inside it.
         for window in windows(messages):

@@ -98,6 +98,8 @@ class Relay:
             self._ticked_at = started
             forwarder.publisher.tick()
         more = forwarder.forward_next()
+        if forwarder.history:
+            forwarder.history.catch_up()
         if forwarder.outage:
             if not earlier_outage:
                 logger.warning("%s Events wait in the outbox of %r.", forwarder.outage, self.database)
@@ -137,8 +139,10 @@ class SingleDrain(Relay):
                 raise OutageError(f"{outage} Events stay in the outbox of {self.database!r}.")
             if self._forwarder.cannot_store:
                 raise FluError(f"Abandoned events cannot be stored, so they stay in the outbox of {self.database!r}.")
-        while (history := self._forwarder.history) and history.catch_up() and not self._stopping.is_set():
-            pass
+        if history := self._forwarder.history:
+            history.look_again()
+            while history.catch_up(get_settings().timeout) and not self._stopping.is_set():
+                pass
 
 
 def make_relays(databases: Sequence[str] = (), priority: int = 0, *, once: bool = False) -> list[Relay]:

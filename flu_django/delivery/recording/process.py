@@ -1,16 +1,17 @@
 """The process's one recorder. It hears from direct delivery, which is imported before there are models."""
 
+import contextlib
 import logging
 import threading
 
-from django.db import connections, router, transaction
+from django.db import DatabaseError, connections, router, transaction
 
 from flu_django import signals
 from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
 from flu_django.db.own_transaction import reserve_sqlite, tolerates_other_writers
 from flu_django.delivery.recording import table
-from flu_django.delivery.recording.recorder import Recorder
+from flu_django.delivery.recording.recorder import Batch, Recorder
 from flu_django.events.message import Message
 from flu_django.forks import PerProcess
 from flu_django.models.history import RecordedEvent
@@ -41,14 +42,25 @@ def recorder() -> Recorder:
         return process.recorder
 
 
+def offer(bodies: list[bytes]) -> Batch:
+    """Try once to record events of which the caller keeps a copy. The batch says what has come of that so far."""
+    if not _must_write_in_place():
+        return recorder().offer(bodies)
+    batch = Batch([], 0, 0.0, is_copy=True, is_settled=True)
+    with contextlib.suppress(DatabaseError):
+        _write_in_place(bodies)
+        batch.is_stored = True
+    return batch
+
+
 def _note_confirmed(messages: list[Message], **kwargs: object) -> None:
     """It neither raises nor waits for the history, unless that must be written in place."""
     settings = get_settings()
     activity.note("published", len(messages))
     kept = table.worth_keeping(messages) if settings.keeps_history else []
     try:
-        if kept and must_write_in_place():
-            write_in_place([message.body for message in kept])
+        if kept and _must_write_in_place():
+            _write_in_place([message.body for message in kept])
         elif kept or (messages and not settings.inline):
             recorder().add(kept)
     except Exception as error:
@@ -56,7 +68,7 @@ def _note_confirmed(messages: list[Message], **kwargs: object) -> None:
             logger.error("%d events are missing from the history. %s", len(kept), first_line(error))
 
 
-def must_write_in_place() -> bool:
+def _must_write_in_place() -> bool:
     """Under memory://, where another thread's write would outlive a TestCase, or fail a transaction on SQLite."""
     if not get_settings().inline:
         return False
@@ -65,7 +77,7 @@ def must_write_in_place() -> bool:
     return is_in_test_case or not tolerates_other_writers(connection)
 
 
-def write_in_place(bodies: list[bytes]) -> None:
+def _write_in_place(bodies: list[bytes]) -> None:
     with transaction.atomic(using := router.db_for_write(RecordedEvent)):
         reserve_sqlite(connections[using])
         table.store(bodies)

@@ -23,8 +23,6 @@ from flu_django.workers import activity
 
 logger = logging.getLogger("flu_django")
 
-# A write that takes longer counts as trouble, and nobody waits for it any more.
-PATIENCE_SECONDS = 0.5
 # While the table fails, hangs or is MAX_LAG_SECONDS behind, no more than this waits in memory.
 MAX_WAITING_BYTES = 64 * 1024 * 1024
 MAX_LAG_SECONDS = 60.0
@@ -35,16 +33,19 @@ _RETRY_SECONDS = 1.0
 _COUNTING_SECONDS = 5.0
 # An idle thread holds no connection.
 _LINGER_SECONDS = 1.0
+# How long an exit waits for counts alone.
+_EXIT_SECONDS = 1.0
 
 
 @dataclass(slots=True, eq=False)
-class _Batch:
+class Batch:
     bodies: list[bytes]
     size: int
     added_at: float
     # Its events are in a table too, so after a failure it is dropped.
     is_copy: bool
     is_stored: bool = False
+    is_settled: bool = False
 
 
 class Recorder:
@@ -55,7 +56,7 @@ class Recorder:
         self._thread = Daemon("flu-history", self._work)
         self._trouble = Trouble("Recording events in the history")
         # Those being written stay at its front until they are stored.
-        self._batches: deque[_Batch] = deque()
+        self._batches: deque[Batch] = deque()
         self._waiting_bytes = 0
         self._waiters = 0
         self._dropped = 0
@@ -66,8 +67,9 @@ class Recorder:
 
     @property
     def trouble(self) -> str | None:
-        if (since := self._writing_since) and time.monotonic() > since + PATIENCE_SECONDS:
-            return f"A write has taken {time.monotonic() - since:.1f} s so far."
+        """Why the last write failed, or that the present one hangs."""
+        if (since := self._writing_since) and (seconds := time.monotonic() - since) > get_settings().timeout:
+            return f"A write has taken {seconds:.0f} s so far."
         return first_line(error) if (error := self._trouble.error) else None
 
     def add(self, messages: list[Message]) -> None:
@@ -86,23 +88,32 @@ class Recorder:
         if is_first_drop:
             logger.error("The history cannot keep up, so further events are delivered without being recorded.")
 
-    def record(self, bodies: list[bytes]) -> bool:
-        """Record events of which the caller keeps a copy. False if that has failed, or is taking too long."""
+    def offer(self, bodies: list[bytes]) -> Batch:
+        """Try once to record events of which the caller keeps a copy. It never waits."""
         with self._changed:
             self._database = self._database_name()
-            if any(batch.is_copy and batch.added_at < time.monotonic() - PATIENCE_SECONDS for batch in self._batches):
-                return False
             batch = self._append(bodies, is_copy=True)
-            self._await(batch, time.monotonic() + PATIENCE_SECONDS)
-            return batch.is_stored
+            self._thread.ensure_running()
+            self._changed.notify_all()
+            return batch
+
+    def wait(self, batch: Batch, timeout: float) -> None:
+        """Until it is settled, which is once it is stored or, as a copy, has failed."""
+        with self._changed:
+            self._waiters += 1
+            try:
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: batch.is_settled, timeout)
+            finally:
+                self._waiters -= 1
 
     def flush(self, timeout: float) -> None:
         """Wait for what has been added so far, unless there is trouble."""
         deadline = time.monotonic() + timeout
         with self._changed:
             last = self._batches[-1] if self._batches else None
-            while last and last in self._batches and not self.trouble and (now := time.monotonic()) < deadline:
-                self._await(last, min(deadline, now + _SPACING_SECONDS))
+            while last and not (last.is_settled or self.trouble) and (left := deadline - time.monotonic()) > 0:
+                self.wait(last, min(left, _SPACING_SECONDS))
 
     def stop(self) -> None:
         """Wait for as long as each write takes less than TIMEOUT, and say what is lost."""
@@ -115,7 +126,7 @@ class Recorder:
             self._work()
         while True:
             written_at = self._written_at
-            self._thread.join(max(PATIENCE_SECONDS, get_settings().timeout if self._batches else 0))
+            self._thread.join(max(_EXIT_SECONDS, get_settings().timeout if self._batches else 0))
             if self._written_at == written_at or not self._batches:
                 break
         with self._changed:
@@ -123,8 +134,8 @@ class Recorder:
             self._dropped = 0
         _log_lost(lost)
 
-    def _append(self, bodies: list[bytes], *, is_copy: bool) -> _Batch:
-        batch = _Batch(bodies, sum(map(len, bodies)), time.monotonic(), is_copy)
+    def _append(self, bodies: list[bytes], *, is_copy: bool) -> Batch:
+        batch = Batch(bodies, sum(map(len, bodies)), time.monotonic(), is_copy)
         self._batches.append(batch)
         self._waiting_bytes += batch.size
         return batch
@@ -133,15 +144,6 @@ class Recorder:
         return self._waiting_bytes > MAX_WAITING_BYTES and (
             bool(self.trouble) or time.monotonic() > self._batches[0].added_at + MAX_LAG_SECONDS
         )
-
-    def _await(self, batch: _Batch, deadline: float) -> None:
-        self._waiters += 1
-        try:
-            self._thread.ensure_running()
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: batch not in self._batches, deadline - time.monotonic())
-        finally:
-            self._waiters -= 1
 
     # The thread.
 
@@ -167,7 +169,7 @@ class Recorder:
     def _count_at(self) -> float:
         return self._counted_at + _COUNTING_SECONDS
 
-    def _next_batches(self) -> list[_Batch]:
+    def _next_batches(self) -> list[Batch]:
         """Waits until something is due. It gives none if that is to save the counts, or to close the connection."""
         with self._changed:
             while not self._is_stopping and (left := self._due_at() - time.monotonic()) > 0:
@@ -178,12 +180,14 @@ class Recorder:
 
     def _due_at(self) -> float:
         if self._batches:
+            if any(batch.is_copy for batch in self._batches):  # The relay spaces its own tries.
+                return self._written_at
             is_hurried = self._waiters or sum(len(batch.bodies) for batch in self._batches) >= WINDOW_EVENTS
             return self._written_at + (_RETRY_SECONDS if self._trouble.error else 0 if is_hurried else _SPACING_SECONDS)
         close_at = self._written_at + _LINGER_SECONDS if self._connection().connection else float("inf")
         return min(close_at, self._count_at() if self._is_counting and activity.has_unsaved() else float("inf"))
 
-    def _write(self, batches: list[_Batch]) -> None:
+    def _write(self, batches: list[Batch]) -> None:
         self._writing_since = time.monotonic()
         with self._trouble.survived():
             try:
@@ -195,11 +199,14 @@ class Recorder:
             for batch in batches:
                 batch.is_stored = True
         self._writing_since, self._written_at = None, time.monotonic()
-        self._settle([batch for batch in batches if batch.is_stored or batch.is_copy])
+        with self._changed:  # After a failure, copies that were waiting behind these are given up too.
+            failed = [batch for batch in self._batches if batch.is_copy and self._trouble.error]
+        self._settle(failed if self._trouble.error else batches)
 
-    def _settle(self, batches: list[_Batch]) -> None:
+    def _settle(self, batches: list[Batch]) -> None:
         with self._changed:
             for batch in batches:
+                batch.is_settled = True
                 self._batches.remove(batch)
                 self._waiting_bytes -= batch.size
             lost = 0 if self._batches else self._dropped

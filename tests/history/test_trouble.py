@@ -1,0 +1,98 @@
+"""While the history's table hangs or fails, events flow as ever. It has them all afterwards."""
+
+import pytest
+from django.core.management import CommandError
+
+import flu_django as flu
+from flu_django.delivery.outbox import history
+from flu_django.delivery.recording import recorder
+from flu_django.models import OutboxEvent
+from flu_django.models.history import UnrecordedEvent
+from tests.history import rows
+from tests.support.waiting import wait_until
+
+FAULTS = [("postgresql", rows.locked), ("mariadb", rows.locked), ("postgresql", rows.missing), ("sqlite", rows.missing)]
+
+
+def publish(count, using="default"):
+    return [flu.publish("tick", {"number": number}, key="clock:1", using=using).id for number in range(count)]
+
+
+@pytest.mark.parametrize(("kind", "fault"), FAULTS)
+def test_direct_delivery_goes_on(use_database, rabbit, configure, kind, fault):
+    configure(TIMEOUT=1)
+    with fault(database := use_database(kind)):
+        sent = publish(20, database.alias)
+        assert flu.flush(3600) == 0
+        assert [event.id for event in rabbit.take(20)] == sent
+    wait_until(lambda: rows.ids() == sent)
+
+
+@pytest.mark.parametrize(("kind", "fault"), FAULTS)
+def test_relay_goes_on_and_sets_events_aside(use_database, rabbit, configure, flu_command, kind, fault):
+    configure(DELIVERY="outbox", TIMEOUT=2)
+    with fault(database := use_database(kind)):
+        sent = publish(20, database.alias)
+        flu_command("relay", "--once", "--database", database.alias)
+        assert [event.id for event in rabbit.take(20)] == sent
+        assert (OutboxEvent.objects.count(), UnrecordedEvent.objects.count()) == (0, 20)
+        with pytest.raises(CommandError):
+            flu_command("status", "--max-backlog-age", "0")
+        assert "The history lacks 20 published events" in flu_command.out.getvalue()
+    configure(TIMEOUT=10)  # It ends the recorder, as the end of that relay's process would.
+    flu_command("relay", "--once", "--database", database.alias)
+    assert (rows.ids(), UnrecordedEvent.objects.count(), len(rabbit.messages)) == (sent, 0, 20)
+
+
+def test_running_relay_catches_up_by_itself(postgresql, rabbit, configure, processes):
+    configure(DELIVERY="outbox")
+    with rows.locked(postgresql):
+        processes.script(f"""
+            import {history.__name__} as history; history.REST_SECONDS = 0.2
+            from django.core.management import call_command
+            call_command("flu", "relay")
+        """)
+        sent = []
+        for _ in range(3):
+            sent += publish(5)
+            rabbit.take(5)
+    wait_until(lambda: rows.ids() == sent and not UnrecordedEvent.objects.exists())
+    assert [message.event.id for message in rabbit.messages] == sent
+
+
+def test_relay_that_runs_before_its_migration_keeps_events_in_memory(postgresql, rabbit, configure, flu_command):
+    configure(DELIVERY="outbox", TIMEOUT=10)
+    with rows.missing(postgresql, rows.TABLE, UnrecordedEvent._meta.db_table):
+        sent = publish(3)
+        flu_command("relay", "--once", "--database", "default")
+        assert [event.id for event in rabbit.take(3)] == sent
+    wait_until(lambda: rows.ids() == sent)
+
+
+def test_memory_is_bounded_and_the_log_counts_what_the_history_lacks(postgresql, events, monkeypatch, caplog):
+    monkeypatch.setattr(recorder, "MAX_WAITING_BYTES", 1)
+    with rows.missing(postgresql):
+        kept = publish(1)
+        wait_until(lambda: "Recording events in the history failed" in caplog.text)
+        publish(5)
+    assert len(events.take(6)) == 6
+    wait_until(lambda: "5 events were delivered, but are missing from the history" in caplog.text)
+    assert rows.ids() == kept
+
+
+def test_exit_is_not_held_up_for_good_and_says_what_is_lost(postgresql, rabbit, processes):
+    with rows.locked(postgresql):
+        output = processes.script("flu.publish('job done', {})", flu={"TIMEOUT": 1}).finish()
+    assert "1 events were delivered, but are missing" in output and rabbit.names(1) == ["job done"]
+
+
+def test_event_that_the_table_can_never_hold_costs_no_other(postgresql, events, caplog):
+    with postgresql.cursor() as cursor:
+        cursor.execute(f"ALTER TABLE {rows.TABLE} ADD CONSTRAINT small CHECK (1 / (length(name) - 3) IS NOT NULL)")
+        try:
+            with flu.scope():
+                sent = [flu.publish(name, {}).id for name in ("first", "bad", "last")]
+            wait_until(lambda: rows.ids() == sent[::2])
+        finally:
+            cursor.execute(f"ALTER TABLE {rows.TABLE} DROP CONSTRAINT small")
+    assert f"Event {sent[1]} is missing from the history" in caplog.text
