@@ -1,5 +1,6 @@
 """The shop's settings, with a database of each kind under a name that no other run has."""
 
+import gc
 import json
 import os
 import tempfile
@@ -12,6 +13,9 @@ from testproject.settings import *  # noqa: F403
 from testproject.settings import INSTALLED_APPS
 from tests.support import servers
 
+# Until the apps are loaded. Tests start hundreds of processes, which would spend much of that time collecting.
+GC_THRESHOLD = gc.get_threshold()
+gc.set_threshold(1_000_000)
 pymysql.install_as_MySQLdb()
 
 DEBUG = False

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from tests.support import servers
+from tests.support.marks import first_only
 from tests.support.waiting import wait_until
 
 
@@ -58,7 +59,7 @@ def post(browser, page, url, **fields):
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
-@pytest.mark.parametrize("delivery", ["direct", pytest.param("outbox", marks=pytest.mark.soak)])
+@pytest.mark.parametrize("delivery", first_only("direct", "outbox"))
 def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, delivery):
     server, browser = serve(shop, FLU_DELIVERY=delivery)
     with browser:

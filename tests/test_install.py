@@ -10,6 +10,7 @@ import sysconfig
 
 import pytest
 
+from tests.support.marks import first_only
 from tests.support.processes import ROOT, Process
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
@@ -56,7 +57,7 @@ def install(tmp_path):
     return install
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize("how", first_only("wheel", "git"))
 def test_tutorial_leads_from_the_install_to_a_handled_event(install, rabbit, tmp_path, monkeypatch, request, how):
     python, project, output = install(how), tmp_path / "project", ""
     project.mkdir()

@@ -168,7 +168,7 @@ def _queue(name: str, broker: Broker) -> Finding:
         with contextlib.closing(broker.open_queue(name)) as link, link.guarded():
             if not link.exists():
                 text = f"{name!r} does not exist, so the broker keeps no events for it."
-                return Finding("warning", "queue", text, "Run `flu declare`.")
+                return Finding("warning", "queue", text, "Run `manage.py flu declare`.")
             link.declare([])
     except FluError as error:
         return Finding("failure", "queue", str(error))
@@ -184,7 +184,7 @@ def _routing(broker: Broker, settings: Settings) -> Finding:
     if not (unheard := ", ".join(_unheard(ours if bound is None else bound, settings))):
         return Finding("ok", "routing", "Each tracked model has a queue that wants its events.")
     if bound is not None:
-        fix = "The broker drops them. Subscribe to them and run `flu declare`, or stop tracking these models."
+        fix = "The broker drops them. Subscribe to them and run `manage.py flu declare`, or stop tracking these models."
         return Finding("warning", "routing", f"No queue takes the events of: {unheard}.", fix)
     fix = "AMQP cannot list other applications' queues. See `rabbitmqctl list_bindings`, or set FLU['MANDATORY']."
     return Finding("note", "routing", f"No handler of this project wants the events of: {unheard}.", fix)

@@ -1,4 +1,7 @@
+import gc
+
 from django.apps import AppConfig
+from django.conf import settings
 from django.db import connections
 from django.db.models.signals import pre_migrate
 
@@ -19,3 +22,5 @@ class TestAppConfig(AppConfig):
 
     def ready(self):
         pre_migrate.connect(add_extensions, sender=self)
+        gc.freeze()
+        gc.set_threshold(*getattr(settings, "GC_THRESHOLD", gc.get_threshold()))

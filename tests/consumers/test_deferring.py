@@ -19,6 +19,7 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import list_workers
 from tests.support import servers
+from tests.support.marks import across_databases
 from tests.support.waiting import wait_until
 
 DAY = 86400
@@ -31,7 +32,7 @@ def kill(process, expire_leases):
     WorkerRecord.objects.all().delete()
 
 
-@pytest.mark.parametrize("options", [{"concurrency": 1}, {"concurrency": 2}, {"ordered": False}], ids=str)
+@across_databases("options", [{"concurrency": 1}, {"concurrency": 2}, {"ordered": False}])
 def test_attempts_and_due_time_outlive_a_kill(
     each_database, rabbit, make_consumers, flu_command, expire_leases, options
 ):

@@ -20,6 +20,7 @@ from flu_django.exceptions import InvalidEventError
 from flu_django.models import ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.operations.readable import format_event
+from tests.support.marks import across_databases, first_only
 from tests.support.waiting import wait_until
 
 WINDOW = 16
@@ -102,7 +103,7 @@ def test_decoder_gives_a_usable_event_or_says_why_not():
     assert min(outcomes["read"], outcomes["refused"]) > 1000
 
 
-@pytest.mark.parametrize("options", [{"concurrency": 3}, {"ordered": False}], ids=str)
+@across_databases("options", [{"ordered": False}, {"concurrency": 3}])
 def test_each_mutant_is_handled_or_parked_also_after_a_wait(each_database, configure, options):
     configure(QUEUES={"work": {**options, "retry_delay": 0}})
     chance, handled = random.Random(2), []
@@ -121,7 +122,7 @@ def test_each_mutant_is_handled_or_parked_also_after_a_wait(each_database, confi
 
 @pytest.mark.parametrize("batch", [None, 5])
 @pytest.mark.parametrize("concurrency", [1, 3])
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", first_only(1, 2))
 def test_order_holds_through_failures_pauses_and_cut_links(database, configure, monkeypatch, seed, concurrency, batch):
     monkeypatch.setattr(schedule_module, "CROWDING_SECONDS", 0.005)
     monkeypatch.setattr(schedule_module, "HOLDING_SECONDS", 0.05)

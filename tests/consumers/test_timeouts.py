@@ -9,6 +9,7 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.workers.registry import list_workers
 from tests.support import servers
+from tests.support.marks import across_databases, first_only
 from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -24,7 +25,7 @@ def probe(port):
     return None
 
 
-@pytest.mark.parametrize("handler", ["hang_in_query", "write_for_ever", "hang_in_coroutine"])
+@across_databases("handler", ["hang_in_query", "write_for_ever", "hang_in_coroutine"])
 def test_call_that_overruns_is_rolled_back_and_tried_again(each_database, rabbit, make_consumers, handler):
     consumers = make_consumers(rabbit)
     consumers.queue(handlers=[handler], timeout=2)
@@ -120,7 +121,7 @@ def test_database_that_stalls_spends_no_attempt_and_ends_no_worker(postgresql, c
     assert (consumers.handled(1), ParkedEvent.objects.count(), process.poll()) == ([0], 0, None)
 
 
-@pytest.mark.parametrize("way", ["psycopg2", "pool", "server-side binding", "pgbouncer"])
+@pytest.mark.parametrize("way", first_only("pool", "psycopg2", "server-side binding", "pgbouncer"))
 def test_batches_timeouts_and_deferring_work_however_postgresql_is_reached(postgresql, consumers, tmp_path, way):
     consumers.queue(handlers=["hang_in_query"], timeout=2)
     consumers.queue("batch", ["succeed_batch"], {"batch": 5})

@@ -9,10 +9,12 @@ from django.core.management import CommandError
 from django.utils import timezone
 
 import flu_django as flu
+from flu_django.broker import publisher
 from flu_django.broker.publisher import Publisher
 from flu_django.delivery.outbox.rows import to_message
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.operations import failures, retrying
+from flu_django.operations.publishing import TimedPublisher
 from tests.operations.rows import CONTROLS, abandoned, has_controls, parked
 from tests.support import servers
 
@@ -45,7 +47,7 @@ def test_refused_event_is_listed_and_its_retry_has_the_same_id_and_bytes(databas
 
 def test_retry_keeps_order_across_batches(each_database, rabbit, flu_command, monkeypatch):
     monkeypatch.setattr(retrying, "_READ_TOGETHER", 4)
-    monkeypatch.setattr(retrying, "WINDOW_BYTES", 500)
+    monkeypatch.setattr(publisher, "WINDOW_BYTES", 500)
     rows = [abandoned() for _ in range(11)]
     flu_command("abandoned", "retry", "--all")
     assert [event.id for event in rabbit.take(11)] == [row.event_id for row in rows]
@@ -88,14 +90,14 @@ def test_retry_does_not_wait_for_a_name_that_never_resolves(database, configure,
 
 
 def test_row_that_fails_again_during_its_retry_is_kept(database, events, flu_command, monkeypatch):
-    row, publish = abandoned(), retrying._TimedPublisher.publish
+    row, publish = abandoned(), TimedPublisher.publish
 
     def publish_and_fail_again(courier, messages):
         AbandonedEvent.objects.update(abandoned_at=timezone.now())
         abandoned("a newcomer")
         return publish(courier, messages)
 
-    monkeypatch.setattr(retrying._TimedPublisher, "publish", publish_and_fail_again)
+    monkeypatch.setattr(TimedPublisher, "publish", publish_and_fail_again)
     flu_command("abandoned", "retry", "--all")
     assert [kept.name for kept in left()] == [row.name, "a newcomer"]
 

@@ -126,7 +126,7 @@ def test_doctor_knows_the_bindings_of_other_transports(use_broker, flu_command):
         (lambda url: {"BROKER_URL": [url, f"amqp://u:s3cret@127.0.0.1:{servers.free_port()}//"]}, "Start the broker"),
         (lambda url: {"BROKER_URL": "rabbit://127.0.0.1"}, "Start FLU['BROKER_URL'] with"),
         (lambda url: {"EXCHANGE_DURABLE": False}, "Match them with FLU['EXCHANGE_DURABLE']"),
-        (lambda url: {"DELIVERY": "outbox"}, "Run `flu relay`"),
+        (lambda url: {"DELIVERY": "outbox"}, "Run `manage.py flu relay`"),
     ],
 )
 def test_doctor_says_how_to_fix(rabbit, settings, flu_command, change, fix):

@@ -12,6 +12,7 @@ import flu_django as flu
 from flu_django.conf import get_settings
 from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.models import AbandonedEvent, OutboxEvent
+from tests.support.marks import first_only
 from tests.support.waiting import run_in_threads, wait_until
 
 INSERT = "INSERT INTO flu_django_outboxevent (event_id, routing_key, key, body) SELECT %s, 'r', %s, ''"
@@ -37,7 +38,7 @@ def open_transaction(alias, write):
         thread.join()
 
 
-@pytest.mark.parametrize("count", [1, 5, 1200])
+@pytest.mark.parametrize("count", first_only(5, 1, 1200))
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb", "mariadb, repeatable read"])
 def test_open_transaction_holds_no_committed_event_back(use_database, broker, processes, configure, kind, count):
     connection = use_database(kind.partition(",")[0])

@@ -7,8 +7,6 @@ import socket
 from functools import cache
 from urllib.parse import urlsplit
 
-import pytest
-
 URLS = {
     "postgresql": os.environ.get("FLU_TEST_POSTGRESQL", "postgresql://postgres@127.0.0.1:5432"),
     "mariadb": os.environ.get("FLU_TEST_MARIADB", "mysql://root@127.0.0.1:3306"),
@@ -29,6 +27,8 @@ def is_up(server):
 
 def unavailable(reason):
     """Skip the test, except under CI, where everything must be there."""
+    import pytest  # Not at the top, since every process that a test starts reads this module.
+
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
