@@ -162,7 +162,7 @@ def reads(rows: int) -> dict[str, Callable[[], object]]:
         "Search that finds nothing": partial(page, f"{LIST}?q=product:0", "0 recorded events"),
         "An event's page": partial(page, f"{LIST}{middle.pk}/change/", "flu-request"),
         "That of an event in the large request": partial(page, f"{LIST}1/change/", "flu-request"),
-        "Timeline of the busy row": partial(page, "/admin/shop/product/1/history/", "Earlier events"),
+        "Timeline of the busy row": partial(page, "/admin/shop/product/1/history/", "flu-is-published"),
         "Overview": partial(page, "/admin/flu_django/overview/", "flu-published"),
         "`flu history KEY`": partial(command, middle.key),
         "The same for the busy row": partial(command, "product:1"),

@@ -94,7 +94,7 @@ class DateFilter(admin.SimpleListFilter):
 class RangeFilter(admin.ListFilter):
     """From one time to another, in the user's time zone."""
 
-    title = "time"
+    title = "exact time"
     template = "admin/flu_django/range_filter.html"
 
     _LOOKUPS = {"since": "gte", "before": "lt"}

@@ -27,7 +27,7 @@ _ANSWERED_SECONDS = 3600.0
 
 class ReplayForm(forms.Form):
     queue = forms.CharField(
-        widget=forms.TextInput({"list": "flu-queues", "autocomplete": "off", "class": "vTextField"}),
+        widget=forms.TextInput({"list": "flu-queues", "autocomplete": "off"}),
         help_text="One of this project's queues, or another service's. No other queue gets these events.",
     )
     again = forms.BooleanField(

@@ -3,18 +3,22 @@
 `bulk_create` would not say how many were new, costs several times as much, and opens a transaction.
 """
 
+import contextlib
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 import orjson
-from django.db import connections
+from django.conf import settings
+from django.db import IntegrityError, NotSupportedError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 from django.db.models.constants import OnConflict
 
 from flu_django.db import packets
+from flu_django.db.raw import raw_cursor
 from flu_django.db.tables import own_rows
+from flu_django.db.transactions import in_transaction
 
 _MAX_PARAMETERS = 999  # SQLite's.
 _MAX_BYTES = 4 * 1024 * 1024  # Of the bodies in one statement, unless one alone is larger.
@@ -56,6 +60,27 @@ def insert_bodies(
             return row if insert_new(connection, model, columns, [(*values, start)]) else row.none()
 
         packets.write_in_pieces(connection, body, insert)
+
+
+def copy_if_all_new(
+    connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
+) -> bool:
+    """Insert with PostgreSQL's binary COPY, in under half the time. False if that cannot be used, or a row exists."""
+    # A row that exists would spoil an open transaction, and the binary form of a time needs its zone.
+    if connection.vendor != "postgresql" or in_transaction(connection) or not settings.USE_TZ:
+        return False
+    fields: list[Any] = [model._meta.get_field(column) for column in columns]
+    table, names = connection.ops.quote_name(model._meta.db_table), ", ".join(map(connection.ops.quote_name, columns))
+    # Row security is one thing that COPY does not support.
+    with contextlib.suppress(IntegrityError, NotSupportedError), raw_cursor(connection) as cursor:
+        if not hasattr(cursor, "copy"):  # That of psycopg2.
+            return False
+        with cursor.copy(f"COPY {table} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
+            copy.set_types([field.db_type(connection).partition("(")[0] for field in fields])
+            for row in rows:
+                copy.write_row(row)
+        return True
+    return False
 
 
 def _as_bytea(value: bytes) -> str:

@@ -1,6 +1,5 @@
-from django.db import migrations, models
-
 import flu_django.models.clock
+from django.db import migrations, models
 
 
 class Migration(migrations.Migration):
@@ -41,7 +40,7 @@ class Migration(migrations.Migration):
             name="RecordedEvent",
             fields=[
                 ("id", models.BigAutoField(primary_key=True, serialize=False)),
-                ("event_id", models.CharField(max_length=36, unique=True)),
+                ("event_id", models.CharField(max_length=36)),
                 ("name", models.CharField(max_length=255)),
                 ("emitter", models.CharField(max_length=255)),
                 ("key", models.CharField(blank=True, max_length=255)),
@@ -61,6 +60,7 @@ class Migration(migrations.Migration):
                     models.Index(fields=["request_id", "occurred_at", "id"], name="flu_recorded_by_request"),
                     models.Index(fields=["causation_id"], name="flu_recorded_by_cause"),
                 ],
+                "constraints": [models.UniqueConstraint(fields=("event_id",), name="flu_recorded_by_id")],
             },
         ),
     ]

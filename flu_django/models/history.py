@@ -36,7 +36,7 @@ class RecordedEvent(models.Model):
     TIME_FIELD = "occurred_at"
 
     id = models.BigAutoField(primary_key=True)
-    event_id = models.CharField(max_length=36, unique=True)
+    event_id = models.CharField(max_length=36)
     name = models.CharField(max_length=255)
     emitter = models.CharField(max_length=255)
     key = models.CharField(max_length=KEY_LENGTH, blank=True)
@@ -52,6 +52,8 @@ class RecordedEvent(models.Model):
     class Meta:
         default_permissions = ("view",)
         permissions = [("replay_recordedevent", "Can replay recorded event")]
+        # Not unique=True, for which PostgreSQL would get a second index that only LIKE uses.
+        constraints = [models.UniqueConstraint(fields=["event_id"], name="flu_recorded_by_id")]
         indexes = [
             models.Index(fields=["occurred_at", "id"], name="flu_recorded_by_time"),
             models.Index(fields=["key", "occurred_at", "id"], name="flu_recorded_by_key"),

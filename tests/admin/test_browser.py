@@ -75,7 +75,7 @@ def photograph(page, name):
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.querySelector('#content h1')).color"))
         if folder := os.environ.get("FLU_TEST_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True)
+            page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True, animations="disabled")
         assert page.evaluate(_OVERFLOWING) == [], f"{name} at {width} px"
     assert len(colours) == 2
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from django.conf import settings
 from django.db import DataError, connections, router
 from django.db.models import Max
 
 from flu_django.db import packets
 from flu_django.db.errors import first_line
-from flu_django.db.inserts import insert_bodies
+from flu_django.db.inserts import copy_if_all_new, insert_bodies
 from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.events.message import Message
@@ -21,6 +22,7 @@ from flu_django.models.history import RecordedEvent, as_stored
 logger = logging.getLogger("flu_django")
 
 _KEYS_TOGETHER = 900  # Within SQLite's 999 parameters.
+_WORTH_A_COPY = 10
 
 
 class _Row(NamedTuple):
@@ -42,20 +44,18 @@ def worth_keeping(messages: Iterable[Message]) -> list[Message]:
 
 def store(bodies: Sequence[bytes]) -> None:
     """Add those that the history lacks. Raises over the database; an event that it can never hold is logged."""
-    rows = []
+    rows, is_naive = [], not settings.USE_TZ
     for body in bodies:
         try:
-            rows.append(_row_of(body))
+            event_id, name, emitter, key, request_id, cause, sequence, timestamp = wire.identify(body)
         except InvalidEventError as error:
             logger.error("A confirmed message is missing from the history. %s", error)
+        else:
+            ids = stored_key(key), stored_key(request_id), stored_key(cause)
+            occurred_at = as_stored(timestamp) if is_naive else timestamp
+            rows.append(_Row(event_id, name, emitter, *ids, sequence, occurred_at, body))
     if rows:
         _insert(_in_order_of_sequence(rows))
-
-
-def _row_of(body: bytes) -> _Row:
-    event_id, name, emitter, key, request_id, causation_id, sequence, timestamp = wire.identify(body)
-    ids = stored_key(key), stored_key(request_id), stored_key(causation_id)
-    return _Row(event_id, name, emitter, *ids, sequence, as_stored(timestamp), body)
 
 
 def _in_order_of_sequence(rows: list[_Row]) -> list[_Row]:
@@ -92,8 +92,9 @@ def _insert(rows: list[_Row]) -> None:
     try:
         if not packets.can_hold(connection, size := max(len(row.body) for row in rows)):
             raise DataError(f"It takes {size:,} bytes, which is more than the database stores in one value.")
-        values = [(*row[:-2], adapt(row.occurred_at), row.body) for row in rows]
-        insert_bodies(connection, RecordedEvent, _Row._fields, values)
+        if len(rows) < _WORTH_A_COPY or not copy_if_all_new(connection, RecordedEvent, _Row._fields, rows):
+            values = [(*row[:-2], adapt(row.occurred_at), row.body) for row in rows]
+            insert_bodies(connection, RecordedEvent, _Row._fields, values)
     except DataError as error:
         if half := len(rows) // 2:  # One event must not cost the others, nor be tried for ever.
             _insert(rows[:half])
