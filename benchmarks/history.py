@@ -37,7 +37,8 @@ LIST = "/admin/flu_django/recordedevent/"
 PRODUCTS, FEW = 30_000, 1000
 
 # Two events a second, and five to a request. The first tenth is one old bulk write, with a name and a request of its
-# own. Every fiftieth event is of one product, so that searches meet both common and rare values.
+# own. One product has a fiftieth of all events, and another as many in that first tenth. So searches meet rare
+# values, common ones, and ones that were common long ago.
 FILL = f"""
 INSERT INTO {TABLE} (event_id, name, emitter, key, request_id, causation_id, sequence, occurred_at, body)
 SELECT id, name, 'shop', key, request, '', n, at, convert_to(format(
@@ -47,7 +48,8 @@ SELECT id, name, 'shop', key, request, '', n, at, convert_to(format(
     '"userMetadata":{{}},"requestId":"%%5$s","requestMetadata":{{"user":"clerk"}}}}}}',
     id, name, to_json(at), key, request, product, n, n + 1), 'UTF8')
 FROM generate_series(1::bigint, %(rows)s) AS n,
-    LATERAL (SELECT CASE WHEN n %% 50 = 0 THEN 1 ELSE 2 + n * 7919 %% (%(rows)s / 10) END AS product) AS chosen,
+    LATERAL (SELECT CASE WHEN n %% 50 = 0 THEN 1 WHEN n %% 5 = 1 AND n <= %(rows)s / 10 THEN 2
+        ELSE 3 + n * 7919 %% (%(rows)s / 10) END AS product) AS chosen,
     LATERAL (SELECT
         lpad(to_hex(n), 32, '0')::uuid::text AS id, 'product:' || product AS key,
         now() - (%(rows)s - n) * interval '0.5 seconds' AS at,
@@ -163,9 +165,11 @@ def reads(rows: int) -> dict[str, Callable[[], object]]:
         "An event's page": partial(page, f"{LIST}{middle.pk}/change/", "flu-request"),
         "That of an event in the large request": partial(page, f"{LIST}1/change/", "flu-request"),
         "Timeline of the busy row": partial(page, "/admin/shop/product/1/history/", "flu-is-published"),
+        "That of a row that was busy long ago": partial(page, "/admin/shop/product/2/history/", "flu-is-published"),
         "Overview": partial(page, "/admin/flu_django/overview/", "flu-published"),
         "`flu history KEY`": partial(command, middle.key),
         "The same for the busy row": partial(command, "product:1"),
+        "The same for the row that was busy long ago": partial(command, "product:2"),
     }
 
 

@@ -85,7 +85,7 @@ class EventAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def any_left(self, request: HttpRequest, rows: Rows) -> bool:
         """Of the selection. It tells the user of those that have gone since the list was shown."""
         selected = set() if _is_across(request) else set(request.POST.getlist(ACTION_CHECKBOX_NAME))
-        if not rows.exists():
+        if not rows.values("pk").first():
             messages.warning(request, f"Nothing was done: what you selected {self.gone_because} already.")
             return False
         if selected and (gone := len(selected) - rows.count()) > 0:

@@ -9,7 +9,7 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.paginator import Page, Paginator
-from django.db.models import Model, Q
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.functional import cached_property
@@ -27,11 +27,11 @@ _MAX_CHOICES = 50
 _MAX_SEARCHED_NAMES = 500
 
 
-def with_name(model: type[Model], part: str) -> Q:
+def with_name(model: Any, part: str) -> Q:
     """Matches the name that was typed, or else those that hold it in any letter case."""
     rows, typed = own_rows(model), clean_text(part.strip())
     for name in (typed, typed.lower()):
-        if rows.filter(name=name).order_by("name").values("name").first():
+        if rows.filter(name=name).order_by(model.TIME_FIELD, "id").values("id").first():
             return Q(name=name)
     names = distinct_values(rows, "name", _MAX_SEARCHED_NAMES)
     return Q(name__in=[name for name in names if typed.casefold() in name.casefold()])

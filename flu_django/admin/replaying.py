@@ -46,7 +46,7 @@ class ReplayForm(forms.Form):
 
 
 def ask_or_replay(model_admin: EventAdmin, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-    if rows.values("pk")[MAX_LISTED:].exists():
+    if rows.values("pk")[MAX_LISTED:].first():
         messages.error(request, f"Nothing was sent: a replay here takes {MAX_LISTED:,} events. {_USE_THE_COMMAND}")
         return None
     queues = sorted(subscriptions.registry)

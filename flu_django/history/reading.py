@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Length
@@ -82,7 +82,7 @@ class Filters:
 def find_spelling(field: str, typed: str) -> str | None:
     """The value of an indexed field that somebody means, who may have added a space or a capital. None if none is."""
     spellings = filter(None, dict.fromkeys([typed, typed.strip(), typed.strip().lower()]))
-    rows = own_rows(RecordedEvent).order_by(field).values_list(field, flat=True)
+    rows = own_rows(RecordedEvent).order_by(*OLDEST_FIRST).values_list("pk", flat=True)
     # With the order, no planner reads the table in the hope of an early match.
     return next((text for text in spellings if rows.filter(exactly(field, text)).first() is not None), None)
 
@@ -91,10 +91,17 @@ def in_order(
     rows: Recorded, after: Position | None = None, *, size: int = WINDOW_EVENTS, limit: int = sys.maxsize
 ) -> Iterator[list[RecordedEvent]]:
     """Oldest first, in runs of at most `size` whose bodies fit in memory together."""
-    heads: Any = rows.order_by(*OLDEST_FIRST).values_list(*OLDEST_FIRST, Length("body"))
-    table = own_rows(RecordedEvent, rows.db).order_by(*OLDEST_FIRST)
+    heads = rows.order_by(*OLDEST_FIRST).values_list(*OLDEST_FIRST)
     while page := list((heads.filter(after.later) if after else heads)[: min(size, limit)]):
-        for numbers in in_windows((number, length) for _, number, length in page):
-            if run := list(table.filter(pk__in=numbers)):
-                yield run
-        after, limit = Position(*page[-1][:2]), limit - len(page)
+        yield from filter(None, map(read, windows_of([number for _, number in page])))
+        after, limit = Position(*page[-1]), limit - len(page)
+
+
+def windows_of(numbers: list[int]) -> Iterator[list[int]]:
+    """The sizes are read apart, so that the query which finds the rows needs nothing but an index."""
+    sizes = dict(own_rows(RecordedEvent).filter(pk__in=numbers).values_list("pk", Length("body")))
+    return in_windows((number, sizes.get(number, 0)) for number in numbers)
+
+
+def read(numbers: list[int]) -> list[RecordedEvent]:
+    return list(own_rows(RecordedEvent).filter(pk__in=numbers).order_by(*OLDEST_FIRST))

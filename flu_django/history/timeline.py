@@ -5,16 +5,13 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from django.db.models.functions import Length
-
-from flu_django.broker.publisher import in_windows
 from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.history.fates import Fate, fates_of
-from flu_django.history.reading import Position, Recorded
+from flu_django.history.reading import Position, Recorded, read, windows_of
 from flu_django.history.unrecorded import Found, State, Subject
 from flu_django.models import AbandonedEvent, RecordedEvent
-from flu_django.models.history import OLDEST_FIRST, as_stored
+from flu_django.models.history import as_stored
 from flu_django.operations.failures import exactly
 
 PAGE_SIZE = 50
@@ -46,9 +43,8 @@ def rows_of(subject: Subject) -> Recorded:
 def latest_page(rows: Recorded, others: Iterable[Found], before: Position | None = None) -> Page:
     """The latest of these rows, and in their places those of the others that fall into the same time."""
     rows = (rows.filter(before.earlier) if before else rows).order_by("-occurred_at", "-id")
-    heads = list(rows.values_list("id", Length("body"))[: PAGE_SIZE + 1])
-    numbers = next(in_windows(heads[:PAGE_SIZE]), [])  # Fewer, if they are large.
-    shown = list(own_rows(RecordedEvent).filter(pk__in=numbers).order_by(*OLDEST_FIRST))
+    heads = list(rows.values_list("id", flat=True)[: PAGE_SIZE + 1])
+    shown = read(numbers := next(windows_of(heads[:PAGE_SIZE]), []))  # Fewer, if they are large.
     earlier = Position.of(shown[0]) if shown and len(heads) > len(numbers) else None
     return Page(merge(shown, between(others, earlier, before)), earlier)
 

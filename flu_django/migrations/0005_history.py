@@ -1,5 +1,6 @@
-import flu_django.models.clock
 from django.db import migrations, models
+
+import flu_django.models.clock
 
 
 class Migration(migrations.Migration):
@@ -55,10 +56,10 @@ class Migration(migrations.Migration):
                 "default_permissions": ("view",),
                 "indexes": [
                     models.Index(fields=["occurred_at", "id"], name="flu_recorded_by_time"),
-                    models.Index(fields=["key", "occurred_at", "id"], name="flu_recorded_by_key"),
+                    models.Index(fields=["key", "occurred_at", "id", "emitter"], name="flu_recorded_by_key"),
                     models.Index(fields=["name", "occurred_at", "id"], name="flu_recorded_by_name"),
                     models.Index(fields=["request_id", "occurred_at", "id"], name="flu_recorded_by_request"),
-                    models.Index(fields=["causation_id"], name="flu_recorded_by_cause"),
+                    models.Index(fields=["causation_id", "occurred_at", "id"], name="flu_recorded_by_cause"),
                 ],
                 "constraints": [models.UniqueConstraint(fields=("event_id",), name="flu_recorded_by_id")],
             },

@@ -54,12 +54,14 @@ class RecordedEvent(models.Model):
         permissions = [("replay_recordedevent", "Can replay recorded event")]
         # Not unique=True, for which PostgreSQL would get a second index that only LIKE uses.
         constraints = [models.UniqueConstraint(fields=["event_id"], name="flu_recorded_by_id")]
+        # Each can answer for a page by itself. If it could not, PostgreSQL would look for a common value along the
+        # index of time, where that value may be years away.
         indexes = [
             models.Index(fields=["occurred_at", "id"], name="flu_recorded_by_time"),
-            models.Index(fields=["key", "occurred_at", "id"], name="flu_recorded_by_key"),
+            models.Index(fields=["key", "occurred_at", "id", "emitter"], name="flu_recorded_by_key"),
             models.Index(fields=["name", "occurred_at", "id"], name="flu_recorded_by_name"),
             models.Index(fields=["request_id", "occurred_at", "id"], name="flu_recorded_by_request"),
-            models.Index(fields=["causation_id"], name="flu_recorded_by_cause"),
+            models.Index(fields=["causation_id", "occurred_at", "id"], name="flu_recorded_by_cause"),
         ]
 
     def __str__(self) -> str:

@@ -52,9 +52,8 @@ def exactly(field: str, text: str) -> Q:
 
 
 class _Identical(Exact):
-    """MySQL's `=` ignores letter case, and would take in another entity."""
-
     def as_mysql(self, compiler: Any, connection: Any) -> tuple[str, tuple[Any, ...]]:
+        """MySQL's `=` ignores letter case, and would take in another entity."""
         sql, params = self.as_sql(compiler, connection)  # This part lets it use an index.
         column, _ = self.process_lhs(compiler, connection)
         return f"({sql} AND CONVERT({column} USING utf8mb4) = CAST(%s AS BINARY))", (*params, *params)
