@@ -17,6 +17,7 @@ rows_deleting = ModelSignal(use_caching=True)  # using, changes
 
 # These are sent through `notify` or `around`.
 batch_published = Signal()  # messages, outcomes, seconds
+sender_started = Signal()
 events_confirmed = Signal()  # messages; not for an outbox's, a replay's or a parked event's retry
 flushed = Signal()  # timeout, which is what is left of it
 delivery_stopped = Signal()

@@ -64,6 +64,7 @@ FLU = {
     "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
     "REQUEST_METADATA": "testproject.shop.views.describe_visitor",
     "HISTORY_DAYS": 30,
+    "SHUTDOWN_TIMEOUT": 3,  # A broker that hangs must not keep Ctrl-C waiting.
 }
 
 # Without a broker of its own, Celery runs each task where it is enqueued.

@@ -21,7 +21,7 @@ from flu_django.db.tables import own_rows
 from flu_django.exceptions import FluError
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
-from flu_django.models.history import RecordedEvent
+from flu_django.models.history import RecordedEvent, as_stored
 from flu_django.operations import failures
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
 from flu_django.operations.status import PENDING_IS_UNKNOWN, read_status
@@ -135,7 +135,7 @@ class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
 def _flow(kind: str, activity: Activity) -> dict[str, Any]:
     minutes = range(activity.minute - _CHART_MINUTES + 1, activity.minute + 1)
-    starts = [datetime.fromtimestamp(60 * minute, UTC) for minute in minutes]
+    starts = [as_stored(datetime.fromtimestamp(60 * minute, UTC)) for minute in minutes]
     is_flowing = activity.last_age is not None and activity.last_age < _FLOWING_SECONDS
     chart = _chart(starts, activity.by_minute[-_CHART_MINUTES:])
     return {"kind": kind, "activity": activity, "state": "flowing" if is_flowing else "idle", "chart": chart}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from django.contrib import admin
 from django.contrib.admin.utils import quote, unquote
 from django.core.exceptions import ObjectDoesNotExist, PermissionDenied, ValidationError
+from django.core.signing import BadSignature, Signer
 from django.db.models import Model
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
@@ -16,6 +17,7 @@ from flu_django.conf import get_settings
 from flu_django.events.event import Event
 from flu_django.history import rows, timeline, unrecorded
 from flu_django.history.reading import Position
+from flu_django.history.timeline import Entry
 from flu_django.history.unrecorded import Subject
 
 _Base = admin.ModelAdmin[Any] if TYPE_CHECKING else object
@@ -32,7 +34,8 @@ class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
             response: HttpResponse = super().history_view(request, object_id, extra_context)
             if isinstance(response, TemplateResponse):  # Its page stays, below ours, whoever has changed it.
                 page = response.resolve_template(response.template_name)
-                context = {**(response.context_data or {}), "flu_page": page, **_timeline_of(instance, request)}
+                ours = _timeline_of(instance, request, is_deleted=False)
+                context = {**(response.context_data or {}), "flu_page": page, **ours}
                 response.template_name, response.context_data = _TEMPLATE, context
             return response
         if (instance := _deleted_row(self, request, object_id)) is None:
@@ -43,8 +46,7 @@ class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
             "title": f"History of the deleted {self.opts.verbose_name} {instance.pk}",
             "opts": self.opts,
             "flu_page": "admin/flu_django/deleted_row.html",
-            "is_deleted": True,
-            **_timeline_of(instance, request),
+            **_timeline_of(instance, request, is_deleted=True),
             **(extra_context or {}),
         }
         return TemplateResponse(request, _TEMPLATE, context)
@@ -97,19 +99,39 @@ def _deleted_row(model_admin: Any, request: HttpRequest, object_id: str) -> Mode
     return row
 
 
-def _timeline_of(instance: Model, request: HttpRequest) -> dict[str, Any]:
+def _timeline_of(instance: Model, request: HttpRequest, *, is_deleted: bool) -> dict[str, Any]:
     subject, before, settings = Subject("key", *rows.name_of(instance)), None, get_settings()
-    with contextlib.suppress(ValueError):
-        before = Position.parse(request.GET.get("before", ""))
+    # Signed, or a user could type an address that leads past the start of the row's life.
+    signer = Signer(salt=f"flu_django.timeline {request.user.pk} {subject.value}")
+    with contextlib.suppress(BadSignature):
+        before = Position.parse(signer.unsign(request.GET.get("before", "")))
     search = unrecorded.search(subject)
     page = timeline.latest_page(timeline.rows_of(subject), search.of(subject), before)
+    entries, is_cut = page.entries[::-1], False
+    count = _length_of_life(entries, has_ended=is_deleted and before is None)
+    # Another row may have had this key before, and been one that this user may not view.
+    if count is not None and not request.user.has_perm("flu_django.view_recordedevent"):
+        entries, is_cut = entries[:count], bool(entries[count:] or page.earlier)
     return {
-        "entries": page.entries[::-1],
-        "earlier": page.earlier and str(page.earlier),
+        "entries": entries,
+        "earlier": not is_cut and page.earlier and signer.sign(str(page.earlier)),
+        "is_cut": is_cut,
         "is_latest": before is None,
+        "is_deleted": is_deleted,
         "event_key": subject.value,
         "partial": search.is_partial and unrecorded.PARTIAL,
         "history_days": settings.history_days,
         "is_tracked": entity_of(type(instance)) is not None,
         "knows_who": bool(settings.request_metadata),
     }
+
+
+def _length_of_life(newest_first: list[Entry], *, has_ended: bool) -> int | None:
+    """How many are those of the key's last row. None if its start is not among them."""
+    for place, entry in enumerate(newest_first):
+        if entry.event.action == "create":
+            return place + 1
+        if entry.event.action == "destroy" and not has_ended:
+            return place
+        has_ended = has_ended and entry.event.action is None
+    return None

@@ -98,6 +98,8 @@ class Run:
         for job in self.jobs[start:]:
             if job.is_done or job.lane in closed:
                 continue
+            if job.progress.again and job.event and any(share.event.id == job.event.id for share in shares):
+                break  # The inbox would take it for a repeat of the one that has joined.
             tasks = job.progress.tasks
             task = tasks.get(subscription.id)
             if job.event and task and self._is_due(task) and (task.may_join_batch or not shares):

@@ -72,23 +72,27 @@ def _read_inboxes(wanting: dict[str, list[Subscription]]) -> tuple[dict[str, dat
 def _fates(
     event: Event, handlers: list[Subscription], rows: list[Any], handled: dict[str, datetime], unreadable: set[str]
 ) -> Iterator[Fate]:
-    shown = []
     for each in handlers:
+        waiting = [_of_row(row, each.id) for row in rows if row.queue == each.queue and _is_for(row, each.id)]
         if handled_at := handled.get(digest(each.queue, each.id, event.id)):
             yield Fate(each.queue, each.id, "handled", f"At {local_time(handled_at)}.")
-        elif row := next((row for row in rows if row.queue == each.queue and _is_for(row, each.id)), None):
-            shown.append(row)
-            yield _of_row(row, each.id)
+        elif waiting:
+            yield from _one_of_each(waiting)
         elif why := _why_unknown(event, each, unreadable):
             yield Fate(each.queue, each.id, "unknown", why)
         else:
             yield Fate(each.queue, each.id, "pending", "It has not been handled yet.")
-    known = {(each.queue, each.id) for each in handlers}
+    known = {(each.queue, handler) for each in handlers for handler in (each.id, "")}
     # Of a handler that this code does not have.
-    others = [row for row in rows if row not in shown and (row.queue, row.handler) not in known]
-    yield from (_of_row(row, row.handler) for row in others)
+    others = [row for row in rows if (row.queue, row.handler) not in known]
+    yield from _one_of_each([_of_row(row, row.handler) for row in others])
     for queue in subscriptions.registry.keys() - {each.queue for each in (*handlers, *others)}:
         yield Fate(queue, "", "unwanted", "No handler of this queue wants it.")
+
+
+def _one_of_each(fates: list[Fate]) -> list[Fate]:
+    """Replays can leave several rows that say the same."""
+    return list({fate[:3]: fate for fate in fates}.values())
 
 
 def _is_for(row: Any, handler: str) -> bool:

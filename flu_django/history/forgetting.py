@@ -34,7 +34,6 @@ class Erasure:
     """`note` hears how many events each step has read or erased."""
 
     def __init__(self, keys: Collection[str], emitter: str | None, note: Callable[[int], None]) -> None:
-        self.levels = [{clean_text(spelling) for key in keys for spelling in (key, key.strip())} - {""}]
         # By the name of their table.
         self.erased = Counter(dict.fromkeys(sorted(TABLES.values(), key=lambda name: name != "history"), 0))
         # Deferred events that a handler was running for.
@@ -50,6 +49,7 @@ class Erasure:
             for database in (outbox_databases() if model is UnrecordedEvent else [None])
             if database is None or has_table(model, database)
         ]
+        self.levels = [{clean_text(self._meant_by(key)) for key in keys}]
 
     @property
     def keys(self) -> set[str]:
@@ -72,6 +72,11 @@ class Erasure:
     def count_in_outboxes(self) -> int:
         """Without what triggers wrote, which has no key yet."""
         return sum(rows.count() for table in self._outboxes for rows in self._select(table, self.keys))
+
+    def _meant_by(self, typed: str) -> str:
+        """Spaces around it are a slip, unless there is a key that has them."""
+        is_exact = typed == typed.strip() or any(table.filter(exactly("key", typed)).exists() for table in self._tables)
+        return typed if is_exact else typed.strip()
 
     def _table(self, model: type, database: str | None) -> Rows:
         rows: Rows = own_rows(model, database)

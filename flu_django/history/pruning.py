@@ -5,10 +5,11 @@ import threading
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from django.db import connections
+from django.db import connections, router
 from django.utils import timezone
 
 from flu_django.conf import get_settings
+from flu_django.db import aside
 from flu_django.db.tables import own_rows
 from flu_django.db.trouble import Trouble
 from flu_django.models.history import OLDEST_FIRST, RecordedEvent
@@ -51,8 +52,13 @@ def _keep_pruning(stopping: threading.Event) -> None:
     trouble = Trouble("Pruning the history")
     while (before := horizon()) and not stopping.is_set():
         with trouble.survived():
-            for _ in prune(before):
-                if stopping.wait(_REST_SECONDS):
-                    break
+            steps = prune(before)
+            while _take_step(steps) and not stopping.wait(_REST_SECONDS):
+                pass
             connections.close_all()
         stopping.wait(PRUNE_SECONDS)
+
+
+def _take_step(steps: Iterator[int]) -> bool:
+    with aside.apart(router.db_for_write(RecordedEvent)):
+        return next(steps, None) is not None

@@ -14,7 +14,7 @@ from flu_django.events import wire
 from flu_django.events.message import AGAIN_HEADER, REPLAY_HEADER, Message
 from flu_django.exceptions import ConfigurationError
 from flu_django.history.reading import Position, Recorded, in_order
-from flu_django.models.history import RecordedEvent
+from flu_django.models.history import OLDEST_FIRST, RecordedEvent
 from flu_django.operations.brokers import no_such_queue, queue_exists
 from flu_django.operations.publishing import TimedPublisher
 from flu_django.operations.readable import counted
@@ -46,11 +46,12 @@ class Replay:
         self.queue = queue
         self.id = replay_id
         self.again = again
-        # Every event up to here has been confirmed, or passed over.
-        self.position = after
         self.sent = self.passed_over = 0
         # Without those that are recorded meanwhile, or a handler that publishes could keep it going for ever.
         self.rows = (rows.filter(after.later) if after else rows).filter(id__lte=newest_number())
+        first = self.rows.order_by(*OLDEST_FIRST).values_list(*OLDEST_FIRST).first()
+        # Every event up to here has been confirmed, or passed over. None if there are no events.
+        self.position = first and Position(first[0], first[1] - 1)
 
     def require_queue(self) -> None:
         """Raises OutageError too."""

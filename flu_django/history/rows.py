@@ -59,11 +59,12 @@ def recall(model: type[Model], pk: Any) -> Model | None:
 def _last_values(events: Iterable[Event], entity_names: set[str | None]) -> dict[str, Any] | None:
     """None if the row was of another kind, as a multi-table sibling with the same key is."""
     values: dict[str, Any] = {}
+    entity_name = None
     for event in events:
-        if event.entity_name not in entity_names:
-            return None
+        values = {} if event.action == "create" else values
         values |= {name: after for name, (_, after) in event.changes.items()} | event.state | event.associations
-    return values
+        entity_name = event.entity_name or entity_name
+    return values if entity_name in entity_names else None
 
 
 def _instance(model: type[Model], pk: Any, values: dict[str, Any]) -> Model:

@@ -20,7 +20,7 @@ class TimedPublisher:
     def __init__(self, settings: Settings) -> None:
         self._publisher = Publisher(settings)
         # Enough for the publisher to give up on each URL by itself, which makes for a better message.
-        self._patience = settings.timeout * len(settings.broker_urls) + 1
+        self.patience = settings.timeout * len(settings.broker_urls) + 1
         self._last: Future[Outcomes] | None = None
         # Without confirms, a message for a queue that does not exist is taken like any other.
         self._must_ask = not broker_at(settings.broker_urls[0], settings).capabilities.confirms
@@ -42,17 +42,17 @@ class TimedPublisher:
         if (last := self._last) is None:
             return
         if last.done() and not last.result().outage:
-            wait([in_background(self._publisher.close)], self._patience)
+            wait([in_background(self._publisher.close)], self.patience)
         else:
             last.add_done_callback(lambda _: in_background(self._publisher.close))
 
     def _await(self, messages: list[Message]) -> Outcomes:
         started = time.monotonic()
         self._last = future = in_background(lambda: self._publish(messages))
-        while (left := max(started, self._publisher.answered_at) + self._patience - time.monotonic()) > 0:
+        while (left := max(started, self._publisher.answered_at) + self.patience - time.monotonic()) > 0:
             if wait([future], left).done:
                 return future.result()
-        return Outcomes(outage=OutageError(f"The broker confirmed nothing in {self._patience:g} s."))
+        return Outcomes(outage=OutageError(f"The broker confirmed nothing in {self.patience:g} s."))
 
     def _publish(self, messages: list[Message]) -> Outcomes:
         """These are all for one queue, or for the exchange."""

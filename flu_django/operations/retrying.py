@@ -22,7 +22,7 @@ from flu_django.workers import claims
 
 _READ_TOGETHER = 500
 _MAX_MESSAGE_ID_BYTES = 255
-# How long the rows of a retry that was killed are left alone.
+# How long the rows of a retry that was killed are left alone, besides the time that a silent broker is given.
 _CLAIM_SECONDS = 30.0
 _UNDER_WAY = "Another retry is sending it just now."
 
@@ -45,7 +45,7 @@ def retry(rows: Rows) -> Generator[list[Retried], None, None]:
         for batch in in_batches(rows, _READ_TOGETHER):
             for window in in_windows(table.filter(pk__in=batch).values_list("pk", Length("body"))):
                 names = {f"{rows.model._meta.label} {number}": number for number in window}
-                with claims.held(names, _CLAIM_SECONDS) as ours:
+                with claims.held(names, _CLAIM_SECONDS + 2 * publisher.patience) as ours:
                     # Read only now: whoever had a row before may have sent it and deleted it.
                     retried, outage = _send(list(table.filter(pk__in=[names[name] for name in ours])), publisher)
                 others = table.filter(pk__in=[names[name] for name in names.keys() - ours]).defer("body")

@@ -80,7 +80,7 @@ class Worker:
             if not self.has_left:
                 self._write(news)
                 self._sweep(now)
-                activity.save()
+        activity.save_soon()
 
     def leave(self) -> None:
         """Give up its leases and its entry, for good. `drain.serve` calls it."""
@@ -89,7 +89,8 @@ class Worker:
             self.leases.release()
         with self._writing, self._trouble.survived():
             _delete(own_rows(WorkerRecord).filter(id=self.id))
-            activity.save()
+        activity.save_soon()
+        activity.finish()
 
     def _write(self, news: dict[str, Any]) -> None:
         if not own_rows(WorkerRecord).filter(id=self.id).update(**news):

@@ -13,6 +13,10 @@ from flu_django.admin import listing, replaying
 from flu_django.consumers import inbox, subscriptions
 from flu_django.delivery.recording import table
 from flu_django.history import unrecorded
+from flu_django.history.fates import fates_of
+from flu_django.history.reading import Position
+from flu_django.models import RecordedEvent
+from flu_django.models.deferred import DeferredEvent
 from testproject.shop.models import Customer, Product
 from tests.admin.test_pages import act
 from tests.history import rows
@@ -144,12 +148,13 @@ def test_events_page_shows_its_request_its_cause_its_effects_and_each_queue(data
         scope.causation_id = cause.event_id
         customer = Customer.objects.create(email="a@example.com")
     flu.flush(30)
-    row = type(cause).objects.of(customer).get()
+    row = RecordedEvent.objects.of(customer).get()
     rows.recorded("welcome sent", causationId=row.event_id)
     failed.abandoned("voucher sent", body=rows.body("voucher sent", causationId=row.event_id))
     inbox.claim(database, subscriptions.registry["billing"][0], [row.event_id])
     parked = failed.parked("mail", event_id=row.event_id, handler="run")
-    type(deferred := failed.deferred("search", wait=7300)).objects.update(event_id=row.event_id)
+    deferred = failed.deferred("search", wait=7300)
+    DeferredEvent.objects.update(event_id=row.event_id)
     log_in("view_recordedevent", "view_parkedevent", "view_customer")
     page = client.get(f"{RECORDED}{row.pk}/change/")
     assert_in_order(
@@ -184,3 +189,28 @@ def test_replay_needs_permission_asks_first_and_is_logged(rabbit, client, log_in
     assert all("flu-again" in message.headers for message in messages)
     failure, success = (entry.change_message for entry in LogEntry.objects.order_by("pk"))
     assert failure.startswith("Replay failed") and queue in success and "order paid" in success
+
+
+def test_earlier_row_with_the_same_key_is_shown_only_with_permission(events, client, log_in):
+    for name in ("former", "present"):
+        Product.objects.all().delete()
+        Product.objects.create(pk=1, name=name, price=1)
+    flu.flush(30)
+    past_the_start = {"before": str(Position.of(RecordedEvent.objects.latest("id")))}
+    log_in("view_product")
+    for _ in ("while it exists", "once it is deleted"):
+        for text in (text_of(client.get(timeline(1), query)) for query in ({}, past_the_start)):
+            assert '"present"' in text and "another row" in text and "former" not in text
+        Product.objects.all().delete()
+        flu.flush(30)
+    log_in("view_product", "view_recordedevent")
+    assert '"former"' in text_of(client.get(timeline(1)))
+
+
+def test_parked_event_with_deferred_copies_shows_each_state_once(log_in):
+    event = rows.recorded().event
+    failed.parked(event_id=event.id, handler="bill")
+    for _ in range(2):
+        failed.deferred()
+    DeferredEvent.objects.update(event_id=event.id)
+    assert [fate.state for fate in fates_of([event])[event.id]] == ["deferred", "parked"]

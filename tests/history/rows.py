@@ -29,12 +29,12 @@ def ids():
 
 
 @contextlib.contextmanager
-def locked(connection):
+def locked(connection, name=TABLE):
     """Every statement on the table hangs, as during VACUUM FULL."""
     with contextlib.closing(connection.copy()) as other, other.cursor() as cursor:
         if connection.vendor == "postgresql":
             cursor.execute("BEGIN")
-        cursor.execute(f"LOCK TABLE {TABLE}" + (" WRITE" if connection.vendor == "mysql" else ""))
+        cursor.execute(f"LOCK TABLE {name}" + (" WRITE" if connection.vendor == "mysql" else ""))
         yield
 
 
@@ -50,3 +50,9 @@ def missing(connection, *tables):
         with connection.cursor() as cursor:
             for name in names:
                 cursor.execute(f"ALTER TABLE {name}_away RENAME TO {name}")
+
+
+def sessions(connection, condition):
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND {condition}")
+        return cursor.fetchone()[0]

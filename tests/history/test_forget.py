@@ -90,3 +90,10 @@ def test_empty_key_is_refused(database, flu_command):
     rows.recorded()
     with pytest.raises(CommandError, match="cannot be empty"):
         flu_command("forget", " ")
+
+
+def test_key_that_ends_in_a_space_is_not_taken_for_its_neighbour(each_database, flu_command):
+    for key in ("tag:abc", "tag:abc "):
+        rows.recorded(key=key)
+    flu_command("forget", "tag:abc ")
+    assert keys() == ["tag:abc"]

@@ -113,3 +113,21 @@ def test_events_that_a_queue_does_not_want_are_passed_over(consumers, processes,
     assert "Sent 2 events" in processes.manage("flu", "replay", "--queue", queue).finish()
     consumers.start()
     assert (consumers.handled(1), ParkedEvent.objects.count(), DeferredEvent.objects.count()) == ([1], 0, 0)
+
+
+def test_replay_that_stops_before_its_first_confirm_keeps_its_id(database, rabbit, flu_command):
+    sent, queue = [rows.recorded().event_id for _ in range(2)], rabbit.refuse("nothing")
+    with pytest.raises(CommandError, match="stopped after 0 events") as stop:
+        flu_command("replay", "--queue", queue, "--again")
+    flu_command("replay", "--queue", rabbit.queue, "--again", *(flags := resuming(str(stop.value))))
+    assert [event.id for event in rabbit.take(2)] == sent
+    assert flags[0].endswith(rabbit.messages[0].headers["flu-again"])
+
+
+def test_two_replays_that_meet_in_a_batch_are_each_handled(consumers, flu_command):
+    consumers.send()
+    queue = consumers.queue(handlers=["succeed_batch"], subscribe={"batch": 10})
+    for _ in range(2):
+        flu_command("replay", "--queue", queue, "--again")
+    consumers.start()
+    assert consumers.handled(2) == [0, 0]

@@ -8,6 +8,7 @@ from flu_django.delivery.outbox import history
 from flu_django.delivery.recording import recorder
 from flu_django.models import OutboxEvent
 from flu_django.models.history import UnrecordedEvent
+from flu_django.models.workers import ActivityCount
 from tests.history import rows
 from tests.support.waiting import wait_until
 
@@ -96,3 +97,46 @@ def test_event_that_the_table_can_never_hold_costs_no_other(postgresql, events, 
         finally:
             cursor.execute(f"ALTER TABLE {rows.TABLE} DROP CONSTRAINT small")
     assert f"Event {sent[1]} is missing from the history" in caplog.text
+
+
+def test_locked_counts_hold_up_neither_the_relay_nor_the_history(postgresql, rabbit, configure, processes):
+    configure(DELIVERY="outbox")
+    with rows.locked(postgresql, ActivityCount._meta.db_table):
+        relay, sent = processes.manage("flu", "relay"), publish(1)
+        wait_until(lambda: rows.sessions(postgresql, "wait_event_type = 'Lock'"))
+        sent += publish(1)
+        wait_until(lambda: rows.ids() == sent)
+        relay.terminate()
+        relay.finish()
+
+
+def test_background_threads_take_nothing_from_a_pool(postgresql, rabbit, processes):
+    pooled = {**postgresql.settings_dict, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 5}}}
+    with rows.locked(postgresql), rows.locked(postgresql, ActivityCount._meta.db_table):
+        script = """
+            from tests.history.rows import sessions
+            from tests.support.waiting import wait_until
+            from django.db import connection
+            flu.publish("job done", {})
+            connection.close()
+            wait_until(lambda: (sessions(connection, "wait_event_type = 'Lock'"), connection.close())[0] == 2)
+        """
+        processes.script(script, DATABASES={"default": pooled}, flu={"TIMEOUT": 1}).finish()
+
+
+def test_forked_children_can_write_to_sqlite_and_record_their_events(use_database, processes):
+    use_database("sqlite")
+    processes.script("""
+        import multiprocessing
+        from django.db import connections
+        from tests.app.models import Book
+
+        for _ in range(10):
+            flu.publish("round begun", {})
+            connections.close_all()
+            child = multiprocessing.get_context("fork").Process(target=Book.objects.create)
+            child.start()
+            child.join(30)
+            assert child.exitcode == 0
+    """).finish()
+    assert len(rows.ids()) == 20

@@ -20,7 +20,7 @@ class _Process:
         # Those that have been retired, and that some thread still waits for.
         self.stopping: set[Sender] = set()
         self.inline_publisher: Publisher | None = None
-        self.exiting = False
+        self.exiting = self.knows_its_exit = False
 
 
 # A child leaves its parent's events to the parent, and its socket too: closing that would end it there as well.
@@ -30,9 +30,14 @@ _process = PerProcess(_Process)
 def send(messages: list[Message]) -> None:
     """Deliver committed events."""
     settings, process = conf.get_settings(), _process.get()
-    if settings.inline and not (messages := _send_inline(process, messages, settings)):
-        return
-    (process.sender or _start(process, settings)).submit(messages, scope_tally())
+    if not process.knows_its_exit:
+        process.knows_its_exit = True
+        if multiprocessing.parent_process():  # Such a child skips atexit.
+            multiprocessing.util.Finalize(None, shut_down, exitpriority=0)
+    if settings.inline:
+        messages = _send_inline(process, messages, settings)
+    if messages:
+        (process.sender or _start(process, settings)).submit(messages, scope_tally())
     # No thread may be left behind by an exit handler that runs after ours, or where workers are forked.
     if process.exiting or forks_unsafely():
         _retire(patient=False)
@@ -74,8 +79,7 @@ def _start(process: _Process, settings: conf.Settings) -> Sender:
     with process.lock:
         if process.sender is None:
             process.sender = Sender(settings)
-            if multiprocessing.parent_process():  # Such a child skips atexit.
-                multiprocessing.util.Finalize(None, shut_down, exitpriority=0)
+            signals.notify(signals.sender_started)
         return process.sender
 
 

@@ -13,7 +13,7 @@ from flu_django.db.own_transaction import reserve_sqlite, tolerates_other_writer
 from flu_django.delivery.recording import table
 from flu_django.delivery.recording.recorder import Batch, Recorder
 from flu_django.events.message import Message
-from flu_django.forks import PerProcess
+from flu_django.forks import PerProcess, forks_unsafely
 from flu_django.models.history import RecordedEvent
 from flu_django.workers import activity
 
@@ -30,6 +30,7 @@ _process = PerProcess(_Process)
 
 
 def connect() -> None:
+    signals.sender_started.connect(_start)
     signals.events_confirmed.connect(_note_confirmed)
     signals.flushed.connect(_flush)
     signals.delivery_stopped.connect(_retire)
@@ -53,28 +54,34 @@ def offer(bodies: list[bytes]) -> Batch:
     return batch
 
 
+def _start(**kwargs: object) -> None:
+    if get_settings().keeps_history:
+        recorder().start()
+
+
 def _note_confirmed(messages: list[Message], **kwargs: object) -> None:
     """It neither raises nor waits for the history, unless that must be written in place."""
     settings = get_settings()
     activity.note("published", len(messages))
-    kept = table.worth_keeping(messages) if settings.keeps_history else []
-    try:
-        if kept and _must_write_in_place():
-            _write_in_place([message.body for message in kept])
-        elif kept or (messages and not settings.inline):
-            recorder().add(kept)
-    except Exception as error:
-        if kept:
+    if settings.keeps_history and (kept := table.worth_keeping(messages)):
+        try:
+            if _must_write_in_place():
+                _write_in_place([message.body for message in kept])
+            else:
+                recorder().add(kept)
+        except Exception as error:
             logger.error("%d events are missing from the history. %s", len(kept), first_line(error))
+    if not settings.inline or (settings.keeps_history and not _must_write_in_place()):
+        activity.save_soon()  # Otherwise memory:// starts no thread.
 
 
 def _must_write_in_place() -> bool:
-    """Under memory://, where another thread's write would outlive a TestCase, or fail a transaction on SQLite."""
+    """Under memory://, where a thread could outlive a TestCase, fail a transaction on SQLite, or hang uWSGI."""
     if not get_settings().inline:
         return False
     connection = connections[router.db_for_write(RecordedEvent)]
     is_in_test_case = any(block._from_testcase for block in connection.atomic_blocks)  # type: ignore[attr-defined]
-    return is_in_test_case or not tolerates_other_writers(connection)
+    return is_in_test_case or not tolerates_other_writers(connection) or forks_unsafely()
 
 
 def _write_in_place(bodies: list[bytes]) -> None:
@@ -94,3 +101,4 @@ def _retire(**kwargs: object) -> None:
         running, process.recorder = process.recorder, None
     if running:
         running.stop()
+    activity.finish()

@@ -1,25 +1,22 @@
-"""The process's thread that writes the history and the overview's counts, so that nobody else waits for a table."""
+"""The process's thread that writes the history, so that nobody else waits for its table."""
 
 import logging
 import threading
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
-from django.db import Error, connections, router
+from django.db import Error, router
 
 from flu_django.broker.publisher import WINDOW_EVENTS, in_windows, windows
 from flu_django.conf import get_settings
+from flu_django.db import aside
 from flu_django.db.errors import first_line
-from flu_django.db.own_transaction import tolerates_other_writers
-from flu_django.db.sessions import return_pooled
 from flu_django.db.trouble import Trouble, close_connections
 from flu_django.delivery.daemon import Daemon
 from flu_django.delivery.recording import table
 from flu_django.events.message import Message
 from flu_django.models.history import RecordedEvent
-from flu_django.workers import activity
 
 logger = logging.getLogger("flu_django")
 
@@ -30,11 +27,8 @@ MAX_LAG_SECONDS = 60.0
 # While nobody waits, writes are spaced: each commit competes with the application's for the disk.
 _SPACING_SECONDS = 0.1
 _RETRY_SECONDS = 1.0
-_COUNTING_SECONDS = 5.0
 # An idle thread holds no connection.
 _LINGER_SECONDS = 1.0
-# How long an exit waits for counts alone.
-_EXIT_SECONDS = 1.0
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +55,9 @@ class Recorder:
         self._waiters = 0
         self._dropped = 0
         self._writing_since: float | None = None
-        self._written_at = self._counted_at = float("-inf")
-        self._is_idle = self._is_stopping = self._is_counting = False
-        self._database = self._database_name()
+        self._written_at = float("-inf")
+        self._is_idle = self._is_stopping = self._is_connected = False
+        self._database = _database_name()
 
     @property
     def trouble(self) -> str | None:
@@ -72,18 +66,22 @@ class Recorder:
             return f"A write has taken {seconds:.0f} s so far."
         return first_line(error) if (error := self._trouble.error) else None
 
-    def add(self, messages: list[Message]) -> None:
-        """Keep these in memory until they are recorded, and have the counts saved. It never waits."""
+    def start(self) -> None:
+        """Ahead of the first confirm, which may come during the exit, when Python 3.12 starts no thread."""
         with self._changed:
-            self._database = self._database_name()
-            self._is_counting = self._is_counting or tolerates_other_writers(self._connection())
+            self._thread.ensure_running()
+
+    def add(self, messages: list[Message]) -> None:
+        """Keep these in memory until they are recorded. It never waits."""
+        with self._changed:
+            self._database = _database_name()
             is_first_drop = False
-            if messages and self._is_full():
+            if self._is_full():
                 is_first_drop, self._dropped = not self._dropped, self._dropped + len(messages)
             else:
                 for window in windows(messages):
                     self._append([message.body for message in window], is_copy=False)
-            if (self._batches or self._is_counting) and self._thread.ensure_running() and self._is_idle:
+            if self._thread.ensure_running() and self._is_idle:
                 self._changed.notify_all()
         if is_first_drop:
             logger.error("The history cannot keep up, so further events are delivered without being recorded.")
@@ -91,7 +89,7 @@ class Recorder:
     def offer(self, bodies: list[bytes]) -> Batch:
         """Try once to record events of which the caller keeps a copy. It never waits."""
         with self._changed:
-            self._database = self._database_name()
+            self._database = _database_name()
             batch = self._append(bodies, is_copy=True)
             self._thread.ensure_running()
             self._changed.notify_all()
@@ -120,13 +118,12 @@ class Recorder:
         with self._changed:
             self._is_stopping = True
             self._changed.notify_all()
-            has_work = self._batches or (self._is_counting and activity.has_unsaved())
-            has_no_thread = has_work and not self._thread.ensure_running()
+            has_no_thread = self._batches and not self._thread.ensure_running()
         if has_no_thread:  # Python 3.12 starts none at exit.
             self._work()
         while True:
             written_at = self._written_at
-            self._thread.join(max(_EXIT_SECONDS, get_settings().timeout if self._batches else 0))
+            self._thread.join(get_settings().timeout)
             if self._written_at == written_at or not self._batches:
                 break
         with self._changed:
@@ -150,27 +147,19 @@ class Recorder:
     def _work(self) -> None:
         while True:
             is_last, batches = self._is_stopping, self._next_batches()
-            if self._database != self._database_name():  # A test run is over, and its events are not for the real one.
-                activity.discard()
+            if self._database != _database_name():
                 self._settle(batches)
             elif batches:
                 self._write(batches)
             is_last = is_last and (not self._batches or self._trouble.error is not None)
-            if self._is_counting and activity.has_unsaved() and (is_last or time.monotonic() >= self._count_at()):
-                self._counted_at = time.monotonic()
-                activity.save()
-            if batches and not is_last:
-                return_pooled()
-            else:
+            self._is_connected = bool(batches) and not is_last
+            if not self._is_connected:
                 close_connections()
             if is_last:
                 return
 
-    def _count_at(self) -> float:
-        return self._counted_at + _COUNTING_SECONDS
-
     def _next_batches(self) -> list[Batch]:
-        """Waits until something is due. It gives none if that is to save the counts, or to close the connection."""
+        """Waits until something is due. It gives none if that is to close the connection."""
         with self._changed:
             while not self._is_stopping and (left := self._due_at() - time.monotonic()) > 0:
                 self._is_idle = not self._batches
@@ -184,14 +173,14 @@ class Recorder:
                 return self._written_at
             is_hurried = self._waiters or sum(len(batch.bodies) for batch in self._batches) >= WINDOW_EVENTS
             return self._written_at + (_RETRY_SECONDS if self._trouble.error else 0 if is_hurried else _SPACING_SECONDS)
-        close_at = self._written_at + _LINGER_SECONDS if self._connection().connection else float("inf")
-        return min(close_at, self._count_at() if self._is_counting and activity.has_unsaved() else float("inf"))
+        return self._written_at + _LINGER_SECONDS if self._is_connected else float("inf")
 
     def _write(self, batches: list[Batch]) -> None:
         self._writing_since = time.monotonic()
         with self._trouble.survived():
             try:
-                table.store([body for batch in batches for body in batch.bodies])
+                with aside.apart(router.db_for_write(RecordedEvent)):
+                    table.store([body for batch in batches for body in batch.bodies])
             except Error:
                 raise
             except Exception as error:  # Such as a router's. The events must wait just the same.
@@ -214,11 +203,9 @@ class Recorder:
             self._changed.notify_all()
         _log_lost(lost)
 
-    def _connection(self) -> Any:
-        return connections[router.db_for_write(RecordedEvent)]
 
-    def _database_name(self) -> object:
-        return self._connection().settings_dict["NAME"]
+def _database_name() -> object:
+    return aside.database_name(router.db_for_write(RecordedEvent))
 
 
 def _log_lost(count: int) -> None:

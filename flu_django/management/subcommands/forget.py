@@ -8,7 +8,7 @@ from django.core.management.base import CommandError
 from flu_django.events.printing import printable
 from flu_django.history.forgetting import Erasure
 from flu_django.management.base import Subcommand
-from flu_django.management.terminal import Progress, interruptible, table
+from flu_django.management.terminal import Progress, interruptible, table, until_pipe_closes
 from flu_django.operations.readable import counted
 
 _OUT_OF_REACH = """
@@ -41,7 +41,8 @@ class Command(Subcommand):
             except KeyboardInterrupt:
                 erased = counted(0 if options["dry_run"] else erasure.erased.total(), "event")
                 raise CommandError(f"Stopped with {erased} erased. Run it again to go on.") from None
-        self._report(erasure, "Would erase" if options["dry_run"] else "Erased")
+        with until_pipe_closes():
+            self._report(erasure, "Would erase" if options["dry_run"] else "Erased")
         if erasure.in_hand:
             kept = counted(erasure.in_hand, "deferred event")
             raise CommandError(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")

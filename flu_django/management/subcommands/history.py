@@ -74,7 +74,7 @@ class Command(Subcommand):
             after = end
         self._write(timeline.merge([], timeline.between(others, after, None)))
         if is_empty:
-            self.stdout.write("No recorded event matches.")
+            self.stdout.write("No recorded event matches. Give a whole key or name, as order:17 or 'update order'.")
 
     def _write(self, entries: list[Entry]) -> None:
         for entry in entries:

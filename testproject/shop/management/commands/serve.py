@@ -2,9 +2,7 @@ import threading
 from argparse import ArgumentParser
 from typing import Any
 
-from django.conf import settings
 from django.core.management import BaseCommand, call_command
-from django.test import override_settings
 
 from flu_django.conf import get_settings
 from flu_django.consumers.worker.consumer import Consumer
@@ -20,8 +18,6 @@ class Command(BaseCommand):
         parser.add_argument("address", nargs="?", default="", metavar="[HOST:]PORT")
 
     def handle(self, **options: Any) -> None:
-        # Nothing here takes long, and a broker that hangs must not keep Ctrl-C waiting.
-        override_settings(FLU={**settings.FLU, "SHUTDOWN_TIMEOUT": 3}).enable()
         site = {"args": ["runserver", "--noreload", options["address"]], "daemon": True}
         threading.Thread(target=call_command, **site).start()
         relays = make_relays() if get_settings().delivery == "outbox" else []

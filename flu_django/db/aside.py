@@ -1,0 +1,36 @@
+"""Database connections for background threads whose work must cost the application nothing."""
+
+import contextlib
+from collections.abc import Iterator
+
+from django.db import connections
+
+from flu_django.forks import ForkLock
+
+# A child that is forked while another thread is inside SQLite inherits that thread's locks, and never gets them.
+_inside_sqlite = ForkLock()
+
+
+@contextlib.contextmanager
+def apart(alias: str, *, sqlite_timeout: float | None = None) -> Iterator[None]:
+    """Have this thread use a connection from no pool. It stays open after the block, except on SQLite.
+
+    A thread that waits for a locked table would keep a pool's connection from the application. It could also open a
+    pool again that was closed for a fork, and the children would then share its connections.
+    """
+    if connections[alias].connection is None:
+        connection = connections[alias] = connections.create_connection(alias)
+        options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
+        if connection.vendor == "sqlite" and sqlite_timeout is not None:
+            options["timeout"] = sqlite_timeout
+        connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    if connections[alias].vendor != "sqlite":
+        yield
+        return
+    with _inside_sqlite, contextlib.closing(connections[alias]):
+        yield
+
+
+def database_name(alias: str) -> object:
+    """It changes as a test run ends. What the tests left unwritten is then not meant for the real database."""
+    return connections.settings[alias]["NAME"]
