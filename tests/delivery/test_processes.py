@@ -96,11 +96,13 @@ def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
         """
         import ctypes, os, threading
         from flu_django.events.ids import new_id
+        from flu_django.workers import activity
 
         flu.publish("parent", {})
         with flu.scope():
             flu.publish("parent", {})
             flu.flush()
+            activity.finish()  # Python itself hangs in such a child if a thread was waiting for its turn to run.
             for _ in range(3):
                 if not ctypes.PyDLL(None).fork():
                     (thread := threading.Thread(target=new_id)).start()
