@@ -1,5 +1,7 @@
 """Direct delivery to a healthy RabbitMQ."""
 
+import time
+
 import kombu
 import pytest
 from django.db import transaction
@@ -86,3 +88,20 @@ def test_filesystem_broker_keeps_order(tmp_path, configure):
             for number in range(30):
                 flu.publish("counted", {"number": number})
         assert [queue.get(no_ack=True).payload["data"]["number"] for _ in range(30)] == list(range(30))
+
+
+def test_filesystem_broker_shows_a_reader_no_half_written_event(tmp_path, configure):
+    configure(BROKER_URL=f"filesystem://{tmp_path}")
+    with broker_at(f"filesystem://{tmp_path}", get_settings()).connected() as connection:
+        # kombu remembers a queue's bindings for the whole process, and would write none into this folder.
+        queue = kombu.Queue(tmp_path.name, kombu.Exchange("events", "topic"), "#")(connection.channel())
+        queue.declare()
+        numbers, deadline = [], time.monotonic() + 30
+
+        def read():
+            while len(numbers) < 100 and time.monotonic() < deadline:  # Without a pause, to meet the writer.
+                if message := queue.get(no_ack=True):
+                    numbers.append(message.payload["data"]["number"])
+
+        run_in_threads(read, lambda: [flu.publish("counted", {"number": number}) for number in range(100)])
+        assert numbers == list(range(100))

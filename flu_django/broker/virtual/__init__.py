@@ -48,7 +48,8 @@ class VirtualBroker(KombuBroker):
     def _prepare(self, options: dict[str, Any], timeout: float) -> kombu.Connection:
         url, own = self.url, dict[str, Any]()
         if url.startswith(_FILESYSTEM):
-            url, own = _FILESYSTEM, _folders(Path(url.removeprefix(_FILESYSTEM)))
+            url, own = "", _folders(Path(url.removeprefix(_FILESYSTEM)))  # A URL's scheme would choose the transport.
+            options["transport"] = f"{__name__}.filesystem:Transport"
         if self.system in ("memory", "filesystem"):
             own["polling_interval"] = 0.01
         elif self.system.startswith(("redis", "sentinel")):

@@ -4,14 +4,11 @@ import contextlib
 
 from flu_django.broker.taps import KombuTap
 from flu_django.broker.virtual.exchanges import declare_exchange
-from flu_django.broker.virtual.filesystem import remove_bindings
 
 
 class VirtualTap(KombuTap):
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         with contextlib.suppress(Exception):
-            if self.connection.transport_cls == "filesystem" and self._pattern is not None:
-                remove_bindings(self._channel, self._settings.exchange, self.queue)
             self._channel.queue_delete(self.queue)
         super().__exit__(kind, error, traceback)
 
