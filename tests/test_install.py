@@ -10,7 +10,6 @@ import sysconfig
 
 import pytest
 
-from tests.support.marks import first_only
 from tests.support.processes import ROOT, Process
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
@@ -57,7 +56,8 @@ def install(tmp_path):
     return install
 
 
-@pytest.mark.parametrize("how", first_only("wheel", "git"))
+@pytest.mark.soak
+@pytest.mark.parametrize("how", ["wheel", "git"])
 def test_tutorial_leads_from_the_install_to_a_handled_event(install, rabbit, tmp_path, monkeypatch, request, how):
     python, project, output = install(how), tmp_path / "project", ""
     project.mkdir()

@@ -53,6 +53,7 @@ def broker(node, use_broker, configure):
     return broker
 
 
+@pytest.mark.soak
 def test_each_role_works_with_its_own_permissions(broker, processes, configure, flu_command, tmp_path, caplog):
     """In one test, so that one node is started however the tests are spread over processes."""
     consumers = Consumers(broker, processes, configure, tmp_path)

@@ -19,7 +19,7 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import list_workers
 from tests.support import servers
-from tests.support.marks import across_databases
+from tests.support.marks import across_databases, first_database
 from tests.support.waiting import wait_until
 
 DAY = 86400
@@ -139,6 +139,7 @@ def test_pause_holds_deferred_events(consumers, flu_command):
     assert consumers.handled(1) == [0]
 
 
+@first_database
 def test_operator_parks_a_deferred_event_and_those_behind_it_go_on(each_database, rabbit, make_consumers, flu_command):
     consumers = make_consumers(rabbit)
     consumers.queue(handlers=["succeed", "record"], retry_delay=DAY)

@@ -121,7 +121,7 @@ def test_each_mutant_is_handled_or_parked_also_after_a_wait(each_database, confi
 
 
 @pytest.mark.parametrize("batch", [None, 5])
-@pytest.mark.parametrize("concurrency", [1, 3])
+@pytest.mark.parametrize("concurrency", first_only(3, 1))
 @pytest.mark.parametrize("seed", first_only(1, 2))
 def test_order_holds_through_failures_pauses_and_cut_links(database, configure, monkeypatch, seed, concurrency, batch):
     monkeypatch.setattr(schedule_module, "CROWDING_SECONDS", 0.005)

@@ -8,7 +8,6 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import list_workers
-from tests.support.marks import first_only
 from tests.support.private_rabbitmq import PrivateRabbitMQ
 from tests.support.waiting import wait_until
 
@@ -53,7 +52,8 @@ def test_retries_on_an_unordered_queue_hold_up_nothing_even_past_the_prefetch(co
     assert consumers.handled(3) == [20, 21, 22]
 
 
-@pytest.mark.parametrize("queue_type", first_only("quorum", "classic"))
+@pytest.mark.soak
+@pytest.mark.parametrize("queue_type", ["quorum", "classic"])
 def test_order_holds_through_hand_overs_by_priority(consumers, queue_type):
     consumers.queue(type=queue_type, concurrency=3)
     consumers.send(1500, key=five_keys, work=0.03)

@@ -9,7 +9,7 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.workers.registry import list_workers
 from tests.support import servers
-from tests.support.marks import across_databases, first_only
+from tests.support.marks import across_databases, first_database, first_only
 from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -47,6 +47,7 @@ def test_call_that_returns_late_has_failed_and_its_row_says_where_it_was(consume
     assert (row.reason, "time.sleep" in row.error, process.poll()) == ("failed", True, None)
 
 
+@first_database
 def test_worker_with_a_thread_that_cannot_be_stopped_exits_and_the_standby_goes_on(
     each_database, rabbit, make_consumers
 ):

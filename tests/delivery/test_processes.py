@@ -11,6 +11,7 @@ import flu_django as flu
 from flu_django.models import AbandonedEvent
 from tests.app.tasks import work
 from tests.support import servers
+from tests.support.marks import first_only
 from tests.support.waiting import run_in_threads, wait_until
 from tests.support.web import fetch
 
@@ -243,7 +244,7 @@ def celery_worker(rabbit, processes):
     rabbit.channel.exchange_delete(queue)
 
 
-@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
+@pytest.mark.parametrize("pool", first_only("prefork", "threads", "solo"))
 def test_celery_task_inherits_its_scope_and_flushes(rabbit, celery_worker, pool):
     enqueue = celery_worker(pool)
     with flu.scope({"user": "ann", "token": "t"}) as scope:

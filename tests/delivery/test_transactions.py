@@ -12,6 +12,7 @@ from django.test import TestCase
 import flu_django as flu
 from tests.app.models import Author, Book
 from tests.support.databases import Router
+from tests.support.marks import across_databases
 from tests.support.waiting import run_in_threads
 
 
@@ -194,7 +195,7 @@ def test_captured_commit_callbacks_publish_inside_a_test_case(database, events):
     assert published(events) == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@across_databases("seed", range(4))
 def test_random_nestings_publish_exactly_the_rows_that_remain(each_database, rabbit, seed):
     chance, names = random.Random(seed), map(str, itertools.count())
 

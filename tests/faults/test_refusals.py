@@ -81,6 +81,7 @@ def test_deleted_exchange_is_declared_again_and_costs_nothing(rabbit, configure)
     assert rabbit.names() == ["first", "third"]
 
 
+@pytest.mark.soak
 def test_event_that_closes_the_channel_is_found_and_alone_abandoned(rabbit, configure):
     configure(MAX_ATTEMPTS=1, MAX_EVENT_BYTES=2**28, TIMEOUT=30)
     guilty = publish_around("past the brokers limit", {"text": "x" * (2**27 + 1)})

@@ -9,6 +9,7 @@ from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.workers.registry import list_workers
 from tests.app.models import Book
 from tests.support import servers
+from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 from tests.support.web import fetch
 
@@ -50,6 +51,7 @@ def test_once_fails_in_an_outage_and_keeps_the_events(database, broker, proxy, f
     assert OutboxEvent.objects.get().attempts == 0
 
 
+@first_database
 def test_refused_event_holds_back_its_own_key_alone_until_it_is_abandoned(each_database, broker, processes):
     def publish(name, key):
         return flu.publish(name, {}, key=key, using=each_database.alias)

@@ -16,6 +16,7 @@ from flu_django.delivery.outbox import floor
 from flu_django.delivery.outbox.forwarding import Forwarder
 from flu_django.models import OutboxEvent
 from tests.app.models import Book, Label
+from tests.support.marks import across_databases
 from tests.support.waiting import run_in_threads, wait_until
 
 
@@ -49,7 +50,7 @@ def drain(broker, flu_command):
     return drain
 
 
-@pytest.mark.parametrize("reset", [truncate, reset_sequences, recreate])
+@across_databases("reset", [truncate, reset_sequences, recreate])
 def test_sequence_rises_through_resets(each_database, drain, reset):
     sequences = []
     for count in (3, 1, 5, 1, 1):
@@ -58,6 +59,7 @@ def test_sequence_rises_through_resets(each_database, drain, reset):
     assert sequences == sorted(set(sequences)) and len(sequences) == 11
 
 
+@pytest.mark.soak
 def test_running_relay_follows_a_reset(postgresql, broker, processes):
     processes.manage("flu", "relay")
     for reset in (reset_sequences, truncate, lambda connection: None):

@@ -11,6 +11,7 @@ from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.models import OutboxEvent
 from flu_django.workers.registry import list_workers
 from tests.app.models import Book
+from tests.support.marks import first_database
 from tests.support.private_postgresql import pgbouncer, private_postgresql
 from tests.support.waiting import run_in_threads, wait_until
 
@@ -48,6 +49,7 @@ def assert_every_commit_arrived_in_order(broker):
     assert len({message.body for message in broker.messages}) == sum(map(len, pages.values()))
 
 
+@first_database
 def test_kills_of_writers_and_relays_lose_nothing(each_database, broker, processes, expire_leases):
     Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 6))
     chance, kills = random.Random(1), 3

@@ -9,11 +9,14 @@ def first_only(*values):
     return [values[0], *(pytest.param(value, marks=pytest.mark.soak) for value in values[1:])]
 
 
+first_database = pytest.mark.parametrize("each_database", first_only(*KINDS), indirect=True)
+
+
 def across_databases(name, values):
     """Every value on every database, of which `make test` runs enough pairs to meet each of them once."""
     usual = {(step % len(KINDS), step % len(values)) for step in range(max(len(KINDS), len(values)))}
     cases = [
-        pytest.param(kind, value, id=f"{kind}-{value}", marks=() if (row, column) in usual else pytest.mark.soak)
+        pytest.param(kind, value, marks=() if (row, column) in usual else pytest.mark.soak)
         for row, kind in enumerate(KINDS)
         for column, value in enumerate(values)
     ]

@@ -43,10 +43,10 @@ DELIVERIES = ["direct", "outbox"]
 
 
 def cases():
-    """A short run of each setup under one delivery, and in the soak longer ones under each."""
-    for index, setup in enumerate(SETUPS):
+    """A short run on each plain database, and in the soak longer ones of every setup."""
+    for setup in SETUPS:
         for delivery in DELIVERIES:
-            if "-" not in setup or delivery == DELIVERIES[index % 2]:
+            if "-" not in setup:
                 yield pytest.param(setup, delivery, 0, 30, id=f"{setup}-{delivery}")
             for seed in (1, 2):
                 yield pytest.param(setup, delivery, seed, 120, id=f"{setup}-{delivery}-{seed}", marks=pytest.mark.soak)

@@ -15,11 +15,10 @@ from tests.transparency.test_programs import SETUPS
 pytestmark = pytest.mark.usefixtures("use_triggers")
 
 SUITABLE = [setup for setup in SETUPS if setup.startswith("postgresql") and setup != "postgresql-view"]
-USUAL = ["postgresql", "postgresql-partitions-by-status", "postgresql-server-side-binding"]
 
 
 def cases():
-    yield from ((setup, 0, 40) for setup in USUAL)
+    yield "postgresql", 0, 40
     yield from (pytest.param(setup, 1, 120, marks=pytest.mark.soak) for setup in SUITABLE)
 
 
