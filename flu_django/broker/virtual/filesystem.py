@@ -16,6 +16,7 @@ class Channel(filesystem.Channel):  # type: ignore[misc]
         draft = Path(self.data_folder_out, f"{round(time.monotonic() * 1000)}_{uuid.uuid4()}.draft")
         draft.write_bytes(dumps(payload).encode())
         draft.rename(draft.with_name(f"{draft.stem}.{queue}.msg"))
+        time.sleep(0.001)  # Files are read in the order of the millisecond in their names.
 
     def queue_delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
         """kombu 5.5 keeps the bindings of a deleted queue, so publishers would go on filling it."""

@@ -1,6 +1,5 @@
 """Publishing without confirms: a publish that returns counts as one."""
 
-import time
 from collections.abc import Sequence
 
 import kombu
@@ -16,7 +15,6 @@ _PERSISTENT = 2
 class VirtualPublishLink(KombuLink):
     def __init__(self, broker: KombuBroker, timeout: float) -> None:
         self._settings = broker.settings
-        self._on_disk = broker.url.startswith("filesystem:")
         self.connection = broker.connect(timeout)
         self._producer = kombu.Producer(self.connection.channel(), auto_declare=False)
 
@@ -35,8 +33,6 @@ class VirtualPublishLink(KombuLink):
                 message_id=message.id,
             )
             settle(message, None)
-            if self._on_disk:
-                time.sleep(0.001)  # Its files are ordered by the millisecond in their names.
 
     def await_settled(self) -> None:
         """Each was settled as it was sent."""
