@@ -15,7 +15,7 @@ from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
 from tests.support import servers
 from tests.support.brokers import Broker
-from tests.support.databases import ALIASES, KINDS, Databases, Router
+from tests.support.databases import ALIASES, KINDS, PATHS, Databases, Router
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 
@@ -81,7 +81,7 @@ def each_database(request, use_database):
     return use_database(request.param)
 
 
-@pytest.fixture(params=[*KINDS, "postgresql-portable"])
+@pytest.fixture(params=PATHS)
 def each_path(request, use_database, monkeypatch):
     """Each database, and PostgreSQL once more as if its tables had triggers, which has rows read around each write."""
     kind, _, portable = request.param.partition("-")

@@ -12,7 +12,7 @@ from flu_django.delivery.outbox.rows import to_message
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.app.models import Author, Bistro, Book, Country, Label, Novel
-from tests.support.databases import KINDS, Router
+from tests.support.databases import PATHS, Router
 from tests.support.marks import first_only
 from tests.support.waiting import run_in_threads
 
@@ -186,7 +186,7 @@ def test_events_rebuild_the_tables(each_path, labels, events, seed):
     replay(reported)
 
 
-@pytest.mark.parametrize("each_path", first_only(*KINDS, "postgresql-portable"), indirect=True)
+@pytest.mark.parametrize("each_path", first_only(*PATHS), indirect=True)
 def test_outbox_rows_rebuild_the_tables(each_path, labels, configure):
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
     Program(3)._run(WRITES, 150)

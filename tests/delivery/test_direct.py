@@ -78,30 +78,30 @@ def test_redis_works_as_a_broker(use_broker):
     assert broker.one().after("title") == "Dune"
 
 
-def test_filesystem_broker_keeps_order(tmp_path, configure):
-    folder = tmp_path / "a broker"
-    configure(BROKER_URL=f"filesystem://{folder}")
-    with broker_at(f"filesystem://{folder}", get_settings()).connected() as connection:
-        queue = kombu.Queue("all", kombu.Exchange("events", "topic"), "#")(connection.channel())
-        queue.declare()
-        with transaction.atomic():
-            for number in range(30):
-                flu.publish("counted", {"number": number})
-        assert [queue.get(no_ack=True).payload["data"]["number"] for _ in range(30)] == list(range(30))
-
-
-def test_filesystem_broker_shows_a_reader_no_half_written_event(tmp_path, configure):
-    configure(BROKER_URL=f"filesystem://{tmp_path}")
-    with broker_at(f"filesystem://{tmp_path}", get_settings()).connected() as connection:
-        # kombu remembers a queue's bindings for the whole process, and would write none into this folder.
+@pytest.fixture
+def folder_queue(tmp_path, configure):
+    configure(BROKER_URL=(url := f"filesystem://{tmp_path}/a broker"))
+    with broker_at(url, get_settings()).connected() as connection:
+        # kombu remembers a queue's bindings for the whole process, so a name used before would get none in this folder.
         queue = kombu.Queue(tmp_path.name, kombu.Exchange("events", "topic"), "#")(connection.channel())
         queue.declare()
-        numbers, deadline = [], time.monotonic() + 30
+        yield queue
 
-        def read():
-            while len(numbers) < 100 and time.monotonic() < deadline:  # Without a pause, to meet the writer.
-                if message := queue.get(no_ack=True):
-                    numbers.append(message.payload["data"]["number"])
 
-        run_in_threads(read, lambda: [flu.publish("counted", {"number": number}) for number in range(100)])
-        assert numbers == list(range(100))
+def test_filesystem_broker_keeps_order(folder_queue):
+    with transaction.atomic():
+        for number in range(30):
+            flu.publish("counted", {"number": number})
+    assert [folder_queue.get(no_ack=True).payload["data"]["number"] for _ in range(30)] == list(range(30))
+
+
+def test_filesystem_broker_shows_a_reader_no_half_written_event(folder_queue):
+    numbers, deadline = [], time.monotonic() + 30
+
+    def read():
+        while len(numbers) < 100 and time.monotonic() < deadline:  # Without a pause, to meet the writer.
+            if message := folder_queue.get(no_ack=True):
+                numbers.append(message.payload["data"]["number"])
+
+    run_in_threads(read, lambda: [flu.publish("counted", {"number": number}) for number in range(100)])
+    assert numbers == list(range(100))

@@ -4,6 +4,7 @@ from django.apps import apps
 from django.db import connections
 
 KINDS = ["postgresql", "mariadb", "sqlite"]
+PATHS = [*KINDS, "postgresql-portable"]
 ALIASES = {"postgresql": "default", "mariadb": "mariadb", "sqlite": "sqlite"}
 
 _KEPT = {"auth_permission", "django_content_type"}
