@@ -73,9 +73,13 @@ def _changes(entities: Sequence[Entity], action: str) -> Schema:
     values = tracked["properties"]
     if action == "update":
         return _object({name: _array(value, 2) for name, value in values.items()})
-    # A create leaves out what is null, so only a value of one plain type is sure to be there.
-    never_null = [name for name in tracked.get("required", ()) if isinstance(values[name].get("type"), str)]
+    # A create leaves out what is null, so only the rest is sure to be there.
+    never_null = [name for name in tracked.get("required", ()) if _is_never_null(values[name])]
     return _object({name: _array([_NULL, value], 2) for name, value in values.items()}, never_null)
+
+
+def _is_never_null(schema: Schema) -> bool:
+    return all(isinstance(branch.get("type"), str) for branch in schema.get("anyOf", [schema]))
 
 
 def _name(entity: Entity, field: AnyField) -> str:

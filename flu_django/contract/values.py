@@ -3,6 +3,7 @@
 from typing import Any
 
 from flu_django.capture.meta import AnyField, stored_as
+from flu_django.contract.limits import limits_of
 from flu_django.events.names import FILTERED
 
 Schema = dict[str, Any]
@@ -41,6 +42,8 @@ def value_schema(field: AnyField, *, masked: bool = False, nullable: bool | None
         schema = {**_TEXT, "enum": [FILTERED, None] if nullable or null_anyway else [FILTERED]}
     elif examples := _choices(field, schema):
         schema["examples"] = examples
+    if not masked and "type" in schema:
+        schema |= limits_of(stored_as(field))
     if "type" in schema and (nullable or null_anyway):
         schema["type"] = [schema["type"], "null"]
     if null_anyway and not nullable:

@@ -14,3 +14,11 @@ def flu_schema():
         return json.loads(output.getvalue())
 
     return run
+
+
+def without_limits(document):
+    """As the releases before the limits wrote it."""
+    limits = {"x-max-length", "x-whole-digits", "x-decimal-places", "x-bits", "x-signed"}
+    return json.loads(
+        json.dumps(document), object_hook=lambda found: {key: found[key] for key in found.keys() - limits}
+    )

@@ -12,6 +12,7 @@ from django.test.utils import isolate_apps
 import flu_django as flu
 from flu_django.capture.build import registry
 from tests.app.models import PointField
+from tests.contract.conftest import without_limits
 from tests.support import servers
 
 
@@ -38,10 +39,10 @@ def commit(contract, flu_schema):
     return lambda: contract.write_text(json.dumps(flu_schema()))
 
 
-def breaks(path):
+def breaks(path, *flags):
     output = io.StringIO()
     try:
-        call_command("flu", "schema", "--check", str(path), stdout=output)
+        call_command("flu", "schema", "--check", str(path), *flags, stdout=output)
     except CommandError as error:
         assert error.returncode == 1, error
         return output.getvalue().splitlines() or [str(error)]
@@ -52,8 +53,12 @@ def integer(**options):
     return models.IntegerField(**options)
 
 
-def decimal():
-    return models.DecimalField(max_digits=5, decimal_places=2)
+def decimal(digits=5, places=2):
+    return models.DecimalField(max_digits=digits, decimal_places=places)
+
+
+def text(length):
+    return models.CharField(max_length=length)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +99,90 @@ def test_harmless_change_passes(release, commit, contract, before, after):
     commit()
     release(total=after)
     assert breaks(contract) == []
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "sentences"),
+    [
+        (text(5), text(6), [": the value may now have 6 characters, up from 5"]),
+        (text(5), models.TextField(max_length=5), [": the value may now have any number of characters, up from 5"]),
+        (decimal(), decimal(6, 2), [": the value may now have 4 digits before the point, up from 3"]),
+        (decimal(), decimal(5, 1), [": the value may now have 4 digits before the point, up from 3"]),
+        (decimal(5, 0), decimal(5, 1), [": the value may now have 1 decimal place, up from 0"]),
+        (integer(), models.BigIntegerField(), [": the value may now have 64 bits, up from 32"]),
+        (
+            models.PositiveSmallIntegerField(),
+            integer(),
+            [": the value may now have 32 bits, up from 16", ": the value may now be negative"],
+        ),
+        (
+            postgres.ArrayField(text(5)),
+            postgres.ArrayField(text(6)),
+            ["[]: the value may now have 6 characters, up from 5"],
+        ),
+        (text(5), text(4), []),
+        (models.TextField(), text(4), []),
+        (decimal(), decimal(3, 1), []),
+        (integer(), models.PositiveSmallIntegerField(), []),
+    ],
+)
+def test_wider_field_is_warned_of_once_and_passes(release, commit, contract, capsys, before, after, sentences):
+    release(track={"snapshot": True}, total=before)
+    commit()
+    release(track={"snapshot": True}, total=after)
+    call_command("flu", "schema", "--check", str(contract))
+    lines = capsys.readouterr().out.splitlines()
+    assert [line for line in lines if "Warning" in line] == [f"Warning: invoice.total{each}" for each in sentences]
+    assert ("wider columns" in lines[-1]) == bool(sentences)
+
+
+def test_warnings_stand_beside_breaks(release, commit, contract):
+    release(total=integer(), note=text(5))
+    commit()
+    release(note=text(6))
+    assert breaks(contract) == [
+        "invoice.total: the field was removed (in changes)",
+        "Warning: invoice.note: the value may now have 6 characters, up from 5",
+    ]
+
+
+def test_file_without_limits_gives_no_warning(release, flu_schema, contract, capsys):
+    release(total=decimal(), note=text(5))
+    contract.write_text(json.dumps(without_limits(flu_schema())))
+    call_command("flu", "schema", "--check", str(contract))
+    assert capsys.readouterr().out.splitlines() == [
+        f"No change would break a consumer of {contract}.",
+        f"The file has no lengths or digits. To have them guarded too, run: manage.py flu schema > {contract}",
+    ]
+    release(total=decimal(9, 4), remark=text(6))
+    assert breaks(contract) == ["invoice.note: the field was removed, or renamed to remark (in changes)"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"note": text(6)},
+        {"note": text(4)},
+        {"total": integer()},
+        {"note": models.CharField(max_length=5, help_text="!")},
+    ],
+)
+def test_exact_fails_on_a_file_that_is_out_of_date(release, commit, contract, change):
+    release(note=text(5))
+    commit()
+    release(**{"note": text(5)} | change)
+    assert breaks(contract) == []
+    with pytest.raises(CommandError) as raised:
+        call_command("flu", "schema", "--check", str(contract), "--exact")
+    assert str(raised.value) == f"{contract} is out of date. Run: manage.py flu schema > {contract}"
+    assert raised.value.returncode == 1
+
+
+@pytest.mark.parametrize(("flags", "message"), [(["--exact"], "--exact goes with --check")])
+def test_flags_that_do_not_go_together(flags, message):
+    with pytest.raises(CommandError, match=message) as raised:
+        call_command("flu", "schema", *flags)
+    assert raised.value.returncode == 2
 
 
 def test_additions_pass_and_are_pointed_out(release, commit, contract, capsys):
@@ -171,7 +260,7 @@ def test_dropped_snapshot_breaks(release, commit, contract):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_file_from_windows_is_read(flu_schema, contract, encoding):
     contract.write_text(json.dumps(flu_schema(), indent=2, sort_keys=True), encoding, newline="\r\n")
-    assert breaks(contract) == []
+    assert breaks(contract, "--exact") == []
 
 
 @pytest.mark.parametrize(

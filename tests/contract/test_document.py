@@ -190,5 +190,5 @@ def test_document_tells_choices_and_help_in_no_language_of_the_moment(flu_schema
         return data["properties"]["changes"]["properties"][field]["items"]
 
     assert value("user", "is_staff")["description"].startswith("Designates whether")
-    assert value("order", "status") == {"type": "string", "examples": ["placed", "invoiced"]}
+    assert value("order", "status") == {"type": "string", "examples": ["placed", "invoiced"], "x-max-length": 16}
     assert "label.create" not in channels

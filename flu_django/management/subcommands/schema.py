@@ -5,8 +5,9 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from flu_django.contract.breaks import Promise, find_breaks, read_promises
-from flu_django.contract.document import GENERATOR, build_document
+from flu_django.contract.breaks import find_breaks, find_widenings
+from flu_django.contract.document import GENERATOR, Document, build_document
+from flu_django.contract.promises import Promise, lacks_limits, read_promises
 from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.operations.readable import counted
@@ -22,32 +23,52 @@ class Command(Subcommand):
             metavar="FILE",
             help="Name each change since FILE was written that would break a consumer, and exit 1 if there is one.",
         )
+        parser.add_argument("--exact", action="store_true", help="With --check, also exit 1 if FILE is out of date.")
 
     def handle(self, **options: Any) -> None:
-        document = build_document()
-        if (path := options["check"]) is None:
-            self.stdout.write(json.dumps(document, indent=2))
-            return
-        old, new = _load(path), read_promises(document)
+        if options["exact"] and not options["check"]:
+            raise CommandError(
+                "--exact goes with --check. Run: manage.py flu schema --check FILE --exact", returncode=2
+            )
+        if options["check"]:
+            self._check(options["check"], exact=options["exact"])
+        else:
+            self.stdout.write(json.dumps(build_document(), indent=2))
+
+    def _check(self, path: Path, *, exact: bool) -> None:
         rewrite = f"manage.py flu schema > {path}"
-        if breaks := find_breaks(old, new):
-            for sentence in breaks:
-                self.stdout.write(printable(sentence))
+        (written, old), document = _load(path), build_document()
+        new = read_promises(document)
+        breaks, widenings = find_breaks(old, new), find_widenings(old, new)
+        self._report(breaks, widenings)
+        if breaks:
             count = counted(len(breaks), "change")
             raise CommandError(
                 f"{count} would break a consumer of {path}. Once every consumer is ready, run: {rewrite}"
             )
         self.stdout.write(f"No change would break a consumer of {path}.")
-        if old != new:
+        if widenings:
+            self.stdout.write(f"A consumer that stores these values may need wider columns. After that, run: {rewrite}")
+        if exact and written != json.loads(json.dumps(document)):
+            raise CommandError(f"{path} is out of date. Run: {rewrite}")
+        if not widenings and old != new:
             self.stdout.write(f"There are harmless changes. To have them guarded too, run: {rewrite}")
+        elif lacks_limits(old):
+            self.stdout.write(f"The file has no lengths or digits. To have them guarded too, run: {rewrite}")
+
+    def _report(self, errors: list[str], warnings: list[str]) -> None:
+        for sentence in errors:
+            self.stdout.write(printable(sentence))
+        for sentence in warnings:
+            self.stdout.write(f"Warning: {printable(sentence)}", self.style.WARNING)
 
 
-def _load(path: Path) -> dict[str, Promise]:
+def _load(path: Path) -> tuple[Document, dict[str, Promise]]:
     cause = "it is not as `flu schema` writes it"
     try:
         document = json.loads(path.read_bytes())  # As bytes, so that a BOM and PowerShell's UTF-16 are understood.
         if document["x-generator"] == GENERATOR:
-            return read_promises(document)
+            return document, read_promises(document)
     except OSError as error:
         cause = error.strerror or str(error)
     except (json.JSONDecodeError, UnicodeError) as error:
