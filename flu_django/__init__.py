@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from flu_django.events.event import Event
     from flu_django.events.scopes import current_scope
     from flu_django.exceptions import FluError, Park, Retry
+    from flu_django.replicas.registry import replica
 
 __all__ = [
     "Event",
@@ -28,6 +29,7 @@ __all__ = [
     "flush",
     "muted",
     "publish",
+    "replica",
     "scope",
     "subscribe",
     "track",
@@ -47,6 +49,7 @@ _HOMES = {
     "flush": "delivery.flushing",
     "muted": "capture.muting",
     "publish": "capture.manual",
+    "replica": "replicas.registry",
     "scope": "delivery.flushing",
     "subscribe": "consumers.subscriptions",
     "track": "capture.build.registry",

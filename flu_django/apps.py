@@ -28,6 +28,7 @@ class FluConfig(AppConfig):
         checks.register()
         _start_capture()
         _start_history()
+        _start_replicas()
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
                 _connect(integration)
@@ -62,3 +63,10 @@ def _start_history() -> None:
 
     process.connect()
     rows.connect()
+
+
+@cache
+def _start_replicas() -> None:
+    from flu_django.replicas import registry
+
+    registry.connect()

@@ -11,6 +11,7 @@ from flu_django.forks import ForkLock
 rows_changed = ModelSignal(use_caching=True)  # using, changes
 event_abandoned = Signal()  # event, error
 event_parked = Signal()  # event, error
+replica_changed = ModelSignal(use_caching=True)  # pks, using
 
 # The rest is private. This one comes before a delete's first statement, with the changes that it is about to make.
 rows_deleting = ModelSignal(use_caching=True)  # using, changes

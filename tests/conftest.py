@@ -13,6 +13,7 @@ from flu_django.consumers import subscriptions
 from flu_django.history import forgetting, unrecorded
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
+from flu_django.replicas.registry import replicas
 from tests.support import servers
 from tests.support.brokers import Broker
 from tests.support.databases import ALIASES, KINDS, PATHS, Databases, Router
@@ -26,6 +27,7 @@ collect_ignore = ["ecosystem"]  # It needs other packages and settings: `make ec
 def no_subscriptions():
     yield
     subscriptions.registry.clear()
+    replicas.clear()
 
 
 @pytest.fixture(scope="session")

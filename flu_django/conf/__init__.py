@@ -53,6 +53,7 @@ class Settings:
     excluded_request_params: Sequence[str] = ("csrfmiddlewaretoken",)
     queues: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     inbox_days: float = 7
+    tombstone_days: float = 30
     history_days: float | None = 0
     shutdown_timeout: float = 20.0
 

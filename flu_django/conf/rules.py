@@ -121,6 +121,7 @@ _SETTINGS = {
     "EXCLUDED_REQUEST_PARAMS": STRINGS,
     "QUEUES": _SECTIONS,
     "INBOX_DAYS": _POSITIVE,
+    "TOMBSTONE_DAYS": _POSITIVE,
     "HISTORY_DAYS": Rule(
         lambda value: value is None or _SECONDS.accepts(value), "a number of days, 0 for no history, or None for ever"
     ),

@@ -1,7 +1,7 @@
 """Which handlers want which events."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any, TypeVar
@@ -57,6 +57,8 @@ class Subscription:
 
 # By queue, in the order of their declaration.
 registry: dict[str, list[Subscription]] = {}
+# A worker calls each now and then with its queues, to remove what has expired. It says whether more may be left.
+pruners: set[Callable[[Sequence[str]], bool]] = set()
 
 
 def subscribe(
@@ -78,7 +80,7 @@ def subscribe(
     create, update and destroy. The function's work on database `using` commits together with an inbox row named by
     `id`, so it happens once; `atomic=False` gives up both. With `batch`, it gets a list of up to so many events.
     """
-    queue = _queue_name(queue)
+    queue = queue_name(queue)
     if id is not None and not rules.NAME.accepts(id):
         raise ConfigurationError(f"A handler's id is {rules.NAME.wanted}.")
     if not isinstance(atomic, bool):
@@ -141,9 +143,9 @@ def find_queue(typed: str, also: Iterable[str] = ()) -> str:
     return typed.strip()
 
 
-def _queue_name(queue: object) -> str:
+def queue_name(queue: object, decorator: str = "subscribe") -> str:
     if not isinstance(queue, str):
-        raise ConfigurationError("subscribe() takes a queue's name first. Write @flu.subscribe('billing').")
+        raise ConfigurationError(f"{decorator}() takes a queue's name first. Write @flu.{decorator}('billing').")
     queue = queue.strip()
     if not queue or not queue.isprintable() or len(queue.encode()) > MAX_QUEUE_BYTES:
         raise ConfigurationError(f"A queue's name is 1 to {MAX_QUEUE_BYTES} bytes of printable text.")

@@ -1,4 +1,4 @@
-"""Inserts into the package's own tables that skip the rows which exist already.
+"""Inserts into the package's own tables that skip, or update, the rows which exist already.
 
 `bulk_create` would not say how many were new, costs several times as much, and opens a transaction.
 """
@@ -28,17 +28,35 @@ def insert_new(
     connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
 ) -> int:
     """Insert the rows whose unique keys are new, in order, and say how many were."""
+    return _insert(connection, model, columns, rows, OnConflict.IGNORE)
+
+
+def insert_or_update(
+    connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
+) -> None:
+    """The first column is the table's only unique one."""
+    _insert(connection, model, columns, rows, OnConflict.UPDATE)
+
+
+def _insert(
+    connection: BaseDatabaseWrapper,
+    model: type[Model],
+    columns: tuple[str, ...],
+    rows: Sequence[Sequence[Any]],
+    on_conflict: OnConflict,
+) -> int:
     alias, table = connection.alias, model._meta.db_table
     with connection.cursor() as cursor:
         if len(rows) > 1 and connection.vendor == "postgresql":
             # As one parameter: psycopg parses a long statement anew each time, which takes longer than to run it.
             records = orjson.dumps([dict(zip(columns, row, strict=True)) for row in rows], default=_as_bytea)
-            cursor.execute(_statement(alias, table, columns, None), [records.decode()])
+            cursor.execute(_statement(alias, table, columns, None, on_conflict), [records.decode()])
             return int(cursor.rowcount)
         inserted, step = 0, _MAX_PARAMETERS // len(columns)
         for start in range(0, len(rows), step):
             part = rows[start : start + step]
-            cursor.execute(_statement(alias, table, columns, len(part)), [value for row in part for value in row])
+            values = [value for row in part for value in row]
+            cursor.execute(_statement(alias, table, columns, len(part), on_conflict), values)
             inserted += cursor.rowcount
         return inserted
 
@@ -46,7 +64,7 @@ def insert_new(
 def insert_bodies(
     connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
 ) -> None:
-    """The same, for rows whose first column is unique and whose last is a body of any size."""
+    """As `insert_new`, for rows whose first column is unique and whose last is a body of any size."""
     if (size := sum(len(row[-1]) for row in rows)) <= _MAX_BYTES and packets.fits(connection, size):
         insert_new(connection, model, columns, rows)
     elif half := len(rows) // 2:
@@ -88,7 +106,7 @@ def _as_bytea(value: bytes) -> str:
 
 
 @lru_cache(maxsize=512)
-def _statement(alias: str, table: str, columns: tuple[str, ...], rows: int | None) -> str:
+def _statement(alias: str, table: str, columns: tuple[str, ...], rows: int | None, on_conflict: OnConflict) -> str:
     """For so many rows, or for any number in JSON."""
     ops = connections[alias].ops
     table, names = ops.quote_name(table), ", ".join(map(ops.quote_name, columns))
@@ -97,6 +115,6 @@ def _statement(alias: str, table: str, columns: tuple[str, ...], rows: int | Non
     else:
         source = "VALUES " + ", ".join([f"({', '.join(['%s'] * len(columns))})"] * rows)
     return (
-        f"{ops.insert_statement(on_conflict=OnConflict.IGNORE)} {table} ({names}) {source} "
-        f"{ops.on_conflict_suffix_sql([], OnConflict.IGNORE, None, None)}"
+        f"{ops.insert_statement(on_conflict=on_conflict)} {table} ({names}) {source} "
+        f"{ops.on_conflict_suffix_sql([], on_conflict, columns[1:], columns[:1])}"
     )

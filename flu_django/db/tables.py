@@ -1,15 +1,19 @@
 """How the package reaches its own tables."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from django.core.exceptions import FullResultSet
 from django.db import connections, router
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Lookup, Model, QuerySet
 from django.db.models.functions import Now
 
 from flu_django.exceptions import ConfigurationError
 
 Record = TypeVar("Record", bound=Model)
+
+_KEYS_TOGETHER = 900  # Within SQLite's 999 parameters.
 
 
 class _AtThisMoment(Lookup):
@@ -29,6 +33,24 @@ def own_rows(model: type[Record], using: str | None = None) -> QuerySet[Record]:
     """
     rows = model._default_manager.using(using or router.db_for_write(model)).filter(_AtThisMoment())
     return rows.nocache() if hasattr(rows, "nocache") else rows  # With django-cacheops.
+
+
+def rows_with_keys(
+    connection: BaseDatabaseWrapper, model: type[Model], columns: Sequence[str], keys: Sequence[str]
+) -> list[tuple[Any, ...]]:
+    """Those whose first column has one of these digests. The ORM takes longer over many keys than the database does."""
+    quote = connection.ops.quote_name
+    query = f"SELECT {', '.join(map(quote, columns))} FROM {quote(model._meta.db_table)} WHERE {quote(columns[0])}"
+    rows = []
+    with connection.cursor() as cursor:
+        for start in range(0, len(keys), _KEYS_TOGETHER):
+            part = keys[start : start + _KEYS_TOGETHER]
+            if connection.vendor == "postgresql":  # As one parameter, since psycopg is slow to fill in many.
+                cursor.execute(f"{query} = ANY(string_to_array(%s, ','))", [",".join(part)])
+            else:
+                cursor.execute(f"{query} IN ({', '.join(['%s'] * len(part))})", part)
+            rows += cursor.fetchall()
+    return rows
 
 
 def has_table(model: type[Model], using: str) -> bool:

@@ -81,8 +81,7 @@ class Event:
 
     def _find(self, field: str) -> list[Any] | None:
         changes = self.changes
-        name = _spelling_of(field, changes) or _spelling_of(f"{field}_id", changes)
-        return None if name is None else changes[name]
+        return None if (name := find_field(field, changes)) is None else changes[name]
 
     def _side(self, field: str, side: int, default: Any) -> Any:
         if (pair := self._find(field)) is not None:
@@ -93,6 +92,11 @@ class Event:
                 "Ask changed() first, or pass default=."
             )
         return default
+
+
+def find_field(field: str, names: Collection[str]) -> str | None:
+    """The name under which an event has this field. A foreign key goes by its column's attribute."""
+    return _spelling_of(field, names) or _spelling_of(f"{field}_id", names)
 
 
 def _spelling_of(field: str, names: Collection[str]) -> str | None:

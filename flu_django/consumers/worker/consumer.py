@@ -82,7 +82,9 @@ class Consumer:
                     require_tables(HandledEvent, using=alias)
                 self._has_tables = True
             crashes.prune()
-            if inbox.PRUNED_TOGETHER in [inbox.prune(alias) for alias in self._inboxes]:
+            have_more = [inbox.prune(alias) == inbox.PRUNED_TOGETHER for alias in self._inboxes]
+            have_more += [prune([queue.name for queue in self._queues]) for prune in subscriptions.pruners]
+            if any(have_more):
                 return 0.01
             connections.close_all()
         return PRUNE_SECONDS
