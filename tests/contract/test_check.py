@@ -7,36 +7,10 @@ import pytest
 from django.contrib.postgres import fields as postgres
 from django.core.management import CommandError, call_command
 from django.db import models
-from django.test.utils import isolate_apps
 
-import flu_django as flu
-from flu_django.capture.build import registry
 from tests.app.models import PointField
-from tests.contract.conftest import without_limits
+from tests.contract.support import decimal, integer, text, without_limits
 from tests.support import servers
-
-
-@pytest.fixture
-def release(monkeypatch):
-    """Makes one model the whole project."""
-
-    def define(name="Invoice", track=None, **fields):
-        with isolate_apps("tests.app") as apps:
-            type("Tag", (models.Model,), {"__module__": "tests.app.models"})
-            flu.track(type(name, (models.Model,), {"__module__": "tests.app.models", **fields}), **track or {})
-        monkeypatch.setattr(registry, "apps", apps)
-
-    return define
-
-
-@pytest.fixture
-def contract(tmp_path):
-    return tmp_path / "events.json"
-
-
-@pytest.fixture
-def commit(contract, flu_schema):
-    return lambda: contract.write_text(json.dumps(flu_schema()))
 
 
 def breaks(path, *flags):
@@ -47,18 +21,6 @@ def breaks(path, *flags):
         assert error.returncode == 1, error
         return output.getvalue().splitlines() or [str(error)]
     return []
-
-
-def integer(**options):
-    return models.IntegerField(**options)
-
-
-def decimal(digits=5, places=2):
-    return models.DecimalField(max_digits=digits, decimal_places=places)
-
-
-def text(length):
-    return models.CharField(max_length=length)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +140,14 @@ def test_exact_fails_on_a_file_that_is_out_of_date(release, commit, contract, ch
     assert raised.value.returncode == 1
 
 
-@pytest.mark.parametrize(("flags", "message"), [(["--exact"], "--exact goes with --check")])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--exact"], "--exact goes with --check"),
+        (["--against", "a", "--exact"], "--exact goes with --check"),
+        (["--check", "a", "--against", "b"], "Run one at a time"),
+    ],
+)
 def test_flags_that_do_not_go_together(flags, message):
     with pytest.raises(CommandError, match=message) as raised:
         call_command("flu", "schema", *flags)
