@@ -1,15 +1,19 @@
 """The one place where a URL decides which family of brokers is spoken to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 from django.views.decorators.debug import sensitive_variables
 
 from flu_django.broker.amqp import AmqpBroker
-from flu_django.broker.protocol import Broker, QueueLink
+from flu_django.broker.protocol import Broker, QueueLink, Tap
 from flu_django.broker.virtual import VirtualBroker
 from flu_django.conf import Settings
 from flu_django.exceptions import OutageError
+
+Opened = TypeVar("Opened")
 
 # Any other scheme is left to kombu's virtual transports.
 _FAMILIES: dict[str, Callable[[str, Settings], Broker]] = dict.fromkeys(["amqp", "amqps", "pyamqp"], AmqpBroker)
@@ -23,10 +27,22 @@ def broker_at(url: str, settings: Settings) -> Broker:
 @sensitive_variables()
 def open_queue(urls: Sequence[str], settings: Settings, name: str) -> QueueLink:
     """Connect to the first URL that answers. Raises OutageError."""
+    return _at_first(urls, settings, lambda broker: broker.open_queue(name))
+
+
+@contextmanager
+def open_tap(settings: Settings) -> Iterator[Tap]:
+    """Likewise, for a temporary queue that gets only what is sent to it."""
+    with ExitStack() as stack:
+        yield _at_first(settings.broker_urls, settings, lambda broker: stack.enter_context(broker.tap(None)))
+
+
+@sensitive_variables()
+def _at_first(urls: Sequence[str], settings: Settings, connect: Callable[[Broker], Opened]) -> Opened:
     outages = []
     for url in urls:
         try:
-            return broker_at(url, settings).open_queue(name)
+            return connect(broker_at(url, settings))
         except OutageError as outage:
             outages.append(str(outage))
     raise OutageError(" ".join(outages))

@@ -12,6 +12,9 @@ from flu_django.exceptions import OutageError, RefusedError
 # Called with a message and None for a confirm, or the refusal.
 Settle = Callable[[Message, RefusedError | None], None]
 
+# The name of each temporary queue starts so.
+TAP_PREFIX = "flu.tap."
+
 
 class BlockedError(OutageError):
     """The broker has stopped reading, and will say on this connection when it reads again."""

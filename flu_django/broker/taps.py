@@ -6,13 +6,13 @@ from collections import deque
 from typing import Any, Self
 
 from flu_django.broker.connections import KombuBroker, KombuLink, body_of
-from flu_django.broker.protocol import Sighting
+from flu_django.broker.protocol import TAP_PREFIX, Sighting
 from flu_django.exceptions import OutageError
 
 
 class KombuTap(KombuLink):
     def __init__(self, broker: KombuBroker, pattern: str | None) -> None:
-        self.queue = f"flu.tap.{uuid.uuid4().hex}"
+        self.queue = TAP_PREFIX + uuid.uuid4().hex
         self._broker = broker
         self._settings = broker.settings
         self._pattern = pattern

@@ -69,7 +69,7 @@ class Export:
         with contextlib.closing(Publisher(get_settings())) as publisher:
             while keys := keys_of(self._remaining()[:size], self._connection, self._plan.table):
                 if get_settings().delivery == "outbox" or interceptors:
-                    messages = self._store(keys)
+                    messages = self.store(keys)
                 else:
                     messages = _publish(publisher, self._build(keys, Lock.NONE, Lock.NONE))
                 self._after = pk_of(self.model, keys[-1])
@@ -78,7 +78,7 @@ class Export:
     def _remaining(self) -> Any:
         return self._pks if self._after is None else self._pks.filter(pk__gt=self._after)
 
-    def _store(self, keys: list[Key]) -> list[Message]:
+    def store(self, keys: list[Key]) -> list[Message]:
         """Under the rows' locks, so that no newer change has a lower sequence.
 
         It never waits for one lock while it holds another, so it cannot deadlock with the application.
@@ -94,7 +94,7 @@ class Export:
                 if code_of(error) not in _LOCK_REFUSALS:
                     raise
             if half := len(keys) // 2:
-                return self._store(keys[:half]) + self._store(keys[half:])
+                return self.store(keys[:half]) + self.store(keys[half:])
             time.sleep(_LOCK_RETRY_SECONDS)
 
     def _build(self, keys: list[Key], row_lock: Lock, other_lock: Lock) -> list[Message]:

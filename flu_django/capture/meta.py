@@ -89,6 +89,11 @@ def stored_as(field: AnyField) -> AnyField:
     return field
 
 
+def takes_time(field: AnyField, *, on_insert: bool) -> bool:
+    """Whether Django puts the present time in it, on an insert or on an update."""
+    return bool(getattr(field, "auto_now", False) or (on_insert and getattr(field, "auto_now_add", False)))
+
+
 def is_wide(field: AnyField) -> bool:
     """Whether a value may be large."""
     stored = stored_as(field)

@@ -6,7 +6,7 @@ from typing import Any
 from django.conf import settings
 from django.core import checks
 
-from flu_django.checks import models, project, tenants, triggers
+from flu_django.checks import models, project, replicas, tenants, triggers
 from flu_django.conf import get_settings, rules
 
 
@@ -30,6 +30,7 @@ def _find_problems() -> Iterator[rules.Problem]:
         return
     yield from project.check_dotted_paths()
     yield from models.check_tracked_models()
+    yield from replicas.check_replicas()
     if get_settings().enabled:
         yield from project.check_django()
         yield from project.check_middleware()

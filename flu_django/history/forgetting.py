@@ -16,8 +16,10 @@ from flu_django.history.related import Associations, events_in
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.history import UnrecordedEvent
+from flu_django.models.replicas import ReplicaRow
 from flu_django.operations import deferred, failures
 from flu_django.operations.failures import Rows, exactly
+from flu_django.replicas.mapping import replicas
 
 # An event moves from a table to one further down, so in this order none slips past.
 TABLES = {
@@ -49,6 +51,8 @@ class Erasure:
             for database in (outbox_databases() if model is UnrecordedEvent else [None])
             if database is None or has_table(model, database)
         ]
+        # By database, what replicas hold back until a row's create comes. Their tombstones stay.
+        self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]
         self.levels = [{clean_text(self._meant_by(key)) for key in keys}]
 
     @property
@@ -68,6 +72,8 @@ class Erasure:
                     for count in [rows.count()] if dry_run else self._delete(rows):
                         self.erased[TABLES[table.model]] += count
                         self._note(count)
+            for rows in (rows for table in self._held for rows in self._select(table, keys)):
+                self.erased["replicas"] += rows.count() if dry_run else rows.update(held="")
 
     def count_in_outboxes(self) -> int:
         """Without what triggers wrote, which has no key yet."""
@@ -86,6 +92,10 @@ class Erasure:
             return rows.filter(exactly("emitter", self._emitter))
         starts = [f"{status}.{clean_text(self._emitter)}." for status in STATUSES]
         return rows.filter(reduce(or_, (Q(routing_key__startswith=start) for start in starts)))
+
+    def _held_in(self, database: str) -> Rows:
+        rows: Rows = own_rows(ReplicaRow, database).filter(kept_since__isnull=False).exclude(held="")
+        return rows if self._emitter is None else rows.filter(replica__startswith=f"{clean_text(self._emitter)}.")
 
     def _select(self, table: Rows, keys: set[str]) -> Iterator[Rows]:
         listed = sorted(keys)

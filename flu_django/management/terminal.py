@@ -47,21 +47,24 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 class Progress:
     """A bar on a terminal. Anywhere else, such as in a job's log, a line every few seconds."""
 
-    def __init__(self, stream: OutputWrapper, verb: str, total: int | None = None) -> None:
+    def __init__(self, stream: OutputWrapper, verb: str, total: int | None = None, unit: str = "events") -> None:
         self.done = 0
         self._stream = stream
         self._verb = verb
         self._total = total
-        self._bar = tqdm(total=total, desc=verb, unit=" events", disable=None, leave=False)
+        self._unit = unit
+        self._bar = tqdm(total=total, desc=verb, unit=f" {unit}", disable=None, leave=False)
         self._line_at = time.monotonic() + PROGRESS_SECONDS
 
     def advance(self, count: int, note: str = "") -> None:
         self.done += count
+        self._bar.set_postfix_str(note, refresh=not count and bool(note))
         self._bar.update(count)
         if self._bar.disable and time.monotonic() >= self._line_at:
             self._line_at = time.monotonic() + PROGRESS_SECONDS
             of_total = "" if self._total is None else f" of {self._total:,}"
-            self._stream.write(f"{self._verb} {self.done:,}{of_total} events so far. {note}".strip(), style_func=str)
+            line = f"{self._verb} {self.done:,}{of_total} {self._unit} so far. {note}"
+            self._stream.write(line.strip(), style_func=str)
 
     def close(self) -> None:
         self._bar.close()

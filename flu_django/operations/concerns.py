@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
-from flu_django.operations.readable import counted, duration
+from flu_django.operations.readable import ago, counted, duration
 from flu_django.operations.status import Status
 from flu_django.operations.triggers import explain
 
@@ -32,7 +32,7 @@ class Concern:
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
-    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status, limits)]
+    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status, limits), *_of_replicas(status)]
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
 
 
@@ -89,6 +89,18 @@ def _of_history(status: Status, limits: Thresholds) -> Iterator[Concern]:
                 "unrecorded",
                 f"The history lacks {counted(backlog.events, 'published event')}, the oldest for {duration(age)}.",
                 "The relay records them once the history's table answers again. Its log says what is wrong.",
+            )
+
+
+def _of_replicas(status: Status) -> Iterator[Concern]:
+    for each in status.replicas:
+        if each.unrepaired:
+            is_here = each.side == "source"
+            subject = f"The replica of {each.model} behind {each.queue!r}" if is_here else f"The replica {each.model}"
+            yield Concern(
+                "replica_differs",
+                f"{subject} differed from its source in {counted(each.unrepaired, 'row')}, {ago(each.age)}.",
+                f"Run `manage.py flu verify` with `--repair`{'' if is_here else ' at the source'}.",
             )
 
 

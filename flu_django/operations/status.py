@@ -18,6 +18,7 @@ from flu_django.models.history import UnrecordedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
 from flu_django.operations.failures import Rows
 from flu_django.operations.triggers import find_trigger_problems
+from flu_django.replicas.verification.results import ReplicaStatus, list_replicas
 from flu_django.workers import activity
 from flu_django.workers.activity import Activity
 from flu_django.workers.registry import WorkerStatus, list_workers
@@ -48,6 +49,7 @@ class Status:
     activity: dict[str, Activity] = field(default_factory=dict)
     # Confirmed events that wait beside an outbox for the history to take them.
     unrecorded: list[Backlog] = field(default_factory=list)
+    replicas: list[ReplicaStatus] = field(default_factory=list)
 
     def living(self, role: str, name: str) -> list[WorkerStatus]:
         return [each for each in self.workers if each.role == role and name in each.serves and each.state != "dead"]
@@ -58,7 +60,7 @@ def read_status(broker_patience: float | None) -> Status:
     settings, workers = get_settings(), list_workers()
     failures = _by_reason(AbandonedEvent), _by_reason(ParkedEvent)
     status = Status(settings.enabled, settings.delivery, workers, list_queues(workers), *failures)
-    status.activity = activity.read()
+    status.activity, status.replicas = activity.read(), list_replicas()
     for alias in outbox_databases():
         try:
             if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):

@@ -9,7 +9,7 @@ from django.db import DataError, connections
 
 from flu_django import signals
 from flu_django.capture.changes import Values
-from flu_django.capture.meta import AnyField, Key, pk_of
+from flu_django.capture.meta import AnyField, Key, pk_of, takes_time
 from flu_django.capture.orm.rows import Reader
 from flu_django.capture.orm.tables import table_of
 from flu_django.consumers.jobs import key_of_event
@@ -121,5 +121,4 @@ def _is_plain(default: Any, field: AnyField) -> bool:
 
 
 def _fills_itself(field: AnyField) -> bool:
-    takes_time = getattr(field, "auto_now", False) or getattr(field, "auto_now_add", False)
-    return bool(field.null or takes_time or field.get_default() is not None)
+    return bool(field.null or takes_time(field, on_insert=True) or field.get_default() is not None)

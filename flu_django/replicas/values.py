@@ -73,12 +73,12 @@ def plain_converter(field: AnyField, using: str) -> Convert:
 
 
 def lenient(convert: Convert) -> Convert:
-    """Gives a value that does not fit inside a list, where it can equal nothing that a field holds."""
+    """For a `plain_converter`. A value that does not fit comes back in a list, which equals no field's value."""
 
     def attempt(value: Any) -> Any:
         try:
             return convert(value)
-        except (_Misfit, MisfitError):
+        except _Misfit:
             return ["misfit", value]
 
     return attempt

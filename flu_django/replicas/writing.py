@@ -12,7 +12,7 @@ from django.db.models.deletion import Collector
 from flu_django.broker.publisher import in_windows
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.changes import Values
-from flu_django.capture.meta import AnyField, Key, is_wide, pk_of
+from flu_django.capture.meta import AnyField, Key, is_wide, pk_of, takes_time
 from flu_django.capture.orm.links import Links, Pair
 from flu_django.capture.orm.rows import Lock, chunks
 from flu_django.replicas.mapping import Replica, replicas
@@ -42,7 +42,7 @@ class Writer:
             instances = [self._model(**dict(zip(names, key, strict=True)), **rows[key]) for key in keys]
             self._rows(self._model).bulk_create(instances)
         # Django has put the present time in these, in the place of the source's.
-        if stamped := [field.attname for field in self._replica.columns if _takes_time(field, "_add")]:
+        if stamped := [field.attname for field in self._replica.columns if takes_time(field, on_insert=True)]:
             self.update({key: {name: row[name] for name in stamped if name in row} for key, row in rows.items()})
 
     def update(self, rows: Mapping[Key, Values]) -> None:
@@ -51,7 +51,8 @@ class Writer:
         for key, values in rows.items():
             if values:
                 groups[frozenset(values)][key] = values
-        own = [field for field in self._fields.values() if _takes_time(field) and self._replica.is_own(field)]
+        stamped = [field for field in self._fields.values() if takes_time(field, on_insert=False)]
+        own = filter(self._replica.is_own, stamped)
         times = {field.attname: field.pre_save(SimpleNamespace(), False) for field in own}  # type: ignore[arg-type]
         key_fields = self._replica.key_fields
         most = self._connection.features.max_query_params or _MAX_PARAMETERS
@@ -91,10 +92,6 @@ class Writer:
         """Runs of keys whose values are sure to fit one statement."""
         wide = self._wide
         return list(in_windows((key, sum(len(str(row.get(name))) for name in wide)) for key, row in rows.items()))
-
-
-def _takes_time(field: AnyField, also: str = "") -> bool:
-    return bool(getattr(field, "auto_now", False) or getattr(field, f"auto_now{also}", False))
 
 
 class _ByKey(Expression):

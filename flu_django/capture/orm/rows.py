@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, TypeVar
 
 from django.core.exceptions import EmptyResultSet
@@ -243,9 +243,41 @@ class Reader:
             for part in self._split(chunk, lock, only) if self.selection.wide and len(chunk) > FEW else [chunk]:
                 yield part, self._select(self.selection.sql, part, lock, only)
 
+    def scan(self, after: Key | None, upto: Key | None, most: int) -> Iterator[list[Raw]]:
+        """The rows past one key and up to another, in the database's order. A page is bounded in rows and in bytes."""
+        count = most
+        while True:
+            if self.selection.wide:
+                count = min(most, 2 * count)  # Where rows are large, few are measured in vain.
+                totals = accumulate(size for (size,) in self._between(self._size_sql(), after, upto, count))
+                count = next((place for place, total in enumerate(totals, 1) if total >= CHUNK_BYTES), count)
+            if raws := self._between(self.selection.sql, after, upto, count):
+                yield raws
+            if len(raws) < count:
+                return
+            after = self.key(raws[-1])
+
+    def _between(self, columns: str, after: Key | None, upto: Key | None, count: int) -> list[Raw]:
+        fields, connection = self.selection.key_fields, self.connection
+        names = [qualified(field, connection) for field in fields]
+        conditions, params = ["1 = 1"], []
+        for bound, whole, first in ((after, ">", ">="), (upto, "<=", "<=")):
+            if bound is not None:
+                values = [field.get_db_prep_value(each, connection) for field, each in zip(fields, bound, strict=True)]
+                conditions.append(f"({', '.join(names)}) {whole} ({', '.join(['%s'] * len(names))})")
+                params += values
+                if len(names) > 1:  # MySQL uses no index to compare several columns at once.
+                    conditions.append(f"{names[0]} {first} %s")
+                    params.append(values[0])
+        rest = f"WHERE {' AND '.join(conditions)} ORDER BY {', '.join(names)} LIMIT {count:d}"
+        return select(connection, f"SELECT {columns} FROM {self.table.sql} {rest}", params)
+
+    def _size_sql(self) -> str:
+        size_sql = _SIZE_SQL[self.connection.vendor]
+        return " + ".join(f"COALESCE({size_sql.format(column)}, 0)" for column in self.selection.wide)
+
     def _split(self, keys: list[Key], lock: Lock, only: Clause | None) -> Iterator[list[Key]]:
-        selection, size_sql = self.selection, _SIZE_SQL[self.connection.vendor]
-        size = " + ".join(f"COALESCE({size_sql.format(column)}, 0)" for column in selection.wide)
+        selection, size = self.selection, self._size_sql()
         sizes = self._select(", ".join([*selection.columns[: len(selection.key_fields)], size]), keys, lock, only)
         part: list[Key] = []
         total = 0

@@ -54,6 +54,18 @@ class StatusCollector:
                 ["database"],
                 ([alias, len(problems)] for alias, problems in status.triggers.items()),
             ),
+            _gauge(
+                "replica_differences",
+                "Rows that differed at the last verification, and were not repaired.",
+                ["side", "model", "queue"],
+                ([each.side, each.model, each.queue, each.unrepaired] for each in status.replicas),
+            ),
+            _gauge(
+                "replica_verified_age_seconds",
+                "Time since the last verification.",
+                ["side", "model", "queue"],
+                ([each.side, each.model, each.queue, each.age] for each in status.replicas),
+            ),
         )
 
 

@@ -7,7 +7,7 @@ ids start again. That shows as a new row with an old id, and the offset then ris
 import logging
 from collections.abc import Sequence
 
-from django.db.models import Exists, Subquery
+from django.db.models import Exists, F, Subquery
 
 from flu_django.db.tables import own_rows
 from flu_django.models.clock import UtcNow
@@ -36,6 +36,11 @@ def reserve(database: str, ids: Sequence[int]) -> int | None:
         return offset
     unchanged = records.filter(Exists(rows.filter(id=max(ids))), sequence=highest.sequence)
     return offset if unchanged.update(sequence=max(ids) + offset, offset=offset, reached_at=UtcNow()) else None
+
+
+def skip(database: str, count: int) -> None:
+    """Leave out so many sequences. A relay that is at work finds the record changed, and reads it again."""
+    own_rows(HighestSequence, database).update(sequence=F("sequence") + count, offset=F("offset") + count)
 
 
 def _reached_at(database: str, highest: HighestSequence) -> Subquery:

@@ -5,7 +5,6 @@ import time
 from argparse import ArgumentParser, ArgumentTypeError
 from typing import Any
 
-from django.apps import apps
 from django.core.exceptions import FieldError, ValidationError
 from django.core.management.base import CommandError
 from django.db import Error, connections
@@ -14,14 +13,14 @@ from django.db.models.sql import Query
 from tqdm import tqdm
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.registry import entity_of
 from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.conf import require_enabled
-from flu_django.conf.rules import suggest
 from flu_django.consumers import subscriptions
 from flu_django.delivery.dispatch import interceptors
+from flu_django.events.event import ENTITY_CHANGE
 from flu_django.exceptions import FluError, OutageError
 from flu_django.management.base import Subcommand
+from flu_django.management.entities import find_entity
 from flu_django.management.terminal import interruptible, positive_rate, queue_name
 from flu_django.operations.brokers import no_such_queue, queue_exists
 
@@ -91,7 +90,7 @@ class Command(Subcommand):
 
 def _plan(options: dict[str, Any]) -> list[Export]:
     """Every export, checked before the first begins."""
-    entities = list(dict.fromkeys(map(_entity, options["models"])))
+    entities = list(dict.fromkeys(map(find_entity, options["models"])))
     after = options["resume_after"]
     if after is not None:
         label, _, pk = after.partition(":")
@@ -117,25 +116,18 @@ def _plan(options: dict[str, Any]) -> list[Export]:
 
 def _require_handler(queue: str | None, entity: Entity) -> None:
     """Where this project has the queue's handlers. A queue parks each event that none of them wants."""
-    name = f"create {entity.name}"
+    parts = "replayed", ENTITY_CHANGE, (name := f"create {entity.name}")
     if (handlers := subscriptions.registry.get(queue or "")) and not any(
-        "replayed" in (each.statuses or ["replayed"]) and name in (each.names or [name]) for each in handlers
+        all(
+            part in (wanted or [part])
+            for part, wanted in zip(parts, (each.statuses, each.kinds, each.names), strict=True)
+        )
+        for each in handlers
     ):
         raise CommandError(
             f"No handler of {queue!r} wants a replayed {name!r}, so each would be parked. "
             "Subscribe one with status=['new', 'replayed']."
         )
-
-
-def _entity(label: str) -> Entity:
-    models = {model._meta.label: model for model in apps.get_models()}
-    named = [model for name, model in models.items() if label.strip().lower() == name.lower()]
-    if not named:
-        tracked = [name for name, model in models.items() if entity_of(model)]
-        raise CommandError(f"There is no model {label!r}. {suggest(label, tracked)}")
-    if (entity := entity_of(named[0])) is None:
-        raise CommandError(f"{named[0]._meta.label} is not tracked. Add @flu.track, or name it in FLU['MODELS'].")
-    return entity
 
 
 def _lookup(text: str) -> tuple[str, Any]:

@@ -20,7 +20,7 @@ Out of this command's reach:
 
 
 class Command(Subcommand):
-    """Erase every stored event of these keys: from the history, and the abandoned, parked and deferred ones."""
+    """Erase every stored event of these keys: recorded, abandoned, parked, deferred, or held back by a replica."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("keys", nargs="+", type=_key, metavar="KEY", help="Such as customer:7.")

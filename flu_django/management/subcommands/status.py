@@ -25,7 +25,7 @@ _LIMITS = {
 
 
 class Command(Subcommand):
-    """Show brokers, outboxes, workers, queues and failed events. Exit 1 if something needs an operator."""
+    """Show brokers, outboxes, workers, queues, replicas and failed events. Exit 1 if something needs an operator."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--json", action="store_true", help="Print one JSON object.")
@@ -78,6 +78,13 @@ class Command(Subcommand):
             ],
         )
         self._table(["queue", "state", "workers", "waiting", "behind", "deferred"], list(map(_to_cells, status.queues)))
+        self._table(
+            ["model", "side", "queue", "state", "rows", "differ", "verified"],
+            [
+                [r.model, r.side, r.queue, r.state, _number(r.rows), _number(r.unrepaired), ago(r.age)]
+                for r in status.replicas
+            ],
+        )
         failed = {"abandoned": status.abandoned, "parked": status.parked}
         self._table(
             ["failed", "reason", "events"],
@@ -102,6 +109,10 @@ def _to_cells(queue: QueueStatus) -> list[object]:
     return [queue.name, queue.state, queue.workers, waiting, age, f"{queue.deferred:,}"]
 
 
+def _number(count: int | None) -> str:
+    return "" if count is None else f"{count:,}"
+
+
 def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
     def fields(subjects: Sequence[object], names: str) -> list[dict[str, Any]]:
         return [{name: getattr(subject, name) for name in names.split()} for subject in subjects]
@@ -117,6 +128,7 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
             status.workers, "id role state priority host pid serves standing_by uptime heartbeat_age slow_calls"
         ),
         "queues": fields(status.queues, "name paused paused_for workers waiting deferred age"),
+        "replicas": fields(status.replicas, "side model queue state age rows missing left_over different repaired"),
         "abandoned": status.abandoned,
         "parked": status.parked,
         **{kind: fields([each], "past_hour past_day last_age")[0] for kind, each in status.activity.items()},
