@@ -43,5 +43,6 @@ with contextlib.ExitStack() as stack:
         verdict = soak(stage, database, delivery, events, faults.ALL, count, options.seed, options.sabotage, capture)
         title = f"RabbitMQ {stage.version}, {database}, {delivery}, {capture}"
         print(harness.table([title, "Counters", "Links"], verdict.rows()))
+        print(harness.table(["Its replica", "Counters", "Memos"], verdict.replica_rows()))
         sound = sound and verdict.is_sound(delivery)
 sys.exit(not sound)

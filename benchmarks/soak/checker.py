@@ -1,4 +1,4 @@
-"""Compares the database with what was delivered and handled. It uses nothing of the product."""
+"""Compares the database with what was delivered, handled and copied. It uses nothing of the product."""
 
 import json
 from collections import Counter, defaultdict
@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.soak.changes import ADDED, REMOVED, Change, changes_in
-from benchmarks.soak.replica import Cell, count_miscopied, sequence_of
+from benchmarks.soak.replica_checker import compare_counters, compare_memos
+from benchmarks.soak.sequences import Cell, count_miscopied, sequence_of
 from benchmarks.soak.verdict import Tally, Verdict
 from tests.support.private_database import PrivateDatabase
 
@@ -30,6 +31,7 @@ class _Evidence:
 
 def check(
     database: PrivateDatabase,
+    replica: PrivateDatabase,
     delivered: list[bytes],
     delivery: str,
     killed: Collection[str],
@@ -39,9 +41,26 @@ def check(
     counters = _gather(database, delivered, *_read_counters(database), of_links=False)
     links = _gather(database, delivered, *_read_links(database), of_links=True)
     _require_true_record(counters, links)
-    [(parked,)] = database.rows("SELECT count(*) FROM flu_django_parkedevent")
+    parked = sum(len(each.rows("SELECT id FROM flu_django_parkedevent")) for each in (database, replica))
     of_counters, of_links = (_tally(evidence, delivery, killed, refused_ids) for evidence in (counters, links))
-    return Verdict(of_counters, of_links, parked, stalled)
+    copied_memos = compare_memos(
+        database, replica, delivery, killed, _displaced_memos(database, delivered, refused_ids)
+    )
+    return Verdict(of_counters, of_links, compare_counters(database, replica, delivery), copied_memos, parked, stalled)
+
+
+def _displaced_memos(database: PrivateDatabase, delivered: list[bytes], refused_ids: Collection[str]) -> set[int]:
+    refused = [event for event in map(json.loads, delivered) if event["meta"]["id"] in refused_ids]
+    events = [*refused, *map(json.loads, _abandoned_bodies(database))]
+    return {event["data"]["entityId"] for event in events if _is_of_memo(event)}
+
+
+def _abandoned_bodies(database: PrivateDatabase) -> list[bytes]:
+    return [body for (body,) in database.rows("SELECT body FROM flu_django_abandonedevent")]
+
+
+def _is_of_memo(event: dict[str, Any]) -> bool:
+    return event["meta"]["name"].endswith(" memo")
 
 
 def _read_counters(database: PrivateDatabase) -> tuple[dict[Cell, Any], dict[Cell, Any]]:
@@ -65,9 +84,10 @@ def _gather(
         return [(Change(*change), process) for *change, process in rows if (change[1] is not None) == of_links]
 
     def relevant(bodies: Iterable[bytes]) -> list[bytes]:
-        return [body for body in bodies if ("relations" in json.loads(body)["data"]) == of_links]
+        events = ((body, json.loads(body)) for body in bodies)
+        return [body for body, event in events if not _is_of_memo(event) and ("relations" in event["data"]) == of_links]
 
-    abandoned = relevant(body for (body,) in database.rows("SELECT body FROM flu_django_abandonedevent"))
+    abandoned = relevant(_abandoned_bodies(database))
     return _Evidence(
         committed=dict(entries("committed")),
         handled=[change for change, _ in entries("handled")],

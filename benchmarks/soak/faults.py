@@ -18,14 +18,17 @@ def _working(stage: Stage, chance: Random, role: str) -> str:
     """The process of this role that holds the lease, else any."""
     pid = stage.query(
         "SELECT pid FROM flu_django_workerrecord JOIN flu_django_leaserecord ON holder = id "
-        f"WHERE role LIKE '{role}%' AND expires_at > now()"
+        f"WHERE role = '{'relay' if role == 'relay' else 'consumer'}' AND expires_at > now()",
+        of_replica=role == "replicate",
     )
     anyone = chance.choice(stage.named(role))
     return next((name for name in stage.named(role) if stage.running[name][0].pid == pid), anyone)
 
 
-def _worker(stage: Stage, chance: Random) -> str:
-    return _working(stage, chance, chance.choice([role for role in ("relay", "consume") if stage.named(role)]))
+def _workers(stage: Stage, chance: Random) -> list[str]:
+    """One of the replica's, and one of the source's."""
+    of_source = chance.choice([role for role in ("relay", "consume") if stage.named(role)])
+    return [_working(stage, chance, role) for role in ("replicate", of_source)]
 
 
 def _events_flow(stage: Stage, patience: float) -> bool:
@@ -52,21 +55,25 @@ def kill_relay(stage: Stage, chance: Random) -> None:
 
 
 def kill_consumer(stage: Stage, chance: Random) -> None:
-    stage.start(*stage.end(_working(stage, chance, "consume"), signal.SIGKILL))
+    for role in ("replicate", "consume"):
+        stage.start(*stage.end(_working(stage, chance, role), signal.SIGKILL))
 
 
 def redeploy_worker(stage: Stage, chance: Random) -> None:
-    stage.start(*stage.end(_worker(stage, chance), signal.SIGTERM))
+    for name in _workers(stage, chance):
+        stage.start(*stage.end(name, signal.SIGTERM))
 
 
 def freeze_worker(stage: Stage, chance: Random) -> None:
-    stage.send_signal(name := _worker(stage, chance), signal.SIGSTOP)
+    for name in (names := _workers(stage, chance)):
+        stage.send_signal(name, signal.SIGSTOP)
     time.sleep(_PAST_A_LEASE)
-    stage.send_signal(name, signal.SIGCONT)
+    for name in names:
+        stage.send_signal(name, signal.SIGCONT)
 
 
 def cut_links(stage: Stage, chance: Random) -> None:
-    for link in (*stage.links, stage.database_link):
+    for link in (stage.replica_link, *stage.links, stage.database_link):
         link.cut()
         time.sleep(chance.uniform(0, 0.5))
 
@@ -81,15 +88,18 @@ def hang_broker_links(stage: Stage, chance: Random) -> None:
 
 
 def hang_database_link(stage: Stage, chance: Random) -> None:
-    stage.database_link.hang()
+    for link in (links := (stage.replica_link, stage.database_link)):
+        link.hang()
     time.sleep(chance.uniform(2, _PAST_A_LEASE))
-    stage.database_link.heal()
+    for link in links:
+        link.heal()
 
 
 def crash_database(stage: Stage, chance: Random) -> None:
-    stage.database.crash()
-    time.sleep(chance.uniform(0, 2))
-    stage.database.start()
+    for database in (stage.replica_database, stage.database):  # In turn, so that each is at work when it crashes.
+        database.crash()
+        time.sleep(chance.uniform(0, 2))
+        database.start()
 
 
 def hold_transaction_open(stage: Stage, chance: Random) -> None:

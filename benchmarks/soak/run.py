@@ -35,14 +35,19 @@ def soak(
     stage.reset(database, delivery, sabotage, capture)
     for priority in ("0", "1"):
         stage.start("consume", "--priority", priority)
+        stage.start("replicate", "--priority", priority)
         if delivery == "outbox":
             stage.start("relay", "--priority", priority)
+    if delivery == "direct":  # With no sequences, an export that races a write may undo it.
+        _fill_replica(stage)
     for _ in range(_WRITERS):
         stage.start("write", str(rate / _WRITERS))
 
     count = stage.count
     kinds = [kind for kind in kinds if delivery == "outbox" or kind is not kill_relay]
     wait_for(lambda: count("handled"), step=0.2)
+    if delivery == "outbox":
+        _fill_replica(stage)
     for number, fault in enumerate(itertools.islice(_shuffled(kinds, chance), faults), 1):
         print(f"{number}/{faults} {fault.__name__}: {count('committed'):,} committed, {count('handled'):,} handled")
         fault(stage, chance)
@@ -54,8 +59,14 @@ def soak(
         stage.end(name, signal.SIGTERM)
     wait_for(stage.work_is_done, timeout=1800)
     stage.kill_all()
-    verdict = check(stage.database, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
+    databases = stage.database, stage.replica_database
+    verdict = check(*databases, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
     return dataclasses.replace(verdict, retries=stage.count_retries())
+
+
+def _fill_replica(stage: Stage) -> None:
+    """The counters were made with no events."""
+    stage.finish(stage.start("export", "app.Counter", "--queue", "replica"))
 
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:

@@ -78,6 +78,19 @@ def _stall() -> None:
     OutboxTable.delete = wait_and_delete
 
 
+def _unreplicate() -> None:
+    """The replica passes over the create of every fourth key, and over all other events of the other keys."""
+    from flu_django.replicas import applying
+
+    apply = applying.apply_events
+    applying.apply_events = lambda replicas, events: apply(
+        replicas, [event for event in events if event.name.startswith("create") == bool(event.entity_id % 4)]
+    )
+
+
+# It is for the replica's processes, and all others are for the source's.
+OF_REPLICA = "unreplicated"
+
 KINDS = {
     "lost": _lose,
     "phantom": _invent,
@@ -86,4 +99,5 @@ KINDS = {
     "twice_handled": _handle_twice,
     "misnumbered": _misnumber,
     "stalled": _stall,
+    OF_REPLICA: _unreplicate,
 }

@@ -7,5 +7,4 @@ pymysql.install_as_MySQLdb()
 
 SECRET_KEY = "only-for-the-soak"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-INSTALLED_APPS = ["flu_django", "benchmarks.soak.app"]
-DATABASES, FLU = json.loads(os.environ["FLU_SOAK_SETTINGS"])
+INSTALLED_APPS, DATABASES, FLU = json.loads(os.environ["FLU_SOAK_SETTINGS"])

@@ -14,6 +14,8 @@ from typing import Any
 import kombu
 
 from benchmarks.harness import ROOT, wait_for
+from benchmarks.soak.sabotage import OF_REPLICA
+from tests.support.private_database import PrivateDatabase
 from tests.support.private_mariadb import private_mariadb
 from tests.support.private_postgresql import private_postgresql
 from tests.support.private_rabbitmq import Node, PrivateRabbitMQ
@@ -21,6 +23,9 @@ from tests.support.proxy import Proxy
 
 DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 
+# These run in the replica's project.
+_REPLICA_ROLES = ("set-up-replica", "replicate")
+_QUEUES = ("work", "replica")
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
 
 
@@ -38,12 +43,11 @@ class Stage:
         stack.callback(self.kill_all)
 
     def reset(self, database: str, delivery: str, sabotage: str, capture: str) -> None:
-        """A new database server and empty queues, for a run."""
+        """A new database server for each project, and empty queues, for a run."""
         self.kill_all()  # A run that failed has left its processes.
         self._database_stack.close()
-        self.database = self._database_stack.enter_context(DATABASES[database]())
-        self.database_link = Proxy(f"{database}://127.0.0.1:{self.database.port}")
-        self._database_stack.callback(self.database_link.close)
+        self.database, self.database_link = self._start_database(database)
+        self.replica_database, self.replica_link = self._start_database(database)
         self.killed.clear()
         self.stalled = 0
         # Of every process of this run.
@@ -51,27 +55,32 @@ class Stage:
         self._delivery, self._sabotage, self._capture = delivery, sabotage, capture
         with kombu.Connection(self.nodes[0].url) as broker:
             self.version = broker.connection.server_properties["version"]
-            for queue in ("work", _AUDIT.name):
+            for queue in (*_QUEUES, _AUDIT.name):
                 broker.default_channel.queue_delete(queue)
             _AUDIT(broker.default_channel).declare()
-        self.finish(self.start("set-up"))
+        for name in (self.start("set-up"), self.start("set-up-replica")):
+            self.finish(name)
 
     def start(self, *role: str) -> str:
         self._started += 1
         name, first = f"{role[0]}-{self._started}", self._started % len(self.links)
-        database = {**self.database.settings, "PORT": self.database_link.port, "CONN_MAX_AGE": None}
-        flu = {
-            "APPLICATION_NAME": "soak",
+        is_replica = role[0] in _REPLICA_ROLES
+        if is_replica:
+            app, queue, server, port = "replica", "replica", self.replica_database, self.replica_link.port
+            flu = {"APPLICATION_NAME": "replica"}
+        else:
+            app, queue, server, port = "app", "work", self.database, self.database_link.port
+            flu = {"APPLICATION_NAME": "soak", "DELIVERY": self._delivery, "CAPTURE": self._capture}
+        database = {**server.settings, "PORT": port, "CONN_MAX_AGE": None}
+        flu |= {
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
-            "DELIVERY": self._delivery,
-            "CAPTURE": self._capture,
-            "QUEUES": {"work": {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}},
+            "QUEUES": {queue: {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}},
         }
         environment = {
             **os.environ,
             "DJANGO_SETTINGS_MODULE": "benchmarks.soak.settings",
-            "FLU_SOAK_SETTINGS": json.dumps([{"default": database}, flu]),
-            "FLU_SOAK_SABOTAGE": self._sabotage,
+            "FLU_SOAK_SETTINGS": json.dumps([["flu_django", f"benchmarks.soak.{app}"], {"default": database}, flu]),
+            "FLU_SOAK_SABOTAGE": self._sabotage if is_replica == (self._sabotage == OF_REPLICA) else "",
             "FLU_SOAK_BATCHES": "yes" if sum(each.startswith("consume") for each in self._names) % 2 else "",
         }
         command = [sys.executable, "-m", "benchmarks.soak.roles", name, *role]
@@ -122,9 +131,9 @@ class Stage:
         members = json.loads(node.control("cluster_status", "--formatter", "json"))["disk_nodes"]
         assert len(members) == len(self.nodes), f"the broker's cluster has only {members}"
 
-    def query(self, sql: str) -> Any:
+    def query(self, sql: str, *, of_replica: bool = False) -> Any:
         """The first value, if there is any."""
-        rows = self.database.rows(sql)
+        rows = (self.replica_database if of_replica else self.database).rows(sql)
         return rows[0][0] if rows else None
 
     def count(self, kind: str) -> int:
@@ -133,14 +142,16 @@ class Stage:
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
     def work_is_done(self) -> bool:
-        """No event is in the outbox, in the handlers' queue or deferred, and the handlers have been idle a while."""
+        """No event is in the outbox, in a consumer's queue or deferred, and all handlers have been idle a while."""
         self.require_all_alive()
-        before = self.query("SELECT max(id) FROM app_entry")
+        before = self._progress()
         time.sleep(2)
         if any(self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in ("outbox", "deferred")):
             return False
+        if self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True) or self._count_ready():
+            return False
         depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
-        return depths[depths.index("work") + 1] == "0" and before == self.query("SELECT max(id) FROM app_entry")
+        return all(depths[depths.index(queue) + 1] == "0" for queue in _QUEUES) and before == self._progress()
 
     def refused_ids(self) -> set[str]:
         """Of the events that were sent again because the broker nacked them, as it may while a node is down."""
@@ -159,6 +170,21 @@ class Stage:
                 while len(bodies) < count:
                     broker.drain_events(timeout=60)
         return bodies
+
+    def _start_database(self, kind: str) -> tuple[PrivateDatabase, Proxy]:
+        server = self._database_stack.enter_context(DATABASES[kind]())
+        link = Proxy(f"{kind}://127.0.0.1:{server.port}")
+        self._database_stack.callback(link.close)
+        return server, link
+
+    def _progress(self) -> tuple[int, int]:
+        applied = self.query("SELECT count(*) FROM flu_django_handledevent", of_replica=True)
+        return self.query("SELECT max(id) FROM app_entry"), applied
+
+    def _count_ready(self) -> int:
+        """It leaves out the events that a consumer holds. But it is current, where `list_queues` lags by seconds."""
+        with kombu.Connection(self.nodes[0].url) as broker:
+            return sum(broker.default_channel.queue_declare(queue, passive=True).message_count for queue in _QUEUES)
 
     def _find_in_logs(self, pattern: str) -> list[str]:
         return [found for name in self._names for found in re.findall(pattern, self._log(name).read_text())]

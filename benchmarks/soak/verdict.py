@@ -34,9 +34,31 @@ class Tally:
 
 
 @dataclass
+class ReplicaTally:
+    """Of one model's replica, at the end of the run."""
+
+    # These two are what the source has.
+    rows: int
+    links: int
+    missing: int = 0
+    left_over: int = 0
+    different: int = 0
+    # Links that only one side has.
+    wrong_links: int = 0
+    # Differences of those four kinds that direct delivery allows. They are counted here alone.
+    excused: int = 0
+
+    def is_sound(self) -> bool:
+        return not (self.missing or self.left_over or self.different or self.wrong_links)
+
+
+@dataclass
 class Verdict:
     counters: Tally
     links: Tally
+    copied_counters: ReplicaTally
+    copied_memos: ReplicaTally
+    # In either project.
     parked: int
     # Long transactions during which the other writers' events stopped reaching the handlers.
     stalled: int
@@ -44,7 +66,14 @@ class Verdict:
     retries: int = 0
 
     def is_sound(self, delivery: str) -> bool:
-        return self.counters.is_sound(delivery) and self.links.is_sound(delivery) and not (self.parked or self.stalled)
+        is_delivered = self.counters.is_sound(delivery) and self.links.is_sound(delivery)
+        is_copied = self.copied_counters.is_sound() and self.copied_memos.is_sound()
+        return is_delivered and is_copied and not (self.parked or self.stalled)
+
+    def replica_rows(self) -> list[tuple[str, object, object]]:
+        """For a table with a column for counters and one for memos."""
+        counters, memos = asdict(self.copied_counters), asdict(self.copied_memos)
+        return [(name, counters[name], memos[name]) for name in counters]
 
     def rows(self) -> list[tuple[str, object, object]]:
         """For a table with a column for counters and one for links."""

@@ -22,6 +22,19 @@ class Counter(models.Model):
         return f"counter {self.pk} at {self.version}"
 
 
+@flu.track
+class Memo(models.Model):
+    """Only its writer changes it. No handler takes its events: it is there for the replica."""
+
+    writer = models.CharField(max_length=20)
+    title = models.CharField(max_length=32)
+    text = models.CharField(max_length=32)
+    tags = models.ManyToManyField(Tag, related_name="memos")
+
+    def __str__(self) -> str:
+        return f"memo {self.pk}"
+
+
 class Entry(models.Model):
     """Not tracked. A writer adds one in each change's transaction, and the handler one in its own.
 

@@ -12,6 +12,7 @@ from random import Random
 from django.db import Error, connection, transaction
 
 import flu_django as flu
+from benchmarks.soak.app.memos import write_memo
 from benchmarks.soak.app.models import Counter, Tag
 from benchmarks.soak.app.writes import change_links, raise_counters
 
@@ -44,6 +45,7 @@ def write(name: str, rate: float) -> None:
             with flu.scope(), transaction.atomic():
                 for step in steps:
                     step()
+                write_memo(name, chance.choice(_TAGS), chance)
                 with contextlib.suppress(InterruptedError), transaction.atomic():
                     last_step()
                     if chance.random() < 0.5:

@@ -1,4 +1,4 @@
-"""A consumer's copy of the tables: for each field and each link, the value with the highest `meta.sequence`."""
+"""The rule that any consumer may copy by: each field and each link keeps the value with the highest `meta.sequence`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
