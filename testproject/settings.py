@@ -24,6 +24,7 @@ INSTALLED_APPS = [
     "flu_django",
     "testproject.shop",
     "testproject.reports",
+    "testproject.storefront",
 ]
 
 MIDDLEWARE = [
@@ -50,18 +51,21 @@ TEMPLATES = [
 ]
 
 DATABASES = {
-    "default": {
+    alias: {
         "ENGINE": "django.db.backends.sqlite3",
-        "NAME": DATA_DIR / "shop.sqlite3",
+        "NAME": DATA_DIR / file,
         "OPTIONS": {"transaction_mode": "IMMEDIATE", "timeout": 20},
-    },
+    }
+    for alias, file in {"default": "shop.sqlite3", "storefront": "storefront.sqlite3"}.items()
 }
+DATABASE_ROUTERS = ["testproject.storefront.router.StorefrontRouter"]
 
 FLU = {
     "APPLICATION_NAME": "shop",
     "BROKER_URL": os.environ.get("FLU_BROKER_URL") or f"filesystem://{DATA_DIR / 'broker'}",
     "EXCHANGE": os.environ.get("FLU_EXCHANGE") or "events",
     "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
+    "MODELS": {"shop.Tag": {}},  # The same as @flu.track on the model.
     "REQUEST_METADATA": "testproject.shop.views.describe_visitor",
     "HISTORY_DAYS": 30,
     "SHUTDOWN_TIMEOUT": 3,  # A broker that hangs must not keep Ctrl-C waiting.

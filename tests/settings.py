@@ -21,8 +21,8 @@ pymysql.install_as_MySQLdb()
 DEBUG = False
 ALLOWED_HOSTS = ["localhost", "127.0.0.1", "testserver"]
 ROOT_URLCONF = "tests.app.urls"
-# Without the shop's own consumer, so that each test has only the queues that it subscribes to.
-INSTALLED_APPS = [app for app in INSTALLED_APPS if app != "testproject.reports"]
+# Without the shop's own consumers, so that each test has only the queues that it subscribes to.
+INSTALLED_APPS = [app for app in INSTALLED_APPS if app not in ("testproject.reports", "testproject.storefront")]
 INSTALLED_APPS += ["django.contrib.postgres", "rest_framework", "rest_framework.authtoken", "tests.app"]
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
 DATABASE_ROUTERS = ["tests.support.databases.Router"]

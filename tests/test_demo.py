@@ -1,5 +1,6 @@
 """What `make demo` and `make serve` run."""
 
+import re
 import signal
 
 import httpx
@@ -20,7 +21,7 @@ def shop(database, processes, tmp_path):
 
 
 def assert_shows_everything(output):
-    changes, order, rollback, abandoned, retried, outbox, consumer = output.split("\n== ")[1:]
+    changes, order, rollback, abandoned, retried, outbox, consumer, *replica = output.split("\n== ")[1:]
     assert "new.shop.entity_change.update product" in changes and '"9.50" -> "12.00"' in changes
     assert "[FILTERED]" in order and "GB33" not in output
     assert "Nothing was published" in rollback
@@ -28,15 +29,34 @@ def assert_shows_everything(output):
     assert "new.shop.manual.newsletter sent" in retried
     assert "5 events wait" in outbox and outbox.count("new.shop.") == 5
     assert "3 sold for 36.00" in consumer
+    assert_shows_a_repair(*replica)
 
 
-def test_demo_needs_no_server_and_can_be_run_again(shop):
-    for _ in range(2):
+def assert_shows_a_repair(kept, damaged, repaired):
+    listings = re.findall(r"Listing (\d+): (.*)", kept)
+    (beans, _), (kettle, _) = listings
+    assert [text for _, text in listings] == [
+        "Espresso beans at 12.00, tagged organic",
+        "Kettle at 40.00, tagged steel",
+    ]
+    assert "1 missing, 1 left over, 1 different" in damaged and "Add --repair" in damaged
+    for problem in (f"{beans} +different +price", f"{kettle} +missing +-", "999999 +left over +-"):
+        assert re.search(f"^{problem}$", damaged, re.MULTILINE)
+        assert re.search(f"^{problem} +yes$", repaired, re.MULTILINE)
+    assert "all equal" in repaired.partition("Repaired 3 rows")[2]
+    assert re.findall(r"Listing (\d+): (.*)", repaired) == listings
+
+
+@pytest.mark.parametrize("runs", first_only(1, 2))
+def test_demo_needs_no_server_and_can_be_run_again(shop, runs):
+    for _ in range(runs):
         assert_shows_everything(shop("demo").finish())
 
 
+@pytest.mark.soak
 def test_demo_uses_a_real_broker(shop, rabbit):
     rabbit.name("sales")
+    rabbit.name("storefront")
     assert_shows_everything(shop("demo", FLU_BROKER_URL=rabbit.url, FLU_EXCHANGE=rabbit.exchange).finish())
     assert rabbit.names()[0] == "create product"
 
@@ -68,8 +88,10 @@ def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, deliver
         wait_until(lambda: "order booked" in browser.get("/admin/shop/order/1/history/").text)
         story = browser.get("/admin/shop/order/1/history/").text
         assert 'flu-actor">admin<' in story and "flu-handled" in story
+        wait_until(lambda: "Paper filters" in browser.get("/admin/storefront/listing/").text)
         wait_until(lambda: browser.get("/admin/flu_django/overview/").text.count("flu-flowing") == 2)
-        assert "Nothing needs an operator" in browser.get("/admin/flu_django/overview/").text
+        overview = browser.get("/admin/flu_django/overview/").text
+        assert "Nothing needs an operator" in overview and "storefront.Listing" in overview
     server.send_signal(signal.SIGINT)
     assert "Traceback" not in server.finish() and "The shop is closed" in server.output
 

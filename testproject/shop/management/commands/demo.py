@@ -2,7 +2,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -16,14 +16,19 @@ from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
 from flu_django.consumers.worker.consumer import Consumer
+from flu_django.delivery.outbox.relay import make_relays
 from flu_django.events import wire
 from flu_django.models import OutboxEvent
 from flu_django.operations.readable import format_event
 from flu_django.workers import drain
 from testproject.reports.models import ProductSales
-from testproject.reports.subscribers import QUEUE
+from testproject.reports.subscribers import QUEUE as SALES_QUEUE
+from testproject.shop.databases import migrate_all
 from testproject.shop.models import Customer, Product, Tag
 from testproject.shop.orders import SoldOutError, place_order
+from testproject.storefront.damage import damage
+from testproject.storefront.models import QUEUE as STOREFRONT_QUEUE
+from testproject.storefront.models import Listing
 
 _QUIET_SECONDS = 0.2
 _PATIENCE_SECONDS = 30
@@ -33,7 +38,7 @@ class Command(BaseCommand):
     help = "Make changes in the shop, and print the events that reach the broker."
 
     def handle(self, **options: Any) -> None:
-        call_command("migrate", verbosity=0)
+        migrate_all()
         logging.getLogger("flu_django").addHandler(logging.StreamHandler(self.stdout))
         url = get_settings().broker_urls[0]
         self.stdout.write(f"Broker: {display_url(url)}")
@@ -45,6 +50,8 @@ class Command(BaseCommand):
                 self._show_abandonment()
                 self._show_outbox(beans)
                 self._show_consumer(beans)
+            with _flu_settings(DELIVERY="outbox"):
+                self._show_replica(beans)
         except flu.FluError as error:
             raise CommandError(f"{error} Check FLU_BROKER_URL, or unset it to run with no server.") from None
         self.stdout.write("\nNext: `make serve` opens this shop and its admin.")
@@ -91,16 +98,37 @@ class Command(BaseCommand):
 
     def _show_consumer(self, beans: Product) -> None:
         self._heading("A second app consumes these events, and keeps a sales report")
-        loops = Consumer([QUEUE]).loops
-        consumer = threading.Thread(target=drain.serve, args=[loops, _PATIENCE_SECONDS])
-        consumer.start()
-        try:
-            _wait_for(ProductSales.objects.filter(pk=beans.pk, units=3).exists)
-        finally:
-            for loop in loops:
-                loop.stop()
-            consumer.join()
+        with _running(Consumer([SALES_QUEUE]).loops):
+            _wait_for("The sales report", ProductSales.objects.filter(pk=beans.pk, units=3).exists)
         self.stdout.write(str(ProductSales.objects.get(pk=beans.pk)))
+
+    def _show_replica(self, beans: Product) -> None:
+        self._heading("A third app keeps a replica in a second database, and warns of events that had no outbox")
+        self._flu("export", "shop.Tag", "shop.Product", "--queue", STOREFRONT_QUEUE)  # For rows older than the queue.
+        kettle = Product.objects.create(name="Kettle", price="40.00", stock=5)
+        kettle.tags.add(Tag.objects.get_or_create(label="steel")[0])
+        verify = ("verify", "shop.Product", "--queue", STOREFRONT_QUEUE)
+        with _running([*make_relays(), *Consumer([STOREFRONT_QUEUE]).loops]):
+            for product in (beans, kettle):
+                copy = Listing.objects.filter(pk=product.pk, price=product.price, tags__label__isnull=False)
+                _wait_for("The replica", copy.exists)
+            self._print_listings(beans, kettle)
+
+            self._heading("Raw SQL damages the replica, and a comparison through the broker finds where")
+            self.stdout.write("\n".join(damage(mispriced=beans.pk, deleted=kettle.pk)))
+            try:
+                self._flu(*verify)
+            except CommandError as error:  # It exits with 1 over any difference.
+                self.stdout.write(str(error))
+
+            self._heading("A repair sends only what differs")
+            self._flu(*verify, "--repair")
+            self._flu(*verify)
+            self._print_listings(beans, kettle)
+
+    def _print_listings(self, *products: Product) -> None:
+        for listing in Listing.objects.filter(pk__in=[product.pk for product in products]).order_by("pk"):
+            self.stdout.write(f"Listing {listing.pk}: {listing}, tagged {', '.join(map(str, listing.tags.all()))}")
 
     def _heading(self, text: str) -> None:
         self.stdout.write(self.style.MIGRATE_HEADING(f"\n== {text}"))
@@ -119,9 +147,21 @@ def _flu_settings(**keys: object) -> override_settings:
     return override_settings(FLU={**settings.FLU, **keys})
 
 
-def _wait_for(condition: Callable[[], bool]) -> None:
+@contextlib.contextmanager
+def _running(loops: Sequence[drain.WorkLoop]) -> Iterator[None]:
+    worker = threading.Thread(target=drain.serve, args=[loops, _PATIENCE_SECONDS])
+    worker.start()
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.stop()
+        worker.join()
+
+
+def _wait_for(subject: str, condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise CommandError("The sales report did not catch up. `manage.py flu status` may say why.")
+            raise CommandError(f"{subject} did not catch up. `manage.py flu status` may say why.")
         time.sleep(0.05)

@@ -8,7 +8,8 @@ from flu_django.conf import get_settings
 from flu_django.consumers.worker.consumer import Consumer
 from flu_django.delivery.outbox.relay import make_relays
 from flu_django.management.serving import WorkerCommand
-from testproject.reports.subscribers import QUEUE
+from testproject.reports.subscribers import QUEUE as SALES_QUEUE
+from testproject.storefront.models import QUEUE as STOREFRONT_QUEUE
 
 
 class Command(BaseCommand):
@@ -21,5 +22,6 @@ class Command(BaseCommand):
         site = {"args": ["runserver", "--noreload", options["address"]], "daemon": True}
         threading.Thread(target=call_command, **site).start()
         relays = make_relays() if get_settings().delivery == "outbox" else []
-        WorkerCommand(self).serve([*relays, *Consumer([QUEUE]).loops], {"metrics": None, "probe": None})
+        consumer = Consumer([SALES_QUEUE, STOREFRONT_QUEUE])
+        WorkerCommand(self).serve([*relays, *consumer.loops], {"metrics": None, "probe": None})
         self.stdout.write("The shop is closed.")
