@@ -14,14 +14,13 @@ from flu_django.events.event import STATUSES, Event
 from flu_django.events.names import snake_case
 from flu_django.exceptions import ConfigurationError
 from flu_django.replicas.mapping import Names, Replica, replicas
+from flu_django.replicas.verification import QUESTION
 
 __all__ = ["replica", "replicas"]
 
 ModelClass = TypeVar("ModelClass", bound=type[Model])
 
 BATCH_SIZE = 1000
-# The kind of the events in which `flu verify` asks its questions.
-QUESTION = "verification"
 
 
 def replica(

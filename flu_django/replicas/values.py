@@ -169,11 +169,11 @@ def _integer(field: AnyField, using: str) -> Convert:
 
 def _decimal(field: Any) -> Convert:
     if field.decimal_places is None:
-        return lambda value: Decimal(str(value))
+        return lambda value: field.to_python(str(value))
     step, context = Decimal(1).scaleb(-field.decimal_places), Context(field.max_digits, ROUND_HALF_UP)
 
     def convert(value: Any) -> Decimal:
-        number = Decimal(str(value))
+        number = field.to_python(str(value))
         try:
             return context.plus(number.quantize(step, context=context))  # Adding it to nothing turns -0 into 0.
         except InvalidOperation:

@@ -18,7 +18,7 @@ from flu_django.events import wire
 from flu_django.events.names import segment
 from flu_django.exceptions import FluError
 from flu_django.models.outbox import OutboxEvent
-from flu_django.replicas.registry import QUESTION
+from flu_django.replicas.verification import QUESTION
 
 Note = TypeVar("Note")
 Answer = dict[str, Any]
