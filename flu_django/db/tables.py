@@ -38,7 +38,7 @@ def own_rows(model: type[Record], using: str | None = None) -> QuerySet[Record]:
 def rows_with_keys(
     connection: BaseDatabaseWrapper, model: type[Model], columns: Sequence[str], keys: Sequence[str]
 ) -> list[tuple[Any, ...]]:
-    """Those whose first column has one of these digests. The ORM takes longer over many keys than the database does."""
+    """Those whose first column has one of these UUIDs, in hex. The ORM takes longer over many than the database."""
     quote = connection.ops.quote_name
     query = f"SELECT {', '.join(map(quote, columns))} FROM {quote(model._meta.db_table)} WHERE {quote(columns[0])}"
     rows = []
@@ -46,7 +46,7 @@ def rows_with_keys(
         for start in range(0, len(keys), _KEYS_TOGETHER):
             part = keys[start : start + _KEYS_TOGETHER]
             if connection.vendor == "postgresql":  # As one parameter, since psycopg is slow to fill in many.
-                cursor.execute(f"{query} = ANY(string_to_array(%s, ','))", [",".join(part)])
+                cursor.execute(f"{query} = ANY(string_to_array(%s, ',')::uuid[])", [",".join(part)])
             else:
                 cursor.execute(f"{query} IN ({', '.join(['%s'] * len(part))})", part)
             rows += cursor.fetchall()

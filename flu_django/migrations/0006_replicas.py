@@ -20,7 +20,7 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="ReplicaRow",
             fields=[
-                ("digest", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("digest", models.UUIDField(primary_key=True, serialize=False)),
                 ("replica", models.CharField(max_length=255)),
                 ("key", models.CharField(blank=True, max_length=255)),
                 ("sequences", models.TextField()),

@@ -8,8 +8,8 @@ from flu_django.models.failures import KEY_LENGTH
 class ReplicaRow(models.Model):
     """Beside each replica: the sequences of one of its keys. It outlives the replica's row, as its tombstone."""
 
-    # Of the replica's name and the row's primary key.
-    digest = models.CharField(max_length=32, primary_key=True)
+    # Of the replica's name and the row's primary key. As text it would double the table's size on PostgreSQL.
+    digest = models.UUIDField(primary_key=True)
     replica = models.CharField(max_length=255)
     # That of the row's events. It is kept only together with `kept_since`.
     key = models.CharField(max_length=KEY_LENGTH, blank=True)

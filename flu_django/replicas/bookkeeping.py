@@ -60,9 +60,10 @@ def highest_sequence(replica: Replica) -> int:
 def load(replica: Replica, texts: Iterable[str]) -> list[Record]:
     """A record for each of these keys, in their order."""
     name, fields = replica.name, [each.attname for each in replica.columns]
-    digests = [digest(name, text) for text in texts]
-    stored = {row[0]: row for row in rows_with_keys(connections[replica.using], ReplicaRow, _COLUMNS, digests)}
-    return [_from_row(stored[each], fields) if each in stored else Record(each) for each in digests]
+    digests = [_as_uuid(digest(name, text)) for text in texts]
+    rows = rows_with_keys(connections[replica.using], ReplicaRow, _COLUMNS, digests)
+    stored = {record.digest: record for record in (_from_row(row, fields) for row in rows)}
+    return [stored.get(each) or Record(each) for each in digests]
 
 
 def save(name: str, using: str, records: Iterable[Record]) -> None:
@@ -106,6 +107,11 @@ def _keys_of_waiting_events(keys: Collection[str]) -> set[str]:
     return {key for table in tables for key in table.filter(key__in=keys).values_list("key", flat=True).distinct()}
 
 
+def _as_uuid(digits: str) -> str:
+    """With a version and a variant, since MariaDB refuses some UUIDs that have neither."""
+    return f"{digits[:12]}4{digits[13:16]}8{digits[17:]}"
+
+
 def _from_row(row: tuple[Any, ...], fields: Iterable[str]) -> Record:
     row_digest, _, key, stored, held, kept_since = row
     # Not orjson for the values, since it would round an integer past 64 bits.
@@ -113,7 +119,8 @@ def _from_row(row: tuple[Any, ...], fields: Iterable[str]) -> Record:
     parts["l"] = values.get("links") or parts.get("l", {})
     sequences = Sequences(**{name: parts[letter] for name, letter in _LETTERS.items() if letter in parts})
     sequences.fields = dict.fromkeys(fields, sequences.created) | sequences.fields
-    return Record(row_digest, sequences, values.get("values", {}), _ABSENT not in parts, key, kept_since, True)
+    digits = str(row_digest).replace("-", "")  # Each driver has its own form for a UUID.
+    return Record(digits, sequences, values.get("values", {}), _ABSENT not in parts, key, kept_since, True)
 
 
 def _to_row(name: str, record: Record, now: float) -> tuple[Any, ...]:
