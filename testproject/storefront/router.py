@@ -1,6 +1,5 @@
 from typing import Any
 
-from django.conf import settings
 from django.db.models import Model
 
 # The name of the app, and of its database.
@@ -9,13 +8,12 @@ STOREFRONT = "storefront"
 
 class StorefrontRouter:
     def db_for_read(self, model: type[Model], **hints: Any) -> str | None:
-        # Settings that build on the shop's may have only one database.
-        return STOREFRONT if model._meta.app_label == STOREFRONT and STOREFRONT in settings.DATABASES else None
+        return STOREFRONT if model._meta.app_label == STOREFRONT else None
 
     db_for_write = db_for_read
 
     def allow_migrate(self, db: str, app_label: str, **hints: Any) -> bool | None:
         """flu_django's tables go in both, since a replica's bookkeeping commits with its rows."""
-        if app_label == "flu_django" or STOREFRONT not in settings.DATABASES:
+        if app_label == "flu_django":
             return None
         return (db == STOREFRONT) == (app_label == STOREFRONT)
