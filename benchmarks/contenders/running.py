@@ -29,7 +29,7 @@ RELAYS = {
 }
 
 
-def _python(contender: str) -> str:
+def python_of(contender: str) -> str:
     if contender not in PEERS:
         return sys.executable
     same = [
@@ -70,7 +70,7 @@ class Contender:
 
     def started(self, module: str, *arguments: str, **pipes: Any) -> contextlib.AbstractContextManager[Any]:
         streams = {"stdout": self._log, "stderr": self._log, **pipes}
-        return harness.process([_python(self.name), "-m", module, *arguments], env=self._environment, **streams)
+        return harness.process([python_of(self.name), "-m", module, *arguments], env=self._environment, **streams)
 
     def relay(self) -> contextlib.AbstractContextManager[Any]:
         return self.started("django", *RELAYS[self.name])
