@@ -36,6 +36,10 @@ groups:
         expr: max by (kind) (flu_failed_events) > 0
         annotations:
           summary: Some {{ $labels.kind }} events wait for an operator.
+      - alert: FluReplicaDiffers
+        expr: max by (model, queue) (flu_replica_differences) > 0
+        annotations:
+          summary: A replica behind {{ $labels.queue }} differs. Run flu verify --repair at its source.
       - alert: FluStatusUnknown
         expr: min(flu_status_up) == 0
         for: 2m

@@ -6,6 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import flu_django as flu
+from flu_django.replicas.verification import results
 from tests.support import servers
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
@@ -51,6 +52,7 @@ def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alert
     """).wait_for_output("Serving queue")
     for by in (1, 0):
         flu.publish("divide", {"by": by})
+    results.record("source", "app.Book", queue, dict.fromkeys(results.COUNTS, 0))
     processes.manage("flu", "relay", "--once").finish()
     wait_until(
         lambda: {("flu_events_parked_total", queue, "failed"), ("flu_queue_lag_events", queue)} < set(scrape(port))
@@ -63,7 +65,7 @@ def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alert
 def test_example_alerts_are_valid():
     promtool = shutil.which("promtool") or servers.unavailable("promtool is not installed")
     done = subprocess.run([promtool, "check", "rules", ROOT / "docs/alerts.yml"], capture_output=True, text=True)
-    assert "SUCCESS: 8 rules" in done.stdout, done.stderr
+    assert "SUCCESS: 9 rules" in done.stdout, done.stderr
 
 
 def test_client_that_is_too_old_does_not_stop_the_project(database, processes):
