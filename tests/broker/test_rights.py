@@ -24,6 +24,8 @@ USERS = {
     "publisher": ("^$", EXCHANGE, "^$"),
     "exporter": ("^$", DEFAULT, "^$"),
     "consumer": (QUEUES, QUEUES, f"{EXCHANGE}|{QUEUES}"),
+    "replica": (QUEUES, f"{QUEUES}|{DEFAULT}", f"{EXCHANGE}|{QUEUES}"),
+    "verifier": (TAPS, DEFAULT, TAPS),
     "tail": (TAPS, TAPS, f"{EXCHANGE}|{TAPS}"),
     "doctor": (f"{TAPS}|{QUEUES}", f"{TAPS}|{QUEUES}|{DEFAULT}", f"{EXCHANGE}|{TAPS}|{QUEUES}"),
 }
@@ -85,6 +87,17 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
         Book.objects.create()
     assert "Exported 1 of 1" in flu_command("export", "app.Book", "--queue", broker.queue)
     assert broker.names(1) == ["create book"]
+
+    broker.log_in("replica")
+    replica = processes.script(f"""
+        from django.core.management import call_command
+        from tests.app.models import Label
+        flu.replica({broker.name("copies.work")!r}, emitter="shop", entity="author")(Label)
+        call_command("flu", "consume")
+    """)
+    replica.wait_for_output("Serving queue")
+    broker.log_in("verifier")
+    assert "all equal" in flu_command("verify", "app.Author", "--queue", broker.name("copies.work"))
 
     # No event is to blame for a missing permission, so none is given up.
     broker.log_in("nobody")

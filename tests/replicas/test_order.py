@@ -7,10 +7,12 @@ from dataclasses import replace
 import pytest
 from django.db import IntegrityError, models
 
+import flu_django as flu
 from flu_django import signals
 from flu_django.events.ids import new_id
 from flu_django.models.replicas import ReplicaRow
 from flu_django.testing import deliver
+from tests.app.models import Author
 from tests.replicas.copies import loose_key
 from tests.replicas.items import ITEM, create, destroy, export, one_by_one, update
 
@@ -170,6 +172,20 @@ def test_a_through_model_may_be_a_replica_of_its_own(project):
     project.adopt(item, ITEM)
     one_by_one(create(1), update(3, added=[7]), create(2, 40, entity="tagging", item_id=1, tag_id=7))
     assert list(tagging.objects.values_list("pk", "item", "tag")) == [(40, 1, 7)]
+
+
+def test_a_replica_may_be_tracked_and_so_be_a_source_itself(each_database, events):
+    flu.replica("copies", **ITEM, fields={"friends": "tags"})(Author)
+    deliver(create(1, 1, name="a"), create(2, 2, name="b"))
+    deliver(update(3, 1, name="c"), update(4, 2, name="d"))
+    deliver(destroy(5, 1))
+    assert [(each.action, each.entity_id, each.after("name", None)) for each in events.take(5)] == [
+        ("create", 1, "a"),
+        ("create", 2, "b"),
+        ("update", 1, "c"),
+        ("update", 2, "d"),
+        ("destroy", 1, None),
+    ]
 
 
 def swap(item):

@@ -114,6 +114,6 @@ class Conversation:
         if get_settings().delivery == "outbox" and outbox.filter(event_id=question).exists():
             return f"{text} The question is still in the outbox. Run `manage.py flu relay`, or let it catch up."
         return (
-            f"{text} See that `manage.py flu consume` serves it in the project that has the replica, and that it is "
-            "not paused. If it is far behind, raise --timeout."
+            f"{text} See that a @flu.replica names this queue, that `manage.py flu consume` serves it in that project, "
+            "and that it is not paused. If it is far behind, raise --timeout."
         )

@@ -1,3 +1,4 @@
+import random
 from datetime import timedelta
 from decimal import Decimal
 
@@ -5,7 +6,7 @@ import pytest
 from django.apps import apps
 from django.contrib.auth.models import User
 from django.contrib.sites.models import Site
-from django.db import transaction
+from django.db import models, transaction
 from django.urls import reverse
 from django.utils import timezone
 from oscar.apps.address.models import Country
@@ -17,7 +18,10 @@ from oscar.apps.order.processing import EventHandler
 from oscar.apps.partner.models import Partner, StockRecord
 from oscar.apps.voucher.models import Voucher
 
+from flu_django.conf import get_settings
+from flu_django.testing import deliver
 from tests.ecosystem.copies import Copy
+from tests.replicas.copies import Project, loose_key
 
 # Every table of Oscar's. Several are called Line, so each is named after its app too.
 MODELS = {
@@ -151,3 +155,32 @@ def test_copy_made_from_an_export_equals_the_tables(tracked, client, events, flu
     events.take()
     flu_command("export", *(model._meta.label for model in MODELS.values()))
     assert {event.status for event in empty_copy().follow(events)} == {"replayed"}
+
+
+@pytest.fixture
+def storefront(database):
+    yield (project := Project())
+    project.remove()
+
+
+def test_replicas_of_the_catalogue_take_its_events_in_any_order(tracked, configure, client, events, storefront):
+    def replica(title, entity, /, **fields):
+        return storefront.replica(title, {"emitter": get_settings().application_name, "entity": entity}, **fields)
+
+    configure(DELIVERY="outbox")
+    category = replica("Category", "catalogue_category", name=models.TextField())
+    categories = models.ManyToManyField(category, db_constraint=False)
+    product = replica("Product", "catalogue_product", title=models.TextField(), categories=categories)
+    amounts = {"price": models.FloatField(), "num_allocated": models.IntegerField(null=True)}
+    stock = replica("Stock", "partner_stockrecord", product=loose_key(product), **amounts)
+
+    assert "ship" in list(shop(client))
+    wanted = {"catalogue_category", "catalogue_product", "partner_stockrecord"}
+    arrivals = [event for event in events.take() if event.entity_name in wanted]
+    random.Random(1).shuffle(arrivals)
+    for event in arrivals:
+        deliver(event)
+    names = "product__title", "product__categories__name", "price", "num_allocated"
+    expected = {("Emma", "Novels", 4, 0), ("Ulysses", "Novels", 12.25, None)}
+    assert set(stock.objects.values_list(*names)) == set(StockRecord.objects.values_list(*names)) == expected
+    assert (product.objects.count(), product.categories.through.objects.count()) == (2, 2)
