@@ -35,12 +35,15 @@ def windows(messages: Iterable[Message]) -> Iterator[list[Message]]:
     return in_windows((message, len(message.body)) for message in messages)
 
 
-def in_windows(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+def in_windows(
+    sized: Iterable[tuple[Item, int]], most: int | None = None, most_bytes: int | None = None
+) -> Iterator[list[Item]]:
     """The same for anything that comes with the size of its body, such as the number of a row."""
+    most, most_bytes = most or WINDOW_EVENTS, most_bytes or WINDOW_BYTES
     window: list[Item] = []
     total = 0
     for item, size in sized:
-        if window and (len(window) == WINDOW_EVENTS or total + size > WINDOW_BYTES):
+        if window and (len(window) == most or total + size > most_bytes):
             yield window
             window, total = [], 0
         window.append(item)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import orjson
 
+from flu_django.broker.publisher import in_windows
 from flu_django.capture.changes import Values
 from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.capture.orm.rows import chunks
@@ -21,7 +22,7 @@ Item = TypeVar("Item")
 # Before each look. They give an event time that another thread of the consumer has in hand.
 PAUSE_SECONDS = (0.0, 0.5, 1.0)
 
-_QUESTION_BYTES = 512 * 1024
+_QUESTION_ROWS, _QUESTION_BYTES = 20_000, 512 * 1024
 
 
 @dataclass(slots=True, eq=False)
@@ -123,14 +124,4 @@ def _surplus(marks: dict[str, Any]) -> dict[str, Any]:
 
 def _in_parts(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
     """Each fits one question."""
-    limit = min(_QUESTION_BYTES, get_settings().max_event_bytes // 2)
-    part: list[Item] = []
-    total = 0
-    for item, size in sized:
-        if part and total + size > limit:
-            yield part
-            part, total = [], 0
-        part.append(item)
-        total += size
-    if part:
-        yield part
+    return in_windows(sized, _QUESTION_ROWS, min(_QUESTION_BYTES, get_settings().max_event_bytes // 2))
