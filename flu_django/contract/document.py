@@ -8,12 +8,11 @@ from typing import Any
 from django.utils import translation
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import emitter_of
+from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.conf import get_settings
 from flu_django.contract.payloads import META, data_schema
 from flu_django.events.event import ACTIONS, ENTITY_CHANGE, STATUSES
-from flu_django.events.names import segment
 
 Document = dict[str, Any]
 
@@ -74,7 +73,7 @@ def _emitters(entities: Sequence[Entity]) -> list[str]:
     """Every emitter that the events can have, or none where a function chooses."""
     emitters = set()
     for entity in entities:
-        if callable(emitter := emitter_of(entity.options.emitter)):
+        if (emitter := fixed_emitter(entity.options.emitter)) is None:
             return []
-        emitters.add(segment(emitter or get_settings().application_name))
+        emitters.add(emitter)
     return sorted(emitters)

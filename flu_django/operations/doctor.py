@@ -15,7 +15,7 @@ from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import Broker, Tap
 from flu_django.broker.publisher import Publisher
-from flu_django.capture.build.options import emitter_of
+from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
@@ -181,7 +181,7 @@ def _routing(broker: Broker, settings: Settings) -> Finding:
     except OutageError:
         bound = None
     ours = [pattern for queue in subscriptions.registry for pattern in subscriptions.patterns(queue)]
-    if not (unheard := ", ".join(_unheard(ours if bound is None else bound, settings))):
+    if not (unheard := ", ".join(_unheard(ours if bound is None else bound))):
         return Finding("ok", "routing", "Each tracked model has a queue that wants its events.")
     if bound is not None:
         fix = "The broker drops them. Subscribe to them and run `manage.py flu declare`, or stop tracking these models."
@@ -190,10 +190,10 @@ def _routing(broker: Broker, settings: Settings) -> Finding:
     return Finding("note", "routing", f"No handler of this project wants the events of: {unheard}.", fix)
 
 
-def _unheard(patterns: list[str], settings: Settings) -> Iterator[str]:
+def _unheard(patterns: list[str]) -> Iterator[str]:
     for entity in tracked_entities():
-        if not callable(emitter := emitter_of(entity.options.emitter)):
-            start = ["new", segment(emitter or settings.application_name), ENTITY_CHANGE]
+        if (emitter := fixed_emitter(entity.options.emitter)) is not None:
+            start = ["new", emitter, ENTITY_CHANGE]
             keys = [[*start, f"{action} {entity.name}"] for action in ACTIONS]
             if not any(topic_matches(pattern.split("."), key) for pattern in patterns for key in keys):
                 yield entity.model._meta.label

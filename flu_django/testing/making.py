@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import emitter_of
+from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.capture.manual import checked_segment
 from flu_django.conf import get_settings
@@ -126,8 +126,7 @@ def _require_fields(entity: str, emitter: str | None, parts: Iterable[Mapping[st
 
 
 def _may_emit(entity: Entity, emitter: str | None) -> bool:
-    own = emitter_of(entity.options.emitter)
-    return emitter is None or (not callable(own) and emitter == segment(own or get_settings().application_name))
+    return emitter is None or emitter == fixed_emitter(entity.options.emitter)
 
 
 def _pairs(changes: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:

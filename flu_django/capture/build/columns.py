@@ -12,7 +12,7 @@ from flu_django.capture.build.fields import simplifier
 from flu_django.capture.build.options import TrackOptions
 from flu_django.capture.build.registry import derived, entity_name, entity_of
 from flu_django.capture.changes import Unreadable, Values
-from flu_django.capture.meta import AnyField, pk_fields, root_of
+from flu_django.capture.meta import AnyField, pk_fields, root_of, takes_time
 from flu_django.events.names import FILTERED, spell_keys
 from flu_django.events.values import AROUND_COLUMN, fingerprint, to_json
 from flu_django.exceptions import InvalidEventError
@@ -89,7 +89,7 @@ def columns_for(model: type[Model]) -> Columns:
 
     def columns(fields: list[AnyField]) -> list[Column]:
         return [
-            Column(each, names[each.attname], masked=entity.masks(each), automatic=getattr(each, "auto_now", False))
+            Column(each, names[each.attname], masked=entity.masks(each), automatic=takes_time(each, on_insert=False))
             for each in fields
         ]
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
-from flu_django.conf import resolve
+from flu_django.conf import get_settings, resolve
 from flu_django.conf.rules import CAPTURE, FLAG, STRINGS, Problem, Rule, apply_rules
 from flu_django.events.event import ACTIONS
+from flu_django.events.names import segment
 
 # A string is a function's dotted path.
 Predicate = Callable[[Any, str], object] | str
@@ -40,6 +41,12 @@ class TrackOptions:
 def emitter_of(given: Emitter) -> Emitter:
     """The function, if the option is one or its path. Any other string is a name, which may have dots too."""
     return _function_at(given) or given if isinstance(given, str) and is_path(given) else given
+
+
+def fixed_emitter(given: Emitter) -> str | None:
+    """The name that every event carries, or None if a function chooses it for each."""
+    emitter = emitter_of(given)
+    return None if callable(emitter) else segment(emitter or get_settings().application_name)
 
 
 @cache

@@ -89,7 +89,7 @@ class Command(Subcommand):
                 for each in result.differences[:_LISTED]
             ]
             self.stdout.write(table(["key", "problem", "fields", *(["repaired"] if repair else [])], rows))
-            if (more := result.unrepaired + result.repaired - len(rows)) > 0:
+            if (more := result.found - len(rows)) > 0:
                 self.stdout.write(f"And {more:,} more. --json names the first {len(result.differences):,}.")
         else:
             self.stdout.write(self.style.SUCCESS(f"{heading}, all equal."))

@@ -9,14 +9,12 @@ from django.db import router
 from flu_django.broker.protocol import Tap
 from flu_django.capture.build.columns import columns_for
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.options import emitter_of
+from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.changes import Values
 from flu_django.capture.export import Export
 from flu_django.capture.meta import Key
 from flu_django.capture.orm.rows import chunks
-from flu_django.conf import get_settings
 from flu_django.delivery.outbox import sequences
-from flu_django.events.names import segment
 from flu_django.replicas.verification import results
 from flu_django.replicas.verification.conversation import Conversation, VerificationError
 from flu_django.replicas.verification.results import Result
@@ -51,7 +49,8 @@ class Comparison:
         self._using = router.db_for_write(entity.model)
         self._export = Export(entity, {}, queue=queue) if repair else None
         self._page_size = min(PAGE_SIZE, math.ceil(rate or PAGE_SIZE))
-        self._conversation = Conversation(tap, queue, entity.name, _emitter(entity), self._using, timeout, rate)
+        emitter = fixed_emitter(entity.options.emitter)
+        self._conversation = Conversation(tap, queue, entity.name, emitter, self._using, timeout, rate)
         self._description = self._conversation.ask("describe")
         self._source = source = Source(entity, self._description)
         self._examiner = Examiner(source, self._conversation)
@@ -129,13 +128,8 @@ class Comparison:
 
     def _note_progress(self) -> None:
         result = self.result
-        self._note(0, f"Looking closer: {result.unrepaired + result.repaired:,} differ, {result.repaired:,} repaired.")
+        self._note(0, f"Looking closer: {result.found:,} differ, {result.repaired:,} repaired.")
 
     def _shown(self, bounds: Range) -> dict[str, Any]:
         after, upto = (key and self._source.table.keys.show(key) for key in bounds)
         return {"after": after, "upto": upto}
-
-
-def _emitter(entity: Entity) -> str | None:
-    emitter = emitter_of(entity.options.emitter)
-    return None if callable(emitter) else segment(emitter or get_settings().application_name)

@@ -55,8 +55,12 @@ class Result:
         return {name: getattr(self, name) for name in COUNTS}
 
     @property
+    def found(self) -> int:
+        return self.missing + self.left_over + self.different
+
+    @property
     def unrepaired(self) -> int:
-        return self.missing + self.left_over + self.different - self.repaired
+        return self.found - self.repaired
 
     def add(self, differences: Iterable[Difference]) -> None:
         for each in differences:
