@@ -116,6 +116,16 @@ def test_a_person_reads_what_differs_and_what_to_do(link, library, flu_command):
     assert (printed.splitlines()[-1], error) == ("Repaired 2 rows.", None)
 
 
+def test_differences_are_listed_by_key_wherever_the_database_keeps_the_rows(link, copies):
+    _, book = copies.library()
+    link.start()
+    keys = list(range(1, 9))
+    with flu.muted():
+        Book.objects.bulk_create(Book(pk=pk, title="right") for pk in reversed(keys))
+    book.objects.bulk_create(book(pk=pk, name="wrong", pages=0) for pk in keys[::2])
+    assert [each["key"] for each in link.verify(Book)["differences"]] == keys
+
+
 @pytest.mark.usefixtures("small_pages")
 def test_repair_fills_an_empty_replica(link, copies):
     with flu.muted():

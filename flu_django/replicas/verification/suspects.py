@@ -57,8 +57,9 @@ class Examiner:
             for keys in [[key for key, _ in part]]
         )
         for keys, answer in self._conversation.ask_each("rows", questions):
-            yield from (Suspect(keys[place], {MISSING: None}) for place in answer["missing"])
-            yield from (Suspect(keys[place]) for place in answer["unequal"])
+            missing = set(answer["missing"])
+            for place in sorted([*missing, *answer["unequal"]]):
+                yield Suspect(keys[place], {MISSING: None} if place in missing else {})
 
     def confirm(self, suspects: Sequence[Suspect]) -> list[Suspect]:
         """Those in which something differs at each look, and no event has written it in between.
@@ -70,15 +71,15 @@ class Examiner:
             if not suspects:
                 break
             self._conversation.pause_until(time.monotonic() + seconds)
-            lasting = []
+            lasting = set()
             for suspect, marks in self._look(suspects):
                 earlier = suspect.marks if number else marks
                 suspect.marks = {item: mark for item, mark in marks.items() if earlier.get(item) == mark}
                 if suspect.marks:
-                    lasting.append(suspect)
+                    lasting.add(suspect)
                 elif marks:
                     self.changing += 1
-            suspects = lasting
+            suspects = [each for each in suspects if each in lasting]  # A look has them in the database's order.
         return list(suspects)
 
     def repair(self, suspects: Sequence[Suspect], export: Export) -> list[Suspect]:
