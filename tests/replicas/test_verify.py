@@ -17,7 +17,7 @@ from flu_django.consumers import subscriptions
 from flu_django.management import terminal
 from flu_django.models import ParkedEvent
 from flu_django.models.outbox import HighestSequence
-from flu_django.models.replicas import ReplicaLock
+from flu_django.models.replicas import ReplicaLock, ReplicaRow
 from flu_django.replicas.verification import answering, comparing, suspects
 from flu_django.testing import deliver, make_event
 from tests.app import models as source
@@ -297,6 +297,21 @@ def test_repair_never_undoes_a_change_that_comes_after_its_last_look(link, libra
         "new",
         1,
     )
+
+
+def test_a_removed_row_leaves_a_tombstone_with_the_key_of_its_events(link, copies):
+    """That is how a parked event of the row keeps the tombstone from expiring."""
+    parts = {"row": models.IntegerField(), "letter": models.CharField(max_length=1)}
+    seat = copies.replica("Seat", pk=models.CompositePrimaryKey("row", "letter"), **parts)
+    restaurant = copies.replica("Restaurant")
+    link.start()
+    rows = [source.Seat.objects.create(row=1, letter="a"), source.Restaurant.objects.create(pk=7)]
+    wait_until(lambda: seat.objects.exists() and restaurant.objects.exists())
+    with flu.muted():
+        for row in rows:
+            row.delete()
+    assert link.run("app.Seat", "app.Restaurant", "--repair")[1] is None
+    assert set(ReplicaRow.objects.values_list("key", flat=True)) == {"seat:1,a", "place:7"}
 
 
 def test_a_value_that_does_not_fit_is_parked_and_cannot_be_repaired(link, copies, flu_command):

@@ -149,13 +149,13 @@ class _Respondent:
         return {"marks": marks}
 
     def on_remove(self, rows: list[list[Any]]) -> Answer:
-        """Each is a key, and the marks of what the source lacks.
+        """Each is a key, the `key` of its events, and the marks of what the source lacks.
 
         It counts as removed at the sequence that `on_look` saw, so whatever has come since then stays.
         """
         changes = []
-        for shown, marks in rows:
-            key, event_key = self._table.keys.read(shown), f"{self._replica.entity}:{shown}"
+        for shown, event_key, marks in rows:
+            key = self._table.keys.read(shown)
             for item, mark in marks.items():
                 name, _, target = item.partition(" - ")
                 delta = Delta("update", mark, {}, [(name, target, False)]) if target else Delta("destroy", mark, {}, [])

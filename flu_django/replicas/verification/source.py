@@ -70,6 +70,13 @@ class Source:
                 places.setdefault(key, []).append(place)
         return ((places[key], row) for key, row in self.table.find(places) if key in places)
 
+    def event_key(self, shown: Any) -> str:
+        """The `key` of a row's events, also once the row is gone. Empty if the source could never have had it."""
+        if (key := self.table.keys.find(shown)) is None:
+            return ""
+        columns = columns_for(self._entity.model)
+        return columns.key({column.attname: part for column, part in zip(columns.root_key, key, strict=True)})
+
     def values(self, row: Values) -> dict[str, Any]:
         """A field's digest, with its value unless that is long; and all the targets of a many-to-many field."""
         given: dict[str, Any] = {}

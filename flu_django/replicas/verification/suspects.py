@@ -94,7 +94,8 @@ class Examiner:
         return [anew[each] for each in remaining]
 
     def _mend(self, suspects: Sequence[Suspect], export: Export) -> None:
-        surplus = [[each.key, marks] for each in suspects if (marks := _surplus(each.marks))]
+        event_key = self._source.event_key
+        surplus = [[each.key, event_key(each.key), marks] for each in suspects if (marks := _surplus(each.marks))]
         questions = ((None, {"rows": part}) for part in _in_parts((row, len(orjson.dumps(row))) for row in surplus))
         for _ in self._conversation.ask_each("remove", questions):
             pass
