@@ -116,8 +116,9 @@ def test_broker_restart_leaves_each_effect_once_and_in_order(database, use_broke
     with PrivateRabbitMQ(tmp_path / "rabbitmq") as group:
         node = group.node().start()
         consumers = make_consumers(broker := use_broker(node.url, removed=False))
-        consumers.queue(concurrency=3)
+        queue = consumers.queue(concurrency=3)
         consumers.send(600, key=five_keys, work=0.005)
+        wait_until(lambda: node.has_saved(queue))
         process = consumers.start()
         consumers.handled(50)
         broker.connection.release()

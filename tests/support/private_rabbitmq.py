@@ -107,6 +107,10 @@ class Node:
             return bool(connection.ensure_connection(max_retries=0))
         return False
 
+    def has_saved(self, queue):
+        """A new quorum queue's name is saved a second later. A node that is killed sooner loses the queue."""
+        return any(queue.encode() in path.read_bytes() for path in self._folder.glob("data/*/quorum/*/names.dets"))
+
     def control(self, *arguments):
         """Run rabbitmqctl on this node, and return what it prints."""
         command = [SCRIPTS / "rabbitmqctl", "--quiet", "--node", self.name, *arguments]
