@@ -19,6 +19,6 @@ with harness.project():
         for section, text in import_module(f"benchmarks.{name}").measure(options.quick).items():
             print(f"\n{section}\n{text}", flush=True)
             if not options.quick:
-                page = harness.ROOT / "docs/performance.md"
+                page = harness.ROOT / "docs/explanation/performance.md"
                 before, _, after = re.split(f"<!-- /?{section} -->", page.read_text())
                 page.write_text(f"{before}<!-- {section} -->\n{text}\n<!-- /{section} -->{after}")

@@ -15,7 +15,7 @@ from flu_django.models.deferred import DeferredEvent
 from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
-RECIPES = (ROOT / "docs/recipes.md").read_text()
+RECIPES = (ROOT / "docs/how-to/call-a-webhook.md").read_text()
 SECRET = "shared with the partner"
 
 

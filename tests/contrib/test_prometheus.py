@@ -59,12 +59,12 @@ def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alert
     )
     seen = scrape(port)
     assert [seen["flu_handler_duration_seconds_count", "divide", end, queue] for end in ("ok", "error")] == [1, 1]
-    assert set(re.findall(r"flu_\w+", (ROOT / "docs/alerts.yml").read_text())) <= {name for name, *_ in seen}
+    assert set(re.findall(r"flu_\w+", (ROOT / "docs/reference/alerts.yml").read_text())) <= {name for name, *_ in seen}
 
 
 def test_example_alerts_are_valid():
     promtool = shutil.which("promtool") or servers.unavailable("promtool is not installed")
-    done = subprocess.run([promtool, "check", "rules", ROOT / "docs/alerts.yml"], capture_output=True, text=True)
+    done = subprocess.run([promtool, "check", "rules", ROOT / "docs/reference/alerts.yml"], capture_output=True, text=True)
     assert "SUCCESS: 9 rules" in done.stdout, done.stderr
 
 

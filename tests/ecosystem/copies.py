@@ -6,7 +6,7 @@ from decimal import Decimal
 
 
 def on_the_wire(field, value):
-    """A column's value as docs/wire-format.md spells it."""
+    """A column's value as docs/reference/wire-format.md spells it."""
     match value:
         case None | bool() | int() | float() | str() | list() | dict():
             return value
