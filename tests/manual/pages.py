@@ -52,9 +52,15 @@ class Page:
         return _only(self.blocks(language), text)
 
     def command(self, text):
-        """The one line of a shell block that is or holds this text, without its comment."""
+        """The one command of a shell or console block that is or holds this text, without its comment."""
         lines = "".join(self.blocks("sh")).replace("\\\n", "").splitlines()
+        lines += re.findall(r"^\$ (.*)", "".join(self.blocks("console")), re.MULTILINE)
         return _only([re.sub(r"(^|\s+)#.*", "", line) for line in lines], text)
+
+    def output(self, text):
+        """What a console block prints after the `$ command` that is or holds this text."""
+        prompt = f"$ {self.command(text)}\n"
+        return self.block(prompt, "console").partition(prompt)[2]
 
     def files(self, *prefixes):
         """The blocks that start with `# path/of/file.py`, joined by path. Prefixes choose among the paths."""
