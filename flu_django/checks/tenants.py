@@ -16,7 +16,7 @@ _MAKE_TABLES = (
 )
 MOVE_ROWS = (
     "Tables that tenants already have go on hiding events: copy their rows to the public schema and drop them, "
-    "with the SQL in the section on django-tenants of docs/how-to/track-models.md."
+    "with the SQL in docs/how-to/use-django-tenants.md."
 )
 
 

@@ -21,7 +21,7 @@ from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("postgresql")
 
-(MOVE_ROWS,) = re.findall(r"```sql\n(DO .*?)```", (ROOT / "docs/how-to/track-models.md").read_text(), re.DOTALL)
+(MOVE_ROWS,) = re.findall(r"```sql\n(DO .*?)```", (ROOT / "docs/how-to/use-django-tenants.md").read_text(), re.DOTALL)
 OTHER_SHARED_APPS = [app for app in SHARED_APPS if app != "flu_django"]
 NAME, CONFIG = ["flu_django"], ["flu_django.apps.FluConfig"]
 
