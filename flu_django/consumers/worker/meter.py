@@ -37,6 +37,7 @@ class LagMeter:
     def __init__(self) -> None:
         self.is_paused = False
         self._reading: _Reading | None = None
+        self._last_empty = time.time()
 
     def seconds_left(self, *, is_active: bool = False) -> float:
         """Until the next refresh."""
@@ -52,7 +53,7 @@ class LagMeter:
             ready = link.depth()
         before, since, has_peeked = self._reading, live.front, False
         if not (live.held or ready):
-            since = None
+            since, self._last_empty = None, time.time()
         elif self.is_paused and may_peek and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
             is_same = before and before.has_peeked and ready >= before.ready
@@ -66,8 +67,14 @@ class LagMeter:
         reading, now = self._reading, time.monotonic()
         if reading is None or now - reading.taken_at >= DEAD_AFTER_SECONDS:
             return None
-        age = None if reading.since is None else max(0.0, time.time() - reading.since)
-        return {"ready": reading.ready, "held": reading.held, "age": age, "staleness": now - reading.taken_at}
+        return {
+            "ready": reading.ready,
+            "held": reading.held,
+            # Version 0.1.0 reads this during an upgrade, and needs a number. So it gets the guess that it would make.
+            "age": max(0.0, time.time() - (self._last_empty if reading.since is None else reading.since)),
+            "is_age_guessed": reading.since is None,
+            "staleness": now - reading.taken_at,
+        }
 
 
 def _peek(link: QueueLink) -> float | None:
