@@ -160,6 +160,17 @@ def test_secret_route_follows_the_masked_names(every_view, events, client, confi
     assert links == ["/write/7/", "/write/[FILTERED]/"]
 
 
+@pytest.mark.parametrize("start", ["https://shop.example", "HTTP://shop.example:8000", "//shop.example", ""])
+@pytest.mark.parametrize("rest", ["", "&pad=" + "x" * 3000], ids=["short", "long"])
+def test_link_is_masked_with_its_host_and_at_any_length(every_view, events, client, start, rest):
+    client.get("/write/", {"next": f"{start}/accounts/reset/MQ/s3cret-1/?token=s3cret-2{rest}", "b": f"{start}/?a=1"})
+    assert request_event(events).data["params"] == {
+        "next": f"{start}/accounts/reset/MQ/[FILTERED]/?token=[FILTERED]{rest}",
+        "b": f"{start}/?a=1",
+    }
+    assert not any(b"s3cret" in message.body for message in events.messages)
+
+
 def test_links_within_links_are_hidden_past_a_depth(every_view, events, client):
     client.get("/write/", {"near": "/?a=/?token=s3cret", "far": "/?a=" * 400 + "/?token=s3cret"})
     assert request_event(events).data["params"] == {"near": "/?a=/%3Ftoken%3D[FILTERED]", "far": ANY}

@@ -1,6 +1,7 @@
 """Hides the secrets in a URL of this site: arguments of its path, and values of its query."""
 
 import contextlib
+import re
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,10 @@ from django.urls import Resolver404, ResolverMatch, URLPattern, URLResolver, get
 from flu_django import conf
 from flu_django.events.names import FILTERED, is_masked
 
-_MAX_LINK_LENGTH = 2048
+# What comes before a link's path: its scheme and host, or nothing.
+_LINK_START = re.compile(r"(https?:)?//[^/?#]*|(?=/)", re.IGNORECASE)
+# A route's own pattern may be slow on a long text.
+_MAX_PATH_LENGTH = 2048
 # Links in the queries of links. Each level reads the rest of the text again.
 _MAX_LINK_DEPTH = 4
 
@@ -38,15 +42,15 @@ class Masker:
         self._resolver = _secret_routes(get_resolver(get_urlconf()))
 
     def link(self, value: str, depth: int = 0) -> str:
-        if not value.startswith("/") or len(value) > _MAX_LINK_LENGTH:
+        if not (start := _LINK_START.match(value)):
             return value
         if depth > _MAX_LINK_DEPTH:
             return FILTERED
-        path, _, query = value.partition("?")
-        if self._resolver:
+        path, _, query = value[start.end() :].partition("?")
+        if self._resolver and len(path) <= _MAX_PATH_LENGTH:
             with contextlib.suppress(Resolver404):
                 path = mask_arguments(path, self._resolver.resolve(path), ())
-        return path + self.query(query, (), depth + 1) if query else path
+        return start[0] + path + self.query(query, (), depth + 1)
 
     def query(self, query: str, excluded: Collection[str], depth: int = 0) -> str:
         kept = []
