@@ -15,8 +15,9 @@ from flu_django.conf.rules import Problem, suggest
 
 def check_models_setting() -> Iterator[Problem]:
     labels = [model._meta.label for model in apps.get_models(include_swapped=True)]
+    known = set(map(str.lower, labels))
     for label, given in get_settings().models.items():
-        if label.strip().lower() not in map(str.lower, labels):
+        if label.strip().lower() not in known:
             yield Problem(
                 "E005", f"FLU['MODELS'] names {label!r}, which is no installed model.", suggest(label, labels)
             )

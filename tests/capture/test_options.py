@@ -221,6 +221,12 @@ def nested(depth):
     return {"in": nested(depth - 1)} if depth else 0
 
 
+def test_row_that_cannot_be_built_spoils_no_other_event_of_its_statement(events):
+    _, deep, _ = Note.objects.bulk_create(Note(pk=pk, details=nested(150) if pk == 2 else None) for pk in (1, 2, 3))
+    assert [event.entity_id for event in events.take()] == [1, 3]
+    assert AbandonedEvent.objects.get().key == f"note:{deep.pk}"
+
+
 def endless(book):
     data = {}
     data["self"] = data

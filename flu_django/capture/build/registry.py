@@ -66,12 +66,12 @@ def track(model: Any = None, **options: Any) -> Any:
 def declared_options(model: type) -> TrackOptions | None:
     """The options given for this very class. Those in the settings win."""
     # A migration's historical model shares the real one's label.
-    if hasattr(model, "_meta") and model.__module__ != "__fake__":
-        for label, options in conf.get_settings().models.items():
-            if label.strip().lower() == model._meta.label_lower:
-                for problem in find_problems(f"FLU['MODELS'][{label!r}]", options):
-                    raise ConfigurationError(f"{problem.message} {problem.hint}")
-                return TrackOptions(**options)
+    has_label = hasattr(model, "_meta") and model.__module__ != "__fake__"
+    if has_label and (label := _labels_in_settings().get(model._meta.label_lower)):  # type: ignore[attr-defined]
+        options = conf.get_settings().models[label]
+        for problem in find_problems(f"FLU['MODELS'][{label!r}]", options):
+            raise ConfigurationError(f"{problem.message} {problem.hint}")
+        return TrackOptions(**options)
     return _declared.get(model)
 
 
@@ -79,6 +79,12 @@ def derived(function: Function) -> Function:
     """Cache a function's results until what is tracked changes."""
     _caches.append(cached := cache(function))
     return cached  # type: ignore[return-value]
+
+
+@derived
+def _labels_in_settings() -> dict[str, str]:
+    """As they are written there, by their lower case. Of two spellings of one label, the first counts."""
+    return {label.strip().lower(): label for label in reversed(list(conf.get_settings().models))}
 
 
 @derived
