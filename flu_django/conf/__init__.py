@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
 
 from django.conf import settings as django_settings
@@ -61,7 +61,7 @@ class Settings:
     def broker_urls(self) -> list[str]:
         return rules.split_urls(self.broker_url)
 
-    @property
+    @cached_property
     def inline(self) -> bool:
         """Whether the broker lives in this process's memory, so that delivery needs no thread and no relay."""
         return all(url.startswith("memory:") for url in self.broker_urls)

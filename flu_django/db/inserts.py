@@ -10,13 +10,13 @@ from typing import Any
 
 import orjson
 from django.conf import settings
-from django.db import IntegrityError, NotSupportedError, connections
+from django.db import IntegrityError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 from django.db.models.constants import OnConflict
 
 from flu_django.db import packets
-from flu_django.db.raw import raw_cursor
+from flu_django.db.copying import copy_rows, suits_copy
 from flu_django.db.tables import own_rows
 from flu_django.db.transactions import in_transaction
 
@@ -83,20 +83,12 @@ def insert_bodies(
 def copy_if_all_new(
     connection: BaseDatabaseWrapper, model: type[Model], columns: tuple[str, ...], rows: Sequence[Sequence[Any]]
 ) -> bool:
-    """Insert with PostgreSQL's binary COPY, in under half the time. False if that cannot be used, or a row exists."""
+    """Insert with PostgreSQL's COPY. False if that cannot be used, or a row exists."""
     # A row that exists would spoil an open transaction, and the binary form of a time needs its zone.
-    if connection.vendor != "postgresql" or in_transaction(connection) or not settings.USE_TZ:
+    if in_transaction(connection) or not settings.USE_TZ or not suits_copy(connection, model, len(rows)):
         return False
-    fields: list[Any] = [model._meta.get_field(column) for column in columns]
-    table, names = connection.ops.quote_name(model._meta.db_table), ", ".join(map(connection.ops.quote_name, columns))
-    # Row security is one thing that COPY does not support.
-    with contextlib.suppress(IntegrityError, NotSupportedError), raw_cursor(connection) as cursor:
-        if not hasattr(cursor, "copy"):  # That of psycopg2.
-            return False
-        with cursor.copy(f"COPY {table} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
-            copy.set_types([field.db_type(connection).partition("(")[0] for field in fields])
-            for row in rows:
-                copy.write_row(row)
+    with contextlib.suppress(IntegrityError):
+        copy_rows(connection, model, columns, rows)
         return True
     return False
 

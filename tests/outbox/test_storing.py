@@ -1,12 +1,16 @@
 """The application's side of the outbox."""
 
 import pytest
-from django.db import transaction
+from django.db import OperationalError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
+from flu_django.delivery.outbox import storing
+from flu_django.events import wire
 from flu_django.models import AbandonedEvent, OutboxEvent
-from tests.app.models import Book, Label
+from tests.app.models import Book, Label, Note
+from tests.transparency import sessions
+from tests.transparency.twins import run
 
 
 @pytest.fixture
@@ -34,10 +38,11 @@ def test_application_opens_no_broker_connection_and_a_rollback_leaves_no_row(eac
         lambda book: Book(pk=book.pk, pages=1).save(),
         lambda book: Book.objects.update(pages=1),
         lambda book: Book.objects.bulk_create([Book()]),
+        lambda book: Book.objects.bulk_create(Book() for _ in range(50)),
         lambda book: book.labels.add(Label.objects.create()),
         lambda book: book.delete(),
     ],
-    ids=["create", "save", "update", "bulk_create", "link", "delete"],
+    ids=["create", "save", "update", "bulk_create", "large bulk_create", "link", "delete"],
 )
 def test_write_in_autocommit_fails_with_its_outbox_row(without_outbox_table, broker, write):
     with flu.muted():
@@ -80,3 +85,58 @@ def test_rows_are_stored_across_a_reconnection_and_show_in_the_query_log(postgre
     with CaptureQueriesContext(postgresql) as queries:
         Book.objects.create()
     assert (OutboxEvent.objects.count(), sum("outboxevent" in query["sql"] for query in queries)) == (3, 1)
+
+
+def stored_in_bulk(count=50):
+    """Whether the rows came by COPY. They are checked against what was written."""
+    with CaptureQueriesContext(connection) as queries:
+        books = Book.objects.bulk_create(Book(title=f"é\\\t{number}") for number in range(count))
+    rows = OutboxEvent.objects.order_by("id")
+    assert [(row.key, row.size, row.notes) for row in rows] == [
+        (f"book:{book.pk}", len(row.body), None) for book, row in zip(books, rows, strict=True)
+    ]
+    assert [wire.decode(bytes(row.body)).after("title") for row in rows] == [book.title for book in books]
+    return any(query["sql"].startswith("COPY") for query in queries)
+
+
+def test_many_rows_are_stored_by_copy(postgresql, broker):
+    assert stored_in_bulk()
+
+
+def test_copy_keeps_what_the_relay_must_know_of_a_row(postgresql, broker, configure):
+    configure(MAX_EVENT_BYTES=2000)
+    Note.objects.bulk_create(Note(details="x" * 2000 * (number == 7)) for number in range(30))
+    notes = OutboxEvent.objects.order_by("id").values_list("notes", flat=True)
+    assert [(place, each["reason"]) for place, each in enumerate(notes) if each] == [(7, "oversized")]
+
+
+def test_outbox_under_row_security_takes_many_rows(postgresql, broker):
+    table = OutboxEvent._meta.db_table
+    run(postgresql, f"ALTER TABLE {table} ENABLE ROW LEVEL SECURITY", f"CREATE POLICY open ON {table} USING (true)")
+    try:
+        with sessions.role(postgresql):
+            assert not stored_in_bulk()
+    finally:
+        run(postgresql, f"DROP POLICY open ON {table}", f"ALTER TABLE {table} DISABLE ROW LEVEL SECURITY")
+
+
+def test_many_rows_are_stored_in_the_drivers_pipeline_mode(postgresql, broker):
+    with transaction.atomic(), postgresql.connection.pipeline():
+        storing.store(postgresql, [wire.encode("sent", "manual", "shop", {}, {}) for _ in range(50)])
+    assert OutboxEvent.objects.count() == 50
+
+
+def test_failed_copy_fails_its_write_with_an_error_that_callers_retry_on(postgresql, broker):
+    table = OutboxEvent._meta.db_table
+    fail = "BEGIN RAISE EXCEPTION 'try again' USING ERRCODE = 'deadlock_detected'; END"
+    run(
+        postgresql,
+        f"CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ {fail} $$",
+        f"CREATE TRIGGER refuse BEFORE INSERT ON {table} FOR EACH ROW EXECUTE FUNCTION refuse()",
+    )
+    try:
+        with pytest.raises(OperationalError, match="try again"):
+            stored_in_bulk()
+    finally:
+        run(postgresql, "DROP FUNCTION refuse CASCADE")
+    assert Book.objects.count() == 0

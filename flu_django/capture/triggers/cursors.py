@@ -28,7 +28,7 @@ from flu_django.models.outbox import OutboxEvent
 
 _HARMLESS = re.compile(
     r"\s*\(?(SELECT|BEGIN|START|SAVEPOINT|RELEASE|ROLLBACK|SET|RESET|SHOW|LOCK|LISTEN|NOTIFY"
-    r'|(INSERT INTO|UPDATE|DELETE FROM) "flu_django_)',
+    r'|(INSERT INTO|UPDATE|DELETE FROM|COPY) "flu_django_)',
     re.IGNORECASE,
 )
 # A second statement, or a call of a function. Django writes the calls of its own in capitals.

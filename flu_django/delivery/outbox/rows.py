@@ -31,9 +31,15 @@ class Row(NamedTuple):
     is_unsaved: bool = False
 
 
-def to_values(message: Message, body: bytes) -> tuple[Any, ...]:
-    notes = _notes_of(message)
-    return message.id, message.routing_key, _key_of(message), body, len(message.body), notes and json.dumps(notes)
+def to_values(message: Message) -> tuple[Any, ...]:
+    body = message.body
+    return message.id, message.routing_key, _key_of(message), body, len(body), _notes_of(message)
+
+
+def to_parameters(message: Message, body: bytes) -> tuple[Any, ...]:
+    """The same for an INSERT, which takes JSON as text. `body` may be only the start of the message's."""
+    event_id, routing_key, key, _, size, notes = to_values(message)
+    return event_id, routing_key, key, body, size, notes and json.dumps(notes)
 
 
 def is_unbuilt(row: Row) -> bool:

@@ -10,9 +10,11 @@ from django.db.models import QuerySet
 from flu_django.broker.publisher import windows
 from flu_django.conf import get_settings
 from flu_django.db import packets
+from flu_django.db.copying import copy_rows, suits_copy
+from flu_django.db.errors import first_line
 from flu_django.db.tables import own_rows
 from flu_django.db.transactions import after_commit
-from flu_django.delivery.outbox.rows import COLUMNS, to_values
+from flu_django.delivery.outbox.rows import COLUMNS, to_parameters, to_values
 from flu_django.events.message import Message
 from flu_django.exceptions import FluError
 
@@ -29,12 +31,12 @@ def store(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
             _insert(connection, messages)
         else:
             for window in windows(messages):
-                for start in range(0, len(window), _ROWS_PER_INSERT):
-                    _insert(connection, window[start : start + _ROWS_PER_INSERT])
+                _store_window(connection, window)
     except DatabaseError as error:
         if connection.in_atomic_block:  # Or a caller that catches this would commit the write without its event.
             transaction.set_rollback(True, connection.alias)
-        if "outboxevent" not in str(error):
+        # Its further lines may name the table whatever went wrong, as the place that a COPY had reached.
+        if "outboxevent" not in first_line(error):
             raise  # A deadlock or a lost connection keeps the type that callers retry on.
         raise OutboxError(_explain(connection.alias, error)) from error
     if get_settings().inline:
@@ -43,11 +45,21 @@ def store(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
         after_commit(connection, inline.relay_for(connection.alias), messages)
 
 
+def _store_window(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
+    from flu_django.models import OutboxEvent
+
+    if suits_copy(connection, OutboxEvent, len(messages)):
+        copy_rows(connection, OutboxEvent, COLUMNS, map(to_values, messages))
+    else:
+        for start in range(0, len(messages), _ROWS_PER_INSERT):
+            _insert(connection, messages[start : start + _ROWS_PER_INSERT])
+
+
 def _insert(connection: BaseDatabaseWrapper, messages: list[Message]) -> None:
     values: list[Any] = []
     size = 0
     for message in messages:
-        values += to_values(message, message.body)
+        values += to_parameters(message, message.body)
         size += len(message.body)
     if len(messages) == 1 and (kept := _kept_cursor(connection)):
         kept.execute(_insert_sql(connection.alias, 1), values)
@@ -79,7 +91,7 @@ def _insert_in_pieces(connection: BaseDatabaseWrapper, message: Message) -> None
 
     def insert(start: bytes) -> QuerySet[OutboxEvent]:
         with connection.cursor() as cursor:
-            cursor.execute(_insert_sql(connection.alias, 1), to_values(message, start))
+            cursor.execute(_insert_sql(connection.alias, 1), to_parameters(message, start))
             # The row is wanted only on MySQL. Other drivers may lack `lastrowid`.
             return own_rows(OutboxEvent, connection.alias).filter(id=getattr(cursor, "lastrowid", 0))
 
@@ -93,7 +105,7 @@ def _explain(alias: str, error: DatabaseError) -> str:
         way_out = f"If its table is missing, run: manage.py migrate flu_django --database {alias}"
     else:
         way_out = "A database router keeps flu_django's tables out of it: let allow_migrate() admit them, and migrate."
-    return f"Cannot store an event in the outbox of database {alias!r} ({str(error).splitlines()[0]}). {way_out}"
+    return f"Cannot store an event in the outbox of database {alias!r} ({first_line(error)}). {way_out}"
 
 
 @cache

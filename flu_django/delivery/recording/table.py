@@ -22,7 +22,6 @@ from flu_django.models.history import RecordedEvent, as_stored
 logger = logging.getLogger("flu_django")
 
 _KEYS_TOGETHER = 900  # Within SQLite's 999 parameters.
-_WORTH_A_COPY = 10
 
 
 class _Row(NamedTuple):
@@ -92,7 +91,7 @@ def _insert(rows: list[_Row]) -> None:
     try:
         if not packets.can_hold(connection, size := max(len(row.body) for row in rows)):
             raise DataError(f"It takes {size:,} bytes, which is more than the database stores in one value.")
-        if len(rows) < _WORTH_A_COPY or not copy_if_all_new(connection, RecordedEvent, _Row._fields, rows):
+        if not copy_if_all_new(connection, RecordedEvent, _Row._fields, rows):
             values = [(*row[:-2], adapt(row.occurred_at), row.body) for row in rows]
             insert_bodies(connection, RecordedEvent, _Row._fields, values)
     except DataError as error:
