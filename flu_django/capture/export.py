@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.broker.publisher import Publisher
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.build.events import build_event
+from flu_django.capture.build.events import build_events
 from flu_django.capture.changes import Change
 from flu_django.capture.meta import Key, concrete, pk_fields, pk_of
 from flu_django.capture.orm.families import read_entities
@@ -100,10 +100,10 @@ class Export:
     def _build(self, keys: list[Key], row_lock: Lock, other_lock: Lock) -> list[Message]:
         messages = []
         for entity, rows in read_entities(self._plan, self._connection, keys, row_lock, other_lock):
-            for change in self._changes(entity, rows, other_lock):
-                if message := build_event(entity, change, self._connection.alias, status="replayed"):
-                    message.queue = self._queue
-                    messages.append(message)
+            changes = self._changes(entity, rows, other_lock)
+            messages += build_events(entity, changes, self._connection.alias, status="replayed")
+        for message in messages:
+            message.queue = self._queue
         return messages
 
     def _changes(self, entity: Entity, rows: list[Row], lock: Lock) -> Iterator[Change]:

@@ -34,7 +34,7 @@ class Tally:
 class Scope:
     request_id: str
     given_metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
-    # Asked anew for each event, so that it sees a user that the view has authenticated since.
+    # Asked anew for each write, so that it sees a user that the view has authenticated since.
     late_metadata: Callable[[], Mapping[str, Any]] | None = None
     causation_id: str | None = None
     tally: Tally = field(default_factory=Tally)

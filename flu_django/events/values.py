@@ -44,7 +44,7 @@ def format_instant(instant: datetime.datetime) -> str:
 
 def to_json(value: object, around: int = AROUND_PART) -> Any:
     """A copy of `value` that orjson writes faithfully. Raises InvalidEventError, and quotes no value."""
-    if convert := _COMMON_SCALARS.get(type(value)):
+    if convert := COMMON_SCALARS.get(type(value)):
         return convert(value)
     return _Walk(verbatim=False).convert(value, around)
 
@@ -67,10 +67,8 @@ class _Walk:
 
     def convert(self, value: Any, depth: int) -> Any:
         kind = type(value)
-        if convert := _COMMON_SCALARS.get(kind):
+        if convert := COMMON_SCALARS.get(kind):
             return convert(value)
-        if value is None:
-            return None
         if kind is dict or isinstance(value, Mapping):
             self._enter(len(value), depth)
             return self._convert_mapping(value, depth + 1)
@@ -120,12 +118,15 @@ def _convert_decimal(value: Decimal) -> str | None:
 
 
 # By exact type, which spares most values a row of `isinstance` checks.
-_COMMON_SCALARS: dict[type, Callable[[Any], Any]] = {
+COMMON_SCALARS: dict[type, Callable[[Any], Any]] = {
     str: clean_text,
     bool: bool,
     int: _convert_integer,
     Decimal: _convert_decimal,
     datetime.datetime: format_instant,
+    datetime.date: datetime.date.isoformat,
+    UUID: str,
+    type(None): lambda _: None,
 }
 
 

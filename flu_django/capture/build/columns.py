@@ -14,7 +14,7 @@ from flu_django.capture.build.registry import derived, entity_name, entity_of
 from flu_django.capture.changes import Unreadable, Values
 from flu_django.capture.meta import AnyField, pk_fields, root_of, takes_time
 from flu_django.events.names import FILTERED, spell_keys
-from flu_django.events.values import AROUND_COLUMN, fingerprint, to_json
+from flu_django.events.values import AROUND_COLUMN, COMMON_SCALARS, fingerprint, to_json
 from flu_django.exceptions import InvalidEventError
 
 
@@ -34,6 +34,8 @@ class Column:
         # A change to it alone is no news, as with `auto_now`.
         self.automatic = automatic
         self._simplify = simplifier(field)
+        # For the values that are neither simplified nor masked, which nearly all are.
+        self._shortcuts = {} if masked or self._simplify else COMMON_SCALARS
 
     def plain(self, value: Any) -> Any:
         if type(value) is Unreadable:
@@ -41,11 +43,18 @@ class Column:
         return self._simplify(value) if self._simplify and value is not None else value
 
     def shown(self, value: Any) -> Any:
-        if self._simplify or type(value) is Unreadable:
-            value = self.plain(value)
-        if value is None:
+        if convert := self._shortcuts.get(type(value)):
+            return convert(value)
+        if (value := self.plain(value)) is None:
             return None
         return FILTERED if self.masked else to_json(value, AROUND_COLUMN)
+
+    def as_text(self, value: Any) -> str:
+        """Unmasked, as a part of an event's key."""
+        if type(value) is int and not self._simplify:
+            return str(value)
+        part = to_json(self.plain(value))
+        return part if type(part) is str else orjson.dumps(part).decode()
 
     def change(self, before: Any, after: Any) -> list[Any] | None:
         old, new = self.shown(before), self.shown(after)
@@ -74,9 +83,13 @@ class Columns:
     def __post_init__(self) -> None:
         self._hides_key = any(column.masked for column in self.root_key)
 
+    def entity_id(self, values: Values) -> Any:
+        if len(self.pk) == 1:
+            return self.pk[0].shown(values[self.pk[0].attname])
+        return [column.shown(values[column.attname]) for column in self.pk]
+
     def key(self, values: Values) -> str:
-        parts = [to_json(column.plain(values[column.attname])) for column in self.root_key]
-        text = ",".join([part if type(part) is str else orjson.dumps(part).decode() for part in parts])
+        text = ",".join([column.as_text(values[column.attname]) for column in self.root_key])
         if self._hides_key:
             text = salted_hmac("flu_django.key", text, algorithm="sha256").hexdigest()[:32]
         return f"{self.root_name}:{text}"

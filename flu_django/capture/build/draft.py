@@ -55,8 +55,18 @@ class Draft:
         if emitter:
             self.emitter = self.attempt(_name_emitter, emitter, subject) or self.emitter
 
-    def encode(self, name: str, kind: str, data: dict[str, Any], key: str | None, status: str = "new") -> Message:
-        return wire.encode(name, kind, self.emitter, data, self.context, key=key, status=status, error=self.error)
+    def encode(
+        self,
+        name: str,
+        kind: str,
+        data: dict[str, Any],
+        key: str | None,
+        status: str = "new",
+        failure: Exception | None = None,
+    ) -> Message:
+        """`failure` is what kept a part of `data` from being built."""
+        error = self.error or failure
+        return wire.encode(name, kind, self.emitter, data, self.context, key=key, status=status, error=error)
 
 
 def as_metadata(value: object) -> Mapping[str, Any]:

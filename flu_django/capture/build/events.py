@@ -1,7 +1,7 @@
 """The event that a row's change makes."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from django.db.models import Model
@@ -18,34 +18,49 @@ from flu_django.events.event import ENTITY_CHANGE
 from flu_django.events.message import Message
 
 
-def build_event(entity: Entity, change: Change, using: str, status: str = "new") -> Message | None:
-    """None if nothing that is tracked has changed, or if `when` vetoes it."""
-    return compose(columns_for(entity.model), change, lambda: change.note or draft_event(entity, change, using), status)
+def build_events(entity: Entity, changes: Iterable[Change], using: str, status: str = "new") -> list[Message]:
+    """A change makes none if nothing that is tracked has changed, or if `when` vetoes it."""
+    columns = columns_for(entity.model)
+    shared: Draft | None = None
+
+    def start(change: Change) -> Draft:
+        nonlocal shared
+        if entity.options.needs_instance:
+            return change.note or draft_event(entity, change, using)
+        # No function of the user's looks at the row, so one draft serves them all.
+        shared = shared or draft_event(entity, change, using)
+        return shared
+
+    return [message for change in changes if (message := compose(columns, change, start, status))]
 
 
-def compose(columns: Columns, change: Change, start: Callable[[], Draft], status: str = "new") -> Message | None:
-    """It needs no model. `start` is called only if something has changed."""
+def compose(columns: Columns, change: Change, start: Callable[[Change], Draft], status: str = "new") -> Message | None:
+    """It needs no model. `start` is called only if something has changed, and its draft is left as it is."""
     action, values = change.action, change.after or change.before
-    changes, failure = _differences(columns, change) if action == "update" else ({}, None)
-    if action == "update" and not (changes or failure or change.links):
+    # What kept a part from being built. The event goes without that part, and is abandoned.
+    failures: list[Exception] = []
+    changes = _differences(columns, change, failures) if action == "update" else {}
+    if action == "update" and not (changes or failures or change.links):
         return None
-    if (draft := start()).vetoed:
+    if (draft := start(change)).vetoed:
         return None
-    draft.error = draft.error or failure
-    entity_id: Any = [draft.attempt(column.shown, values[column.attname]) for column in columns.pk]
-    entity_id = entity_id if len(entity_id) > 1 else entity_id[0]
+    entity_id = key = None
+    try:
+        entity_id, key = columns.entity_id(values), columns.key(values)
+    except Exception as error:
+        failures.append(error)
     data = {
         "entityId": entity_id,
         "entityName": columns.entity_name,
         "actionName": action,
         "changes": changes,
-        "associations": _show(columns.associations, values, draft),
+        "associations": _show(columns.associations, values, failures),
         "userMetadata": draft.user_metadata,
         "requestId": draft.context.get("requestId"),
         "requestMetadata": draft.context.get("requestMetadata", {}),
     }
     if action == "create":
-        for name, value in _show(columns.tracked, values, draft).items():
+        for name, value in _show(columns.tracked, values, failures).items():
             if value is None:
                 data.setdefault("nulls", []).append(name)
             else:
@@ -53,11 +68,11 @@ def compose(columns: Columns, change: Change, start: Callable[[], Draft], status
     elif action == "destroy":
         changes[columns.pk_name] = [entity_id, None]
     if change.links:
-        data["relations"] = draft.attempt(_show_links, columns, change.links) or {}
+        data["relations"] = _show_links(columns, change.links, failures)
     if columns.state is not None:
-        data["state"] = _show(columns.state, values, draft)
-    key = draft.attempt(columns.key, values)
-    return draft.encode(f"{action} {columns.entity_name}", ENTITY_CHANGE, data, key, status)
+        data["state"] = _show(columns.state, values, failures)
+    name = f"{action} {columns.entity_name}"
+    return draft.encode(name, ENTITY_CHANGE, data, key, status, failures[0] if failures else None)
 
 
 def draft_event(entity: Entity, change: Change, using: str) -> Draft:
@@ -117,10 +132,10 @@ def _as_saved(instance: Model, change: Change, using: str) -> Iterator[None]:
         instance.pk, state.db, state.adding = kept
 
 
-def _differences(columns: Columns, change: Change) -> tuple[dict[str, list[Any]], Exception | None]:
-    """The pairs of values that differ, unless only `auto_now` ones do. Also what kept a value from being compared."""
+def _differences(columns: Columns, change: Change, failures: list[Exception]) -> dict[str, list[Any]]:
+    """The pairs of values that differ, unless only `auto_now` ones do."""
     before, after = change.before, change.after
-    changes, failure, deliberate = {}, None, False
+    changes, deliberate = {}, False
     for column in columns.tracked:
         if (name := column.attname) in before and name in after and not same(before[name], after[name]):
             try:
@@ -128,26 +143,32 @@ def _differences(columns: Columns, change: Change) -> tuple[dict[str, list[Any]]
                     changes[column.name] = pair
                     deliberate = deliberate or not column.automatic
             except Exception as error:
-                failure = error
-    return changes if deliberate or failure else {}, failure
+                failures.append(error)
+    return changes if deliberate or failures else {}
 
 
-def _show(columns: Sequence[Column], values: Values, draft: Draft) -> dict[str, Any]:
+def _show(columns: Sequence[Column], values: Values, failures: list[Exception]) -> dict[str, Any]:
     shown = {}
     for column in columns:
         if column.attname in values:  # The table may have lost it.
             try:
                 shown[column.name] = column.shown(values[column.attname])
             except Exception as error:
-                draft.error = draft.error or error
+                failures.append(error)
     return shown
 
 
-def _show_links(columns: Columns, links: dict[str, tuple[list[Any], list[Any]]]) -> dict[str, Any]:
-    return {
-        columns.links[name].name: {
-            "added": list(map(columns.links[name].shown, added)),
-            "removed": list(map(columns.links[name].shown, removed)),
+def _show_links(
+    columns: Columns, links: dict[str, tuple[list[Any], list[Any]]], failures: list[Exception]
+) -> dict[str, Any]:
+    try:
+        return {
+            columns.links[name].name: {
+                "added": list(map(columns.links[name].shown, added)),
+                "removed": list(map(columns.links[name].shown, removed)),
+            }
+            for name, (added, removed) in links.items()
         }
-        for name, (added, removed) in links.items()
-    }
+    except Exception as error:
+        failures.append(error)
+        return {}

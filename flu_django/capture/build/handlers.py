@@ -5,7 +5,7 @@ from typing import Any
 from django.db import connections
 from django.db.models import Model
 
-from flu_django.capture.build.events import build_event, draft_event
+from flu_django.capture.build.events import build_events, draft_event
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.changes import Change
 from flu_django.delivery.dispatch import dispatch
@@ -14,8 +14,7 @@ from flu_django.signals import rows_changed, rows_deleting
 
 def enqueue_events(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
     if entity := entity_of(sender):
-        messages = [message for change in changes if (message := build_event(entity, change, using))]
-        dispatch(connections[using], messages)
+        dispatch(connections[using], build_events(entity, changes, using))
 
 
 def draft_ahead(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:

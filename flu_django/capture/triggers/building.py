@@ -101,10 +101,17 @@ class _RecordedDraft(Draft):
         self.context, self._depth, self.error = context
         self._written = derived_id(microseconds, b"%d%b" % (row.id, row.body)), microseconds
 
-    def encode(self, name: str, kind: str, data: dict[str, Any], key: str | None, status: str = "new") -> Message:
-        message = wire.encode(
-            name, kind, self.emitter, data, self.context, key=key, error=self.error, written=self._written
-        )
+    def encode(
+        self,
+        name: str,
+        kind: str,
+        data: dict[str, Any],
+        key: str | None,
+        status: str = "new",
+        failure: Exception | None = None,
+    ) -> Message:
+        error = self.error or failure
+        message = wire.encode(name, kind, self.emitter, data, self.context, key=key, error=error, written=self._written)
         message.failure_depth = self._depth
         return message
 
@@ -154,7 +161,7 @@ class _Builder:
         for row, each in zip(rows, parsed, strict=True):
             change = self._change_of_links(each, values, targets) if self.layout.link else self._change(each, values)
             draft = _RecordedDraft(row, each.microseconds, self.layout.emitter, _read_comment(each.comment))
-            yield row.id, compose(self._columns, change, lambda: draft)  # noqa: B023 (it is called at once)
+            yield row.id, compose(self._columns, change, lambda _: draft)  # noqa: B023 (it is called at once)
 
     def _change(self, recorded: Recorded, values: Iterator[Values]) -> Change:
         before = {} if recorded.action == records.CREATE else next(values)
