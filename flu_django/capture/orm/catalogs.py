@@ -1,6 +1,7 @@
 """What each database's catalog says of a table."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from django.db import DatabaseError
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -31,6 +32,7 @@ class Traits:
     reads_snapshot: bool = False
 
 
+@lru_cache(maxsize=16384)
 def folded(column: str) -> str:
     """A column's name, as it is compared. Some databases ignore its case, and PostgreSQL cuts it short."""
     return stored_name(column).lower()
@@ -65,32 +67,45 @@ def present_columns(connection: BaseDatabaseWrapper, table: str) -> frozenset[st
         return frozenset(folded(column[0]) for column in cursor.description)
 
 
-# In the bits of tgtype, 4 stands for INSERT, 2 for BEFORE and 64 for INSTEAD OF.
-# In those of pg_relation_is_updatable, 4 stands for UPDATE.
+_TRIGGERS = f"""
+SELECT tgtype::int FROM pg_trigger
+WHERE NOT tgisinternal AND tgenabled <> 'D' AND NOT starts_with(tgname, '{TRIGGER_NAME}')
+"""
+# A write may wait for this query, and each table that it names takes PostgreSQL as long to plan as a small insert
+# takes to run. So the catalogs of rules and of children are asked apart, and only about a table that may have some.
+# In the bits of pg_relation_is_updatable, 4 stands for UPDATE.
 _POSTGRESQL = f"""
 SELECT
-    ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
-          AND has_column_privilege(c.oid, attnum, 'SELECT')),
-    ARRAY(SELECT attname::text FROM pg_attribute WHERE attrelid = c.oid AND attgenerated <> ''),
+    ARRAY(SELECT ARRAY[attname::text, has_column_privilege(c.oid, attnum, 'SELECT')::text, attgenerated::text]
+          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
     has_table_privilege(c.oid, 'SELECT'),
     c.relkind NOT IN ('r', 'p'),
-    ARRAY(SELECT tgtype::int FROM pg_trigger WHERE NOT tgisinternal AND tgenabled <> 'D'
-          AND NOT starts_with(tgname, '{TRIGGER_NAME}')
-          AND tgrelid = ANY(c.oid || ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = c.oid))),
-    EXISTS(SELECT FROM pg_rewrite WHERE ev_class = c.oid AND ev_type <> '1'),
+    ARRAY({_TRIGGERS} AND tgrelid = c.oid),
+    c.relhasrules OR c.relhassubclass,
     row_security_active(c.oid),
     has_any_column_privilege(c.oid, 'UPDATE') AND pg_relation_is_updatable(c.oid, false) & 4 > 0
 FROM pg_class c WHERE c.oid = to_regclass(%s)
 """
+_RULES_AND_CHILDREN = f"""
+SELECT
+    EXISTS(SELECT FROM pg_rewrite WHERE ev_class = to_regclass(%s) AND ev_type <> '1'),
+    ARRAY({_TRIGGERS} AND tgrelid = ANY(ARRAY(SELECT inhrelid FROM pg_inherits WHERE inhparent = to_regclass(%s))))
+"""
 
 
 def _postgresql(connection: BaseDatabaseWrapper, table: str) -> Traits:
-    if not (rows := raw_query(connection, _POSTGRESQL, [connection.ops.quote_name(table).replace("%%", "%")])):
+    name = connection.ops.quote_name(table).replace("%%", "%")
+    if not (rows := raw_query(connection, _POSTGRESQL, [name])):
         return Traits()
-    columns, computed, is_open, is_view, triggers, has_rules, has_row_security, is_updatable = rows[0]
+    columns, is_open, is_view, triggers, may_have_more, has_row_security, is_updatable = rows[0]
+    has_rules = False
+    if may_have_more:
+        ((has_rules, of_children),) = raw_query(connection, _RULES_AND_CHILDREN, [name, name])
+        triggers += of_children
+    # In the bits of a trigger's type, 4 stands for INSERT, 2 for BEFORE and 64 for INSTEAD OF.
     return Traits(
-        frozenset(map(folded, columns)),
-        frozenset(map(folded, computed)),
+        frozenset([folded(column) for column, is_readable, _ in columns if is_readable == "true"]),
+        frozenset([folded(column) for column, _, generated in columns if generated]),
         is_open=is_open,
         is_view=is_view,
         rewrites=is_view or has_rules or bool(triggers),

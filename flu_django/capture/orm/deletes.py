@@ -73,10 +73,13 @@ class _Deletion:
     def amend(self, connection: BaseDatabaseWrapper, entity: Entity, changes: list[Change]) -> list[Change]:
         if connection is not self.connection:
             return changes
+        tables = lineage(entity.model)
+        if len(tables) == 1 and not (self._reported or self._cleared or self._notes):
+            return changes
         kept = []
         for change in changes:
             if change.action == "destroy":
-                if self._is_repeat(entity, change):
+                if self._is_repeat(tables, change):
                     continue
                 change.before |= self._uncleared.pop((entity, change.pk), {})
             elif self._cleared and not change.links and (former := self._cleared_keys(entity, change)):
@@ -87,8 +90,7 @@ class _Deletion:
             kept.append(change)
         return kept
 
-    def _is_repeat(self, entity: Entity, change: Change) -> bool:
-        tables = lineage(entity.model)
+    def _is_repeat(self, tables: list[type[Model]], change: Change) -> bool:
         if len(tables) == 1 and not self._reported:
             return False
         rows = [(table, Row(change.before, None).key(pk_fields(table))) for table in tables]

@@ -9,7 +9,6 @@ from django.db.models.constants import OnConflict
 from flu_django.capture.meta import AnyField, Key, pk_fields, unique_sets
 from flu_django.capture.orm.plans import Plan
 from flu_django.capture.orm.rows import (
-    CHUNK_SIZE,
     FEW,
     Clause,
     Lock,
@@ -39,26 +38,46 @@ def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction)
     # RETURNING makes the policies for reading apply, which they do already in these two cases.
     returns = bool(statement.returning) or (traits.returns and (updates or not traits.has_row_security))
     is_small = len(query.objs) <= FEW or plan.wide.isdisjoint(names)
-    returns_rows = returns and is_small and statement.connection.vendor == "postgresql" and not traits.rewrites
+    vendor = statement.connection.vendor
+    # SQLite returns a value without its column's type, and so does MariaDB once it has to leave large ones out.
+    returns_rows = returns and not traits.rewrites and (vendor == "postgresql" or (vendor == "mysql" and is_small))
     if returns_rows and not updates:
-        if plan.needs_transaction:
+        if plan.needs_transaction or not is_small:
             own.begin()
-        return _insert_returning(statement, Reader(table, names, written))
+        return _insert_returning(statement, Reader(table, names, written), is_small=is_small)
     own.begin()
     reader = Reader(table, names, written)
     if updates:
+        returns_rows = returns_rows and is_small and vendor == "postgresql"
         return _Upsert(statement, reader, returns=returns, returns_rows=returns_rows).run()
     return _Insert(statement, reader, returns=returns).run()
 
 
-def _insert_returning(statement: Statement, reader: Reader) -> Iterable[list[Row]]:
-    raws, instances = statement.run(returning=reader.selection.columns), statement.query.objs
-    if len(raws) == len(instances):
-        rows = [Row(None, reader.values(raw), instance) for raw, instance in zip(raws, instances, strict=True)]
-        return [rows] if len(rows) <= CHUNK_SIZE else chunks(rows)
-    if not statement.query.on_conflict:
-        warn_of_unseen_rows(reader.table.model, len(instances) - len(raws), "were taken by a new trigger")
-    return list(chunks([Row(None, reader.values(raw)) for raw in raws]))
+def _insert_returning(statement: Statement, reader: Reader, *, is_small: bool) -> Iterable[list[Row]]:
+    selection = reader.selection
+    is_whole = is_small or not selection.is_wide
+    raws = statement.run(returning=selection.columns if is_whole else selection.without_large_values())
+    instances: Sequence[Model | None] = statement.query.objs
+    if len(raws) != len(instances):
+        if not statement.query.on_conflict:
+            warn_of_unseen_rows(reader.table.model, len(instances) - len(raws), "were taken by a new trigger")
+        instances = [None] * len(raws)
+    if len(raws) == 1 and is_whole:
+        return [[Row(None, reader.values(raws[0]), instances[0])]]
+    return _returned_rows(reader, zip(raws, instances, strict=True), is_whole=is_whole) if raws else []
+
+
+def _returned_rows(
+    reader: Reader, returned: Iterable[tuple[Raw, Model | None]], *, is_whole: bool
+) -> Iterator[list[Row]]:
+    for chunk in chunks(returned):
+        if is_whole or all(raw[-1] for raw, _ in chunk):
+            yield [Row(None, reader.values(raw), instance) for raw, instance in chunk]
+            continue
+        # The statement left large values out. They are read a few at a time.
+        held = {reader.key(raw): instance for raw, instance in chunk}
+        for keys, raws in reader.read(held):
+            yield [Row(None, reader.values(raws[key]), held[key]) for key in keys if key in raws]
 
 
 class _Insert:

@@ -33,7 +33,7 @@ class Matches:
         if lock is Lock.WAIT and self.locks_by_key:
             lock_first, recheck = Lock.NONE, None if self._joins or statement.is_random else statement.where
         # MySQL's drivers hold a whole result in memory.
-        may_be_large = reader.selection.wide or (self._on_mysql and not statement.named_keys)
+        may_be_large = reader.selection.is_wide or (self._on_mysql and not statement.named_keys)
         if (statement.named_keys == 1 or not may_be_large) and lock_first is lock:
             for raws in self._stream(reader, lock):
                 spool.add(raws)

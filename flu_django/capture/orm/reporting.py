@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from operator import itemgetter
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
@@ -11,7 +12,7 @@ from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.methods import has_hooks
 from flu_django.capture.build.relations import Relation
 from flu_django.capture.changes import Change, same
-from flu_django.capture.meta import pk_fields, pk_of
+from flu_django.capture.meta import pk_fields
 from flu_django.capture.muting import is_muted
 from flu_django.capture.orm.families import Family, RowsByTable
 from flu_django.capture.orm.links import Links
@@ -51,9 +52,10 @@ def changes_of(
 ) -> Iterable[tuple[Entity, list[Change]]]:
     if isinstance(subject, Relation):
         return Links(subject, connection).changes(rows, done=done)
-    model, fields = subject.model, pk_fields(subject.model)
+    # As with `pk`, the getter gives a tuple only for several names.
+    pk_of = itemgetter(*[field.attname for field in subject.model._meta.pk_fields])
     changes = [
-        Change(row.action, pk_of(model, row.key(fields)), row.before or {}, row.after or {}, None, row.instance)
+        Change(row.action, pk_of(row.values), row.before or {}, row.after or {}, None, row.instance)
         for row in rows
         if _differs(row)
     ]
@@ -123,4 +125,7 @@ def _differs(row: Row) -> bool:
     before, after = row.before, row.after
     if before is None or after is None:
         return before is not after
-    return not all(same(value, after.get(name, value)) for name, value in before.items())
+    for name, value in before.items():  # noqa: SIM110 (a generator costs as much as the comparison)
+        if not same(value, after.get(name, value)):
+            return True
+    return False

@@ -26,6 +26,8 @@ CHUNK_SIZE = 500
 CHUNK_BYTES = 4 * 1024 * 1024
 # So few rows are read at once, whatever their size.
 FEW = 4
+# A row is small if its wide values have no more bytes than this.
+_SMALL_ROW = 2048
 
 _SIZE_SQL = {"postgresql": "octet_length({}::text)", "mysql": "OCTET_LENGTH({})", "sqlite": "length(CAST({} AS BLOB))"}
 
@@ -114,6 +116,9 @@ def match_sql(fields: Sequence[AnyField], keys: Sequence[Key], connection: BaseD
     if len(keys) == 1:
         return " AND ".join(f"{column} = %s" for column in columns), params
     if len(fields) == 1:
+        # A driver takes longer over a long list of parameters than the database takes to find the rows.
+        if all(type(param) is int for param in params):
+            return f"{columns[0]} IN ({', '.join(map(str, params))})", []
         return f"{columns[0]} IN ({', '.join(['%s'] * len(keys))})", params
     tuples = ", ".join([f"({', '.join(['%s'] * len(fields))})"] * len(keys))
     return f"({', '.join(columns)}) IN ({'VALUES ' if connection.vendor == 'sqlite' else ''}{tuples})", params
@@ -192,10 +197,28 @@ class Selection(Conversion):
         fields = [*self.key_fields, *(field for field in columns_of(model) if field.attname in names)]
         fields = list(dict.fromkeys(fields))
         super().__init__({field.attname: field.get_col(model._meta.db_table) for field in fields}, connection)
-        self.wide = [qualified(field, connection) for field in fields[len(self.key_fields) :] if is_wide(field)]
+        size_sql = _SIZE_SQL[connection.vendor]
+        # The size of each column that may be large, by its place.
+        self._sizes = {
+            place: f"COALESCE({size_sql.format(qualified(field, connection))}, 0)"
+            for place, field in enumerate(fields)
+            if field not in self.key_fields and is_wide(field)
+        }
+        self.is_wide = bool(self._sizes)
+        self.size_sql = " + ".join(self._sizes.values())
+        self._converts_key = any(column.target in self.key_fields for _, column, _ in self._converters)
 
     def key(self, raw: Raw, connection: BaseDatabaseWrapper) -> Key:
-        return tuple(self.values(raw[: len(self.key_fields)], connection).values())
+        start = raw[: len(self.key_fields)]
+        return tuple(self.values(start, connection).values() if self._converts_key else start)
+
+    def without_large_values(self) -> list[str]:
+        """The columns with null for each large value, and then one that is true only if the row has none."""
+        columns = [
+            f"CASE WHEN {size} <= {_SMALL_ROW} THEN {column} END" if (size := self._sizes.get(place)) else column
+            for place, column in enumerate(self.columns)
+        ]
+        return [*columns, f"{self.size_sql} <= {_SMALL_ROW}"]
 
 
 @lru_cache(maxsize=4096)
@@ -240,16 +263,16 @@ class Reader:
     ) -> Iterator[tuple[list[Key], dict[Key, Raw]]]:
         """Chunks of the keys, each with its rows, and bounded in rows and in bytes. `only` is a further condition."""
         for chunk in chunks(keys):
-            for part in self._split(chunk, lock, only) if self.selection.wide and len(chunk) > FEW else [chunk]:
+            for part in self._split(chunk, lock, only) if self.selection.is_wide and len(chunk) > FEW else [chunk]:
                 yield part, self._select(self.selection.sql, part, lock, only)
 
     def scan(self, after: Key | None, upto: Key | None, most: int) -> Iterator[list[Raw]]:
         """The rows past one key and up to another, in the database's order. A page is bounded in rows and in bytes."""
         count = most
         while True:
-            if self.selection.wide:
+            if self.selection.is_wide:
                 count = min(most, 2 * count)  # Where rows are large, few are measured in vain.
-                totals = accumulate(size for (size,) in self._between(self._size_sql(), after, upto, count))
+                totals = accumulate(size for (size,) in self._between(self.selection.size_sql, after, upto, count))
                 count = next((place for place, total in enumerate(totals, 1) if total >= CHUNK_BYTES), count)
             if raws := self._between(self.selection.sql, after, upto, count):
                 yield raws
@@ -272,12 +295,8 @@ class Reader:
         rest = f"WHERE {' AND '.join(conditions)} ORDER BY {', '.join(names)} LIMIT {count:d}"
         return select(connection, f"SELECT {columns} FROM {self.table.sql} {rest}", params)
 
-    def _size_sql(self) -> str:
-        size_sql = _SIZE_SQL[self.connection.vendor]
-        return " + ".join(f"COALESCE({size_sql.format(column)}, 0)" for column in self.selection.wide)
-
     def _split(self, keys: list[Key], lock: Lock, only: Clause | None) -> Iterator[list[Key]]:
-        selection, size = self.selection, self._size_sql()
+        selection, size = self.selection, self.selection.size_sql
         sizes = self._select(", ".join([*selection.columns[: len(selection.key_fields)], size]), keys, lock, only)
         part: list[Key] = []
         total = 0

@@ -96,6 +96,11 @@ class FilteredStatement(Statement):
         """Whether a locked row that matched is sure to match again."""
         return not (self.is_random or _UNSTEADY.search(self.where[0]))
 
+    @property
+    def can_be_rehearsed(self) -> bool:
+        """Whether running its filter once more changes nothing: it draws no number, and no subquery of it locks."""
+        return not (self.is_random or " FOR " in self.where[0])
+
     @cached_property
     def named_keys(self) -> int | None:
         """How many keys its filter lists, if it matches no row but those."""

@@ -24,6 +24,9 @@ from flu_django.capture.orm.rows import (
 from flu_django.capture.orm.statements import FilteredStatement
 from flu_django.capture.orm.tables import Table
 from flu_django.db.own_transaction import OwnTransaction, undoable
+from flu_django.db.raw import raw_query
+
+_MOST_RETURNED = 10_000
 
 
 def observe(statement: FilteredStatement, plan: Plan, table: Table, own: OwnTransaction) -> Iterable[list[Row]] | None:
@@ -72,7 +75,16 @@ def _can_return(statement: FilteredStatement, table: Table, *, is_narrow: bool) 
         return statement.named_keys == 1 and traits.locks and not statement.is_random
     # RETURNING makes the policies for reading apply, as a filter on a column has done already.
     is_allowed = not traits.has_row_security or f"{table.sql}." in statement.where[0]
-    return is_allowed and (is_narrow or statement.named_keys == 1)
+    return is_allowed and (statement.named_keys == 1 or (is_narrow and not _is_better_spooled(statement, table)))
+
+
+def _is_better_spooled(statement: FilteredStatement, table: Table) -> bool:
+    """Whether a delete takes many rows that can be read ahead of it. The driver would hold all that it returns."""
+    if statement.named_keys or not Matches(statement, table).can_lock or not statement.can_be_rehearsed:
+        return False
+    where, params = statement.where
+    sql = f"SELECT 1 FROM {table.sql} WHERE {where} OFFSET {_MOST_RETURNED} LIMIT 1"
+    return bool(raw_query(statement.connection, sql, params))
 
 
 def _update_returning(statement: FilteredStatement, reader: Reader) -> list[list[Row]]:

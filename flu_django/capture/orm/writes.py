@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import TypeVar
 
-from django.db import ProgrammingError, transaction
+from django.db import DatabaseError, ProgrammingError, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model
 
@@ -15,10 +15,13 @@ from flu_django.capture.orm.reporting import Observed, by_subject, has_users_rec
 from flu_django.capture.orm.rows import Row, warn_of_unseen_rows
 from flu_django.capture.orm.statements import FilteredStatement, Statement
 from flu_django.capture.orm.tables import Table, table_of
+from flu_django.db.errors import code_of
 from flu_django.db.own_transaction import OwnTransaction, reserve_sqlite
 from flu_django.db.transactions import in_transaction
 
 Result = TypeVar("Result")
+
+_MYSQL_NO_COLUMN = (1054, 1142, 1143)  # It is unknown; the table, or that column, is closed to this role.
 
 running: ContextVar["Write | None"] = ContextVar("flu_write", default=None)
 
@@ -75,10 +78,11 @@ class Write:
         table = table_of(plan.table, connection)
         try:
             return self._run(statement, plan, table)
-        except ProgrammingError:
+        except DatabaseError as error:
             # The table has just lost a column or a grant. In autocommit, that has cost only this attempt.
             if (
-                in_transaction(connection)
+                not (isinstance(error, ProgrammingError) or code_of(error) in _MYSQL_NO_COLUMN)
+                or in_transaction(connection)
                 or (current := table_of(plan.table, connection, fresh=True)).traits == table.traits
             ):
                 raise
