@@ -4,8 +4,8 @@ from importlib import import_module
 
 from benchmarks import harness
 
-NAMES = ["writes", "triggers", "peers", "relay", "consumers", "crowds", "growth", "extremes", "admin", "history"]
-NAMES += ["replicas"]
+NAMES = ["writes", "workloads", "triggers", "peers", "relay", "consumers", "crowds", "growth", "extremes", "admin"]
+NAMES += ["history", "replicas"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure, and rewrite the docs' tables.")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"Any of: {', '.join(NAMES)}. Default: all.")

@@ -12,7 +12,7 @@ from django.db.models import F
 
 import flu_django as flu
 from benchmarks import harness
-from testproject.shop.models import Product
+from testproject.shop.models import Customer, Order, OrderLine, Product
 
 Figures = tuple[float, float, int]
 
@@ -26,6 +26,11 @@ def observed(work: Callable[[], object], events: int) -> Figures:
 
 def update(rows: int) -> Figures:
     return observed(lambda: Product.objects.update(stock=F("stock") + 1), rows)
+
+
+def delete(rows: int) -> Figures:
+    """Of order lines. Nothing refers to them, so Django itself loads none."""
+    return observed(lambda: OrderLine.objects.all().delete(), rows)
 
 
 def export(rows: int) -> Figures:
@@ -54,7 +59,7 @@ def threads(count: int) -> Figures:
 
 
 def tracked_models(count: int) -> Figures:
-    """Tracking them, `check`, and ten creates of each."""
+    """Tracking them, half by the decorator and half in the settings; `check`; and the first create of each."""
     classes = [
         type(f"Extra{number}", (models.Model,), {"__module__": Product.__module__, "name": models.TextField()})
         for number in range(count)
@@ -64,25 +69,26 @@ def tracked_models(count: int) -> Figures:
             editor.execute(f"DROP TABLE IF EXISTS {model._meta.db_table}")
             editor.create_model(model)
 
-    @flu.scope()
     def work() -> None:
-        for model in classes:
+        for model in classes[::2]:
             flu.track(model)
         call_command("check", tags=["flu_django"], stdout=io.StringIO())
-        with transaction.atomic():
-            for model in classes * 10:
+        with flu.scope(), transaction.atomic():
+            for model in classes:
                 model.objects.create()
 
-    return observed(work, 10 * count)
+    with harness.flu_settings(MODELS={model._meta.label: {} for model in classes[1::2]}):
+        return observed(work, count)
 
 
 CASES = [
     ("`update()`, outbox: rows", update, 100_000, "outbox"),
     ("`update()`, direct: rows", update, 100_000, "direct"),
+    ("`delete()`, outbox: rows", delete, 100_000, "outbox"),
     ("`flu export`, direct: rows", export, 100_000, "direct"),
     ("`publish()` in one scope: events", events, 100_000, "direct"),
     ("500 events on each of many threads", threads, 20, "direct"),
-    ("Tracking, `check` and ten creates: models", tracked_models, 50, "direct"),
+    ("Tracking, `check` and a first create: models", tracked_models, 100, "direct"),
 ]
 
 
@@ -104,10 +110,25 @@ def counting(sink: harness.Sink) -> Iterator[list[int]]:
         counter.join()
 
 
+@flu.muted()
+def add_order_lines(count: int) -> None:
+    customer, _ = Customer.objects.get_or_create(email="buyer@example.com")
+    order, product = Order.objects.create(customer=customer), Product.objects.create(name="Espresso beans", price=9)
+    with connection.cursor() as cursor:
+        cursor.execute(
+            "INSERT INTO shop_orderline (order_id, product_id, quantity, unit_price) "
+            "SELECT %s, %s, 1, 9 FROM generate_series(1, %s)",
+            [order.pk, product.pk, count],
+        )
+        cursor.execute("VACUUM ANALYZE shop_orderline")
+
+
 def run(sink: harness.Sink, case: Callable[[int], Figures], size: int, delivery: str) -> tuple[float, float]:
     with connection.cursor() as cursor:
         cursor.execute("TRUNCATE shop_product, flu_django_outboxevent CASCADE")
-        if case in (update, export):
+        if case is delete:
+            add_order_lines(size)
+        elif case in (update, export):
             columns = "name, price, stock, updated_at"
             values = "'Espresso beans', 9.5, 0, now() FROM generate_series(1, %s)"
             cursor.execute(f"INSERT INTO shop_product ({columns}) SELECT {values}", [size])

@@ -11,14 +11,16 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import django
 import kombu
 import psycopg
+import pymysql
 from django.core.management import call_command
 from django.test.utils import override_settings
 
-from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
+from benchmarks.servers import BROKER_URL, MARIADB_URL, POSTGRESQL_URL
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -32,6 +34,17 @@ def database() -> Iterator[str]:
             yield name
         finally:
             server.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@contextlib.contextmanager
+def mariadb_database() -> Iterator[str]:
+    name, url = f"flu_bench_{uuid.uuid4().hex[:12]}", urlsplit(MARIADB_URL)
+    with pymysql.connect(host=url.hostname, port=url.port, user=url.username, password=url.password or "") as server:
+        server.query(f"CREATE DATABASE {name} CHARACTER SET utf8mb4")
+        try:
+            yield name
+        finally:
+            server.query(f"DROP DATABASE {name}")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any
 
 from benchmarks import harness
-from benchmarks.servers import BROKER_URL
+from benchmarks.servers import BROKER_URL, ON_MARIADB
 
 PEERS = {
     "django-cqrs": "3.1.0",
@@ -50,7 +50,8 @@ class Contender:
     def __init__(self, name: str, broker_url: str, stack: contextlib.ExitStack) -> None:
         self.name = name
         self.has_outbox = name in RELAYS
-        self.database = stack.enter_context(harness.database())
+        database = harness.mariadb_database if name.endswith(ON_MARIADB) else harness.database
+        self.database = stack.enter_context(database())
         self.sink = stack.enter_context(harness.Sink(self.database))
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115 (the stack closes it)
         self._environment = {

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from benchmarks.servers import database_settings
+from benchmarks.servers import ON_MARIADB, database_settings
 
 CONTENDER = os.environ["FLU_BENCH_CONTENDER"]
 EXCHANGE = os.environ["FLU_BENCH_NAME"]
@@ -13,8 +13,13 @@ SECRET_KEY = "only-for-benchmarks"
 ALLOWED_HOSTS = ["127.0.0.1"]
 ROOT_URLCONF = "benchmarks.contenders.app.urls"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-DATABASES = {"default": database_settings(EXCHANGE)}
+DATABASES = {"default": database_settings(EXCHANGE, on_mariadb=CONTENDER.endswith(ON_MARIADB))}
 INSTALLED_APPS = ["benchmarks.contenders.app"]
+
+if CONTENDER.endswith(ON_MARIADB):
+    import pymysql
+
+    pymysql.install_as_MySQLdb()
 
 if CONTENDER.startswith("flu"):
     sys.modules.update(dict.fromkeys(["opentelemetry", "prometheus_client"]))  # As where they are not installed.
@@ -26,7 +31,7 @@ if CONTENDER.startswith("flu"):
     FLU["CAPTURE"] = "triggers" if "triggers" in _words else "orm"
     FLU["HISTORY_DAYS"] = 30 if "history" in _words else 0
     FLU["BROKER_URL"] = "memory://" if "memory" in _words else BROKER_URL
-    FLU["MODELS"] = {} if CONTENDER == "flu idle" else {"app.Item": {}}
+    FLU["MODELS"] = {} if _words & {"idle", "floor"} else {"app.Item": {}}
 elif CONTENDER == "django-cqrs":
     INSTALLED_APPS += ["dj_cqrs"]
     CQRS = {"transport": "dj_cqrs.transport.rabbit_mq.RabbitMQTransport", "url": BROKER_URL, "exchange": EXCHANGE}

@@ -1,10 +1,13 @@
 """Runs in a contender's own process: reads a workload's name and size, and answers with what it measured."""
 
 import contextlib
+import functools
 import json
+import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from unittest import mock
 
 import django
 from django.apps import apps
@@ -12,9 +15,27 @@ from django.conf import settings
 from django.core.management import call_command
 from django.db import connection, models, transaction
 
+WRITERS = 4
+
 
 def items() -> models.Manager:
     return apps.get_model("app.Item").objects
+
+
+_outbox_cursor = functools.cache(lambda: connection.cursor())
+
+
+def store_a_ready_event(execute: Callable[..., object], sql: str, *arguments: object) -> object:
+    """The least that any outbox adds to a write of one row: a transaction, and an insert. It builds no event."""
+    if not sql.startswith(("INSERT", "UPDATE")) or "app_item" not in sql:
+        return execute(sql, *arguments)
+    with contextlib.nullcontext() if connection.in_atomic_block else transaction.atomic():
+        result = execute(sql, *arguments)
+        _outbox_cursor().execute(
+            "INSERT INTO flu_django_outboxevent (event_id, routing_key, body) VALUES (%s, %s, %s)",
+            ["0" * 36, "new.shop.entity_change.create item", b"0" * 500],
+        )
+    return result
 
 
 def timed_job(work: Callable[[], object]) -> float:
@@ -68,18 +89,63 @@ def bulk_creates(count: int) -> float:
     return timed_job(lambda: [items().bulk_create(model() for _ in range(1000)) for _ in range(count // 1000)])
 
 
-def one_update(count: int) -> float:
-    """Of a table that has just these rows, and no dead ones."""
+def _fill(count: int) -> None:
+    """Leave the table with just so many rows, and no dead ones. None of them makes an event that is counted."""
+    on_mariadb = connection.vendor == "mysql"
+    fields = [field for field in items().model._meta.fields if not field.primary_key]
+    item = items().model()
+    values = [field.get_db_prep_save(field.pre_save(item, True), connection) for field in fields]
+    columns, places = ", ".join(field.column for field in fields), ", ".join(["%s"] * len(fields))
+    numbers = f"seq_1_to_{count}" if on_mariadb else f"generate_series(1, {count})"
     with connection.cursor() as cursor:
         cursor.execute("TRUNCATE app_item")
-        items().create()
-        columns = ", ".join(field.column for field in items().model._meta.fields if not field.primary_key)
-        cursor.execute(f"INSERT INTO app_item ({columns}) SELECT {columns} FROM app_item, generate_series(2, {count})")
+        cursor.execute(f"INSERT INTO app_item ({columns}) SELECT {places} FROM {numbers}", values)
         for table in _outboxes():
             cursor.execute(f"TRUNCATE {table}")
-        cursor.execute("VACUUM ANALYZE app_item")
-        cursor.execute("CHECKPOINT")
+        for statement in ["ANALYZE TABLE app_item"] if on_mariadb else ["VACUUM ANALYZE app_item", "CHECKPOINT"]:
+            cursor.execute(statement)
+
+
+def one_update(count: int) -> float:
+    _fill(count)
     return timed_job(lambda: items().update(stock=models.F("stock") + 1))
+
+
+def one_delete(count: int) -> float:
+    _fill(count)
+    return timed_job(lambda: items().all().delete())
+
+
+def _raise_stock(pk: int, count: int) -> float:
+    return timed_job(lambda: [items().filter(pk=pk).update(stock=models.F("stock") + 1) for _ in range(count)])
+
+
+def hot_row(count: int) -> float:
+    """A counter, raised again and again."""
+    _fill(1)
+    return _raise_stock(items().get().pk, count)
+
+
+def contended_row(count: int) -> float:
+    """The same by several processes at once, each of which waits for the others' lock on the row."""
+    _fill(1)
+    pk, forking = items().get().pk, multiprocessing.get_context("fork")
+    connection.close()
+    _outbox_cursor.cache_clear()
+    ready = forking.Barrier(WRITERS)
+    with forking.Pool(WRITERS, lambda: (connection.ensure_connection(), ready.wait())) as pool:
+        return max(pool.starmap(_raise_stock, [(pk, count // WRITERS)] * WRITERS, chunksize=1))
+
+
+def rare_commits(count: int) -> float:
+    """As if each came over a second after the last, so that capture asks the catalog about the table again."""
+    if not settings.CONTENDER.startswith("flu"):
+        return commits(count)
+    from flu_django.capture.orm import tables
+
+    with mock.patch.object(tables, "FRESH_SECONDS", 0):
+        tables.table_of(items().model, connection, fresh=True)
+        return commits(count)
 
 
 def loads(count: int) -> float:
@@ -140,6 +206,8 @@ if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
         django.setup()
         call_command("migrate", run_syncdb=True, verbosity=0)
+        if "floor" in settings.CONTENDER:
+            connection.execute_wrappers.append(store_a_ready_event)
         print("null", file=answers, flush=True)
         for line in sys.stdin:
             workload, size = line.split()

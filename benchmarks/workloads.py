@@ -1,0 +1,53 @@
+"""What ORM capture adds to each kind of write, under both deliveries, on PostgreSQL and on MariaDB."""
+
+import statistics
+from functools import partial
+
+from benchmarks import harness
+from benchmarks.contenders.running import Contender, contenders
+from benchmarks.servers import ON_MARIADB
+
+# By workload: its title, how many rows it writes, and in how many rounds.
+JOBS = {
+    "commits": ("One create", 400, 21),
+    "rare_commits": ("The same, as a table's first write in a second", 200, 9),
+    "transactions": ("200 creates in a transaction", 400, 21),
+    "updates": ("One `save()` of a change", 400, 21),
+    "bulk_creates": ("`bulk_create` of 1,000 rows", 5000, 13),
+    "hot_row": ("`update()` of one hot row", 400, 21),
+    "contended_row": ("The same from four processes", 1200, 5),
+    "one_update": ("`update()` of 50,000 rows", 50_000, 5),
+    "one_delete": ("`delete()` of 200,000 rows", 200_000, 3),
+}
+# The floor is an outbox that builds no event. It is measured for the writes of one row.
+FLOOR, BULK = "flu floor", {"bulk_creates", "one_update", "one_delete"}
+NAMES = {"untracked": "Untracked, µs a row", "flu outbox": "Outbox", FLOOR: "Floor", "flu direct": "Direct"}
+DATABASES = {"postgresql": "", "mariadb": ON_MARIADB}
+
+
+def job(contender: Contender, workload: str, size: int) -> float:
+    seconds = contender.ask(workload, size)
+    if contender.name.startswith("flu direct"):
+        contender.sink.expect(size)
+    else:
+        contender.ask("clear_outbox", size)
+    return seconds
+
+
+def costs(suffix: str, quick: bool) -> str:
+    rows = []
+    with contenders(*(name + suffix for name in NAMES)) as running:
+        for workload, (title, size, rounds) in JOBS.items():
+            size, rounds = (min(size, 20_000), 3) if quick else (size, rounds)
+            names = [name for name in NAMES if name != FLOOR or workload not in BULK]
+            jobs = {name: partial(job, running[name + suffix], workload, size) for name in names}
+            times = harness.paired(jobs, rounds)
+            untracked = times.pop("untracked")
+            cells = {name: harness.summary(harness.ratios(each, untracked)) for name, each in times.items()}
+            cells["untracked"] = f"{1e6 * statistics.median(untracked) / size:,.1f}"
+            rows.append([title, *(cells.get(name, "") for name in NAMES)])
+    return harness.table(["", *NAMES.values()], rows)
+
+
+def measure(quick: bool) -> dict[str, str]:
+    return {f"workloads-{database}": costs(suffix, quick) for database, suffix in DATABASES.items()}
