@@ -64,7 +64,9 @@ def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alert
 
 def test_example_alerts_are_valid():
     promtool = shutil.which("promtool") or servers.unavailable("promtool is not installed")
-    done = subprocess.run([promtool, "check", "rules", ROOT / "docs/reference/alerts.yml"], capture_output=True, text=True)
+    done = subprocess.run(
+        [promtool, "check", "rules", ROOT / "docs/reference/alerts.yml"], capture_output=True, text=True
+    )
     assert "SUCCESS: 9 rules" in done.stdout, done.stderr
 
 
