@@ -1,4 +1,4 @@
-"""Compares the database with what was delivered, handled and copied. It uses nothing of the product."""
+"""Compares the database with what was delivered, handled, recorded and copied. It uses nothing of the product."""
 
 import json
 from collections import Counter, defaultdict
@@ -23,6 +23,8 @@ class _Evidence:
     committed: dict[Change, str]
     handled: list[Change]
     delivered: list[bytes]
+    # The history, in the order of its times.
+    recorded: list[bytes]
     abandoned: set[Change]
     # The table before and after the run.
     start: dict[Cell, Any]
@@ -88,10 +90,12 @@ def _gather(
         return [body for body, event in events if not _is_of_memo(event) and ("relations" in event["data"]) == of_links]
 
     abandoned = relevant(_abandoned_bodies(database))
+    history = database.rows("SELECT body FROM flu_django_recordedevent ORDER BY occurred_at, sequence, id")
     return _Evidence(
         committed=dict(entries("committed")),
         handled=[change for change, _ in entries("handled")],
         delivered=relevant(delivered),
+        recorded=relevant(body for (body,) in history),
         abandoned={change for body in abandoned for change in changes_in(json.loads(body)["data"])},
         start=start,
         end=end,
@@ -117,8 +121,10 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
     events = {body: json.loads(body) for body in evidence.delivered}
     copies = [(change, body) for body in evidence.delivered for change in changes_in(events[body]["data"])]
     arrived, handled = Counter(change for change, _ in copies), Counter(evidence.handled)
+    recorded = [change for body in evidence.recorded for change in changes_in(json.loads(body)["data"])]
     missing = writers.keys() - (arrived.keys() & handled.keys()) - abandoned
-    excused = {change for change in missing if delivery == "direct" and writers[change] in killed}
+    unrecorded = arrived.keys() - set(recorded) - abandoned
+    excused = {change for change, writer in writers.items() if delivery == "direct" and writer in killed}
     # No order is promised for these: later events were on their way when the broker refused them.
     refused = {change for change, body in copies if events[body]["meta"]["id"] in refused_ids} - abandoned
     unordered = refused | abandoned
@@ -140,15 +146,18 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
         committed=len(writers),
         lost=len(missing - excused),
         phantom=len((arrived.keys() | handled.keys()) - writers.keys()),
-        reordered=count_late(arrived) + count_late(handled),
+        reordered=count_late(arrived) + count_late(handled) + count_late(recorded),
         altered=len(set(copies)) - len(arrived),
         twice_handled=handled.total() - len(handled),
+        unrecorded=len(unrecorded - excused),
+        misrecorded=len(evidence.recorded) - len(events.keys() & evidence.recorded),
         misnumbered=misnumbered,
         miscopied=miscopied,
         repeated=arrived.total() - len(arrived),
         refused_at_first=len(refused),
         abandoned=len(abandoned),
-        lost_with_killed_writers=len(excused),
+        lost_with_killed_writers=len(missing & excused),
+        unrecorded_by_killed_writers=len(unrecorded & excused),
     )
 
 

@@ -62,6 +62,22 @@ def _misnumber() -> None:
     wire.with_sequence = lambda body, sequence: with_sequence(body, sequence % 4)
 
 
+def _unrecord() -> None:
+    """The history passes over the first event of each batch."""
+    from flu_django.delivery.recording import table
+
+    store = table.store
+    table.store = lambda bodies: store(bodies[1:])
+
+
+def _misrecord() -> None:
+    """The history keeps other bytes than the broker got."""
+    from flu_django.delivery.recording import table
+
+    store = table.store
+    table.store = lambda bodies: store([body + b" " for body in bodies])
+
+
 def _stall() -> None:
     """The relay waits for a row that the long transaction holds. It shows only under that fault."""
     from benchmarks.soak.app.models import Counter
@@ -98,6 +114,8 @@ KINDS = {
     "overtaken": _overtake,
     "twice_handled": _handle_twice,
     "misnumbered": _misnumber,
+    "unrecorded": _unrecord,
+    "misrecorded": _misrecord,
     "stalled": _stall,
     OF_REPLICA: _unreplicate,
 }

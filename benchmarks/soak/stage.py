@@ -26,6 +26,7 @@ DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 # These run in the replica's project.
 _REPLICA_ROLES = ("set-up-replica", "replicate")
 _QUEUES = ("work", "replica")
+_WAITING_TABLES = ("outbox", "unrecorded", "deferred")
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
 
 
@@ -71,6 +72,7 @@ class Stage:
         else:
             app, queue, server, port = "app", "work", self.database, self.database_link.port
             flu = {"APPLICATION_NAME": "soak", "DELIVERY": self._delivery, "CAPTURE": self._capture}
+            flu["HISTORY_DAYS"] = 30
         database = {**server.settings, "PORT": port, "CONN_MAX_AGE": None}
         flu |= {
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
@@ -142,11 +144,11 @@ class Stage:
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
     def work_is_done(self) -> bool:
-        """No event is in the outbox, in a consumer's queue or deferred, and all handlers have been idle a while."""
+        """No event waits in a table or in a consumer's queue, and the handlers and the history have rested a while."""
         self.require_all_alive()
         before = self._progress()
         time.sleep(2)
-        if any(self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in ("outbox", "deferred")):
+        if any(self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in _WAITING_TABLES):
             return False
         if self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True) or self._count_ready():
             return False
@@ -162,14 +164,14 @@ class Stage:
 
     def delivered(self) -> list[bytes]:
         """All that the exchange has passed on, in its order, from a queue that nobody else reads."""
-        bodies: list[bytes] = []
+        bodies: list[str] = []  # py-amqp decodes a body that names its encoding.
         with kombu.Connection(self.nodes[0].url) as broker:
             queue = _AUDIT(channel := broker.channel())
             count = queue.queue_declare(passive=True).message_count
             with kombu.Consumer(channel, [queue], no_ack=True, on_message=lambda each: bodies.append(each.body)):
                 while len(bodies) < count:
                     broker.drain_events(timeout=60)
-        return bodies
+        return [body.encode() for body in bodies]
 
     def _start_database(self, kind: str) -> tuple[PrivateDatabase, Proxy]:
         server = self._database_stack.enter_context(DATABASES[kind]())
@@ -177,9 +179,10 @@ class Stage:
         self._database_stack.callback(link.close)
         return server, link
 
-    def _progress(self) -> tuple[int, int]:
+    def _progress(self) -> tuple[int, int, int]:
         applied = self.query("SELECT count(*) FROM flu_django_handledevent", of_replica=True)
-        return self.query("SELECT max(id) FROM app_entry"), applied
+        recorded = self.query("SELECT max(id) FROM flu_django_recordedevent")
+        return self.query("SELECT max(id) FROM app_entry"), applied, recorded
 
     def _count_ready(self) -> int:
         """It leaves out the events that a consumer holds. But it is current, where `list_queues` lags by seconds."""

@@ -12,25 +12,31 @@ class Tally:
     lost: int
     # Delivered or handled, and never committed.
     phantom: int
-    # First delivered, or handled, after a later change of its row or link. Under direct delivery: by its process.
+    # First delivered, handled or dated after a later change of its row or link. Under direct delivery: by its process.
     reordered: int
     # Delivered again with other bytes.
     altered: int
     twice_handled: int
+    # Delivered, and not in the history.
+    unrecorded: int
+    # In the history twice, or with bytes that were never delivered.
+    misrecorded: int
     # Under the outbox: with a sequence that is not above that of the change before, of its row or link.
     misnumbered: int | None
     # Under the outbox: fields, or links, that differ from the table in a copy that keeps the highest sequence.
     miscopied: int | None
-    # These four are allowed; the last two under direct delivery alone.
+    # These five are allowed; the last three under direct delivery alone.
     repeated: int
     refused_at_first: int
     abandoned: int
     lost_with_killed_writers: int
+    unrecorded_by_killed_writers: int
 
     def is_sound(self, delivery: str) -> bool:
         excused = self.abandoned or self.lost_with_killed_writers
         wrong = self.lost or self.phantom or self.reordered or self.altered or self.twice_handled
-        return not (wrong or self.misnumbered or self.miscopied or (excused and delivery == "outbox"))
+        wrong = wrong or self.unrecorded or self.misrecorded or self.misnumbered or self.miscopied
+        return not (wrong or (excused and delivery == "outbox"))
 
 
 @dataclass
