@@ -113,6 +113,11 @@ def test_request_tracking_without_the_middleware(configure, settings):
     assert [check_id for check_id, _ in problems()] == ["W001"]
 
 
+def test_middleware_that_is_listed_twice(settings):
+    settings.MIDDLEWARE = ["flu_django.middleware.FluMiddleware"] * 2
+    assert [check_id for check_id, _ in problems()] == ["W011"]
+
+
 def test_sqlite_with_deferred_transactions(use_database, configure, monkeypatch):
     monkeypatch.setitem(use_database("sqlite").settings_dict["OPTIONS"], "transaction_mode", None)
     configure(BROKER_URL="amqp://127.0.0.1:1//")

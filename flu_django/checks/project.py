@@ -42,7 +42,11 @@ def check_django() -> Iterator[Problem]:
 
 
 def has_middleware() -> bool:
-    return any(path.endswith(".FluMiddleware") for path in settings.MIDDLEWARE or ())
+    return _count_middleware() > 0
+
+
+def _count_middleware() -> int:
+    return sum(path.endswith(".FluMiddleware") for path in settings.MIDDLEWARE or ())
 
 
 def check_middleware() -> Iterator[Problem]:
@@ -52,6 +56,12 @@ def check_middleware() -> Iterator[Problem]:
             "W001",
             "TRACK_REQUESTS and REQUEST_METADATA do nothing without the middleware.",
             f"Add {MIDDLEWARE!r} to MIDDLEWARE.",
+        )
+    if _count_middleware() > 1:
+        yield Problem(
+            "W011",
+            "FluMiddleware is in MIDDLEWARE more than once, so TRACK_REQUESTS reports each request several times.",
+            "Keep only the first of those entries.",
         )
 
 
