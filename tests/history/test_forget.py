@@ -64,6 +64,15 @@ def test_related_follows_associations_down_and_never_up(each_database, events, c
     assert (keys(), keys(ParkedEvent)) == (["customer:10", "order:10", "order_line:10", "product:1"], [])
 
 
+def test_listed_keys_let_another_service_erase_what_it_cannot_relate(database, events, flu_command):
+    order = Customer.objects.create(pk=8).orders.create(pk=3)
+    order.lines.create(pk=5, product=Product.objects.create(price=1), unit_price=1)
+    flu.flush(30)
+    report = flu_command("forget", "customer:8", "--related", "--dry-run", "--list-keys")
+    assert "\n  customer:8\n  order:3\n  order_line:5\n" in report
+    assert "order:3" not in flu_command("forget", "customer:8", "--related", "--dry-run")
+
+
 def test_foreign_key_that_cannot_be_followed_is_named(database, configure, flu_command):
     configure(MODELS={"app.Book": {"mask": ["editor"]}})
     assert "by app.Book.editor" in flu_command("forget", "author:1", "--related")

@@ -29,6 +29,9 @@ class Command(Subcommand):
         )
         parser.add_argument("--emitter", type=str.strip, help="Only this emitter's, where a project has several.")
         parser.add_argument("--dry-run", action="store_true", help="Count the events, and erase nothing.")
+        parser.add_argument(
+            "--list-keys", action="store_true", help="Print the keys too, so that you can give them to another service."
+        )
 
     def handle(self, **options: Any) -> None:
         with contextlib.closing(Progress(self.stderr, "Went through")) as progress:
@@ -42,10 +45,18 @@ class Command(Subcommand):
                 erased = counted(0 if options["dry_run"] else erasure.erased.total(), "event")
                 raise CommandError(f"Stopped with {erased} erased. Run it again to go on.") from None
         with until_pipe_closes():
+            if options["list_keys"]:
+                self._list_keys(erasure)
             self._report(erasure, "Would erase" if options["dry_run"] else "Erased")
         if erasure.in_hand:
             kept = counted(erasure.in_hand, "deferred event")
             raise CommandError(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
+
+    def _list_keys(self, erasure: Erasure) -> None:
+        self.stdout.write("Keys:")
+        for keys in erasure.levels:
+            for key in sorted(keys):
+                self.stdout.write(f"  {printable(key)}")
 
     def _report(self, erasure: Erasure, verb: str) -> None:
         if related := Counter(key.partition(":")[0] for keys in erasure.levels[1:] for key in keys):
