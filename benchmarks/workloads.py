@@ -2,9 +2,11 @@
 
 import statistics
 from functools import partial
+from typing import Any
 
 from benchmarks import harness
 from benchmarks.contenders.running import Contender, contenders
+from benchmarks.contenders.timers import PARTS
 from benchmarks.servers import ON_MARIADB
 
 # By workload: its title, how many rows it writes, and in how many rounds.
@@ -22,16 +24,17 @@ JOBS = {
 # The floor is an outbox that builds no event. It is measured for the writes of one row.
 FLOOR, BULK = "flu floor", {"bulk_creates", "one_update", "one_delete"}
 NAMES = {"untracked": "Untracked, µs a row", "flu outbox": "Outbox", FLOOR: "Floor", "flu direct": "Direct"}
+PROFILED = ["commits", "transactions", "hot_row"]
 DATABASES = {"postgresql": "", "mariadb": ON_MARIADB}
 
 
-def job(contender: Contender, workload: str, size: int) -> float:
-    seconds = contender.ask(workload, size)
+def job(contender: Contender, workload: str, size: int) -> Any:
+    result = contender.ask(workload, size)
     if contender.name.startswith("flu direct"):
         contender.sink.expect(size)
     else:
         contender.ask("clear_outbox", size)
-    return seconds
+    return result
 
 
 def costs(suffix: str, quick: bool) -> str:
@@ -49,5 +52,23 @@ def costs(suffix: str, quick: bool) -> str:
     return harness.table(["", *NAMES.values()], rows)
 
 
+def profiles(quick: bool) -> str:
+    names = {"untracked": "Untracked", "flu outbox": "Outbox", "flu direct": "Direct"}
+    tables = []
+    with contenders(*names) as running:
+        for workload in PROFILED:
+            title, size, rounds = JOBS[workload]
+            jobs = {name: partial(job, running[name], f"profile {workload}", size) for name in names}
+            found: Any = harness.paired(jobs, 3 if quick else rounds)
+            columns = [[statistics.median(each[part] for each in found[name]) for part in PARTS] for name in names]
+            rows = [
+                [part, *(round(1e6 * seconds / size) for seconds in row)]
+                for part, *row in zip(PARTS, *columns, strict=True)
+            ]
+            tables.append(harness.table([f"{title}, µs a row", *names.values()], rows))
+    return "\n\n".join(tables)
+
+
 def measure(quick: bool) -> dict[str, str]:
-    return {f"workloads-{database}": costs(suffix, quick) for database, suffix in DATABASES.items()}
+    tables = {f"workloads-{database}": costs(suffix, quick) for database, suffix in DATABASES.items()}
+    return tables | {"workloads-profile": profiles(quick)}

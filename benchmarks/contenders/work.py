@@ -7,6 +7,7 @@ import multiprocessing
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import django
@@ -201,6 +202,15 @@ def clear_history(count: int) -> None:
         cursor.execute("TRUNCATE flu_django_recordedevent")
 
 
+def profile(workload: Callable[[int], Any], count: int) -> dict[str, float]:
+    """The seconds of each part of the workload's timed job."""
+    from benchmarks.contenders.timers import parts_of
+
+    run = timed_job
+    with mock.patch.dict(globals(), timed_job=lambda work: parts_of(lambda: run(work))):
+        return workload(count)
+
+
 if __name__ == "__main__":
     answers = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):
@@ -210,5 +220,6 @@ if __name__ == "__main__":
             connection.execute_wrappers.append(store_a_ready_event)
         print("null", file=answers, flush=True)
         for line in sys.stdin:
-            workload, size = line.split()
-            print(json.dumps(globals()[workload](int(size))), file=answers, flush=True)
+            *names, size = line.split()  # Such as "commits 400", or "profile commits 400".
+            function, *arguments = (globals()[name] for name in names)
+            print(json.dumps(function(*arguments, int(size))), file=answers, flush=True)
