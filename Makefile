@@ -52,9 +52,9 @@ bench: $(VENV)/.for-tests
 
 # On the machine's RabbitMQ 3, and then on RabbitMQ 4.
 faults: $(VENV)/.for-tests | $(RABBITMQ4)
-	$(BIN)/python -m benchmarks.soak $(OPTIONS)
+	$(BIN)/python -u -m benchmarks.soak $(OPTIONS)
 	PATH="$(RABBITMQ4)/bin:$$PATH" FLU_TEST_RABBITMQ_SCRIPTS="$(RABBITMQ4)/lib/rabbitmq/sbin" \
-		$(BIN)/python -m benchmarks.soak $(OPTIONS)
+		$(BIN)/python -u -m benchmarks.soak $(OPTIONS)
 
 $(RABBITMQ4):
 	micromamba create --yes --quiet --prefix $@ --channel conda-forge 'rabbitmq-server>=4'

@@ -1,5 +1,4 @@
 import argparse
-import re
 from importlib import import_module
 
 from benchmarks import harness
@@ -19,6 +18,4 @@ with harness.project():
         for section, text in import_module(f"benchmarks.{name}").measure(options.quick).items():
             print(f"\n{section}\n{text}", flush=True)
             if not options.quick:
-                page = harness.ROOT / "docs/explanation/performance.md"
-                before, _, after = re.split(f"<!-- /?{section} -->", page.read_text())
-                page.write_text(f"{before}<!-- {section} -->\n{text}\n<!-- /{section} -->{after}")
+                harness.rewrite(section, text)

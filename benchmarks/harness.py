@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -167,6 +168,13 @@ def summary(values: Sequence[float], digits: int = 2) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def rewrite(section: str, text: str) -> None:
+    """Replace what stands between a section's two marks on the manual's page of figures."""
+    page = ROOT / "docs/explanation/performance.md"
+    before, _, after = re.split(f"<!-- /?{section} -->", page.read_text())
+    page.write_text(f"{before}<!-- {section} -->\n{text}\n<!-- /{section} -->{after}")
 
 
 def memory_mb(pid: int | str = "self", *, peak: bool = False) -> float:

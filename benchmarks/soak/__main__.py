@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import harness
-from benchmarks.soak import faults, sabotage
+from benchmarks.soak import faults, sabotage, summary
 from benchmarks.soak.run import soak
 from benchmarks.soak.stage import DATABASES, Stage
 
@@ -35,7 +35,7 @@ if not runs:
 signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that its servers are stopped.
 with contextlib.ExitStack() as stack:
     folder = options.logs or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="flu-soak-")))
-    stage, sound = Stage(stack, folder.resolve(), nodes=3), True
+    stage, results = Stage(stack, folder.resolve(), nodes=3), []
     for database, delivery, capture in runs:
         events, count = SIZES[delivery]
         count = count if options.faults is None else options.faults
@@ -44,5 +44,8 @@ with contextlib.ExitStack() as stack:
         title = f"RabbitMQ {stage.version}, {database}, {delivery}, {capture}"
         print(harness.table([title, "Counters", "Links"], verdict.rows()))
         print(harness.table(["Its replica", "Counters", "Memos"], verdict.replica_rows()))
-        sound = sound and verdict.is_sound(delivery)
-sys.exit(not sound)
+        results.append(summary.Result(database, delivery, capture, count, verdict))
+print(table := summary.table(stage.version, results))
+if len(sys.argv) == 1:  # The manual describes the whole soak, with its usual sizes.
+    harness.rewrite(f"soak-{stage.version.partition('.')[0]}", table)
+sys.exit(not all(result.verdict.is_sound(result.delivery) for result in results))

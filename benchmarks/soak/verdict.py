@@ -54,8 +54,9 @@ class ReplicaTally:
     # Differences of those four kinds that direct delivery allows. They are counted here alone.
     excused: int = 0
 
-    def is_sound(self) -> bool:
-        return not (self.missing or self.left_over or self.different or self.wrong_links)
+    @property
+    def wrong(self) -> int:
+        return self.missing + self.left_over + self.different + self.wrong_links
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Verdict:
 
     def is_sound(self, delivery: str) -> bool:
         is_delivered = self.counters.is_sound(delivery) and self.links.is_sound(delivery)
-        is_copied = self.copied_counters.is_sound() and self.copied_memos.is_sound()
+        is_copied = not (self.copied_counters.wrong or self.copied_memos.wrong)
         return is_delivered and is_copied and not (self.parked or self.stalled)
 
     def replica_rows(self) -> list[tuple[str, object, object]]:
