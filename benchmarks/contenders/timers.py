@@ -13,7 +13,7 @@ STATEMENT, OUTBOX, COMMIT, PYTHON, WAITING = PARTS = (
     "The outbox's insert",
     "A separate `COMMIT`",
     "Python in the writing thread, outside the driver",
-    "Waiting for the sender's thread, a core or a confirm",
+    "Other waits, such as for the sender's thread or a confirm",
 )
 
 
@@ -23,11 +23,11 @@ def parts_of(job: Callable[[], float]) -> dict[str, float]:
 
     def timed(call: Callable[..., Any]) -> Callable[..., Any]:
         def run(owner: object, *query: Any, **options: Any) -> Any:
-            started, started_cpu = time.perf_counter(), time.thread_time()
-            result = call(owner, *query, **options)
-            parts[PYTHON] -= time.thread_time() - started_cpu
             part = COMMIT if not query else OUTBOX if "outboxevent" in query[0] else STATEMENT
+            started_cpu, started = time.thread_time(), time.perf_counter()
+            result = call(owner, *query, **options)
             parts[part] += time.perf_counter() - started
+            parts[PYTHON] -= time.thread_time() - started_cpu
             return result
 
         return run

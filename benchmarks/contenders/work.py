@@ -27,7 +27,7 @@ _outbox_cursor = functools.cache(lambda: connection.cursor())
 
 
 def store_a_ready_event(execute: Callable[..., object], sql: str, *arguments: object) -> object:
-    """The least that any outbox adds to a write of one row: a transaction, and an insert. It builds no event."""
+    """All that storing adds to a write of one row: a transaction, and an insert. It builds no event."""
     if not sql.startswith(("INSERT", "UPDATE")) or "app_item" not in sql:
         return execute(sql, *arguments)
     with contextlib.nullcontext() if connection.in_atomic_block else transaction.atomic():
