@@ -19,11 +19,13 @@ Result = TypeVar("Result")
 class Draft:
     """An event in the making. A part that fails is left out, and the event is abandoned after its commit."""
 
-    __slots__ = ("context", "emitter", "error", "user_metadata", "vetoed")
+    __slots__ = ("context", "emitter", "error", "user_metadata", "vetoed", "written")
 
     def __init__(self) -> None:
         self.error: Exception | None = None
         self.vetoed = False
+        # The id and the time in microseconds, if the event was written elsewhere.
+        self.written: tuple[str, int] | None = None
         self.emitter = segment(get_settings().application_name)
         self.user_metadata: dict[str, Any] = {}
         self.context: dict[str, Any] = {}
@@ -66,7 +68,9 @@ class Draft:
     ) -> Message:
         """`failure` is what kept a part of `data` from being built."""
         error = self.error or failure
-        return wire.encode(name, kind, self.emitter, data, self.context, key=key, status=status, error=error)
+        return wire.encode(
+            name, kind, self.emitter, data, self.context, key=key, status=status, error=error, written=self.written
+        )
 
 
 def as_metadata(value: object) -> Mapping[str, Any]:

@@ -94,26 +94,12 @@ def _current_layouts(database: str) -> dict[str, Layout]:
 class _RecordedDraft(Draft):
     """It takes nothing from the running code."""
 
-    __slots__ = ("_depth", "_written")
+    __slots__ = ("failure_depth",)
 
     def __init__(self, row: Row, microseconds: int, emitter: str, context: Context) -> None:
         self.emitter, self.vetoed, self.user_metadata = emitter, False, {}
-        self.context, self._depth, self.error = context
-        self._written = derived_id(microseconds, b"%d%b" % (row.id, row.body)), microseconds
-
-    def encode(
-        self,
-        name: str,
-        kind: str,
-        data: dict[str, Any],
-        key: str | None,
-        status: str = "new",
-        failure: Exception | None = None,
-    ) -> Message:
-        error = self.error or failure
-        message = wire.encode(name, kind, self.emitter, data, self.context, key=key, error=error, written=self._written)
-        message.failure_depth = self._depth
-        return message
+        self.context, self.failure_depth, self.error = context
+        self.written = derived_id(microseconds, b"%d%b" % (row.id, row.body)), microseconds
 
 
 class _Builder:
@@ -161,7 +147,9 @@ class _Builder:
         for row, each in zip(rows, parsed, strict=True):
             change = self._change_of_links(each, values, targets) if self.layout.link else self._change(each, values)
             draft = _RecordedDraft(row, each.microseconds, self.layout.emitter, _read_comment(each.comment))
-            yield row.id, compose(self._columns, change, lambda _: draft)  # noqa: B023 (it is called at once)
+            if message := compose(self._columns, change, lambda _: draft):  # noqa: B023 (it is called at once)
+                message.failure_depth = draft.failure_depth
+            yield row.id, message
 
     def _change(self, recorded: Recorded, values: Iterator[Values]) -> Change:
         before = {} if recorded.action == records.CREATE else next(values)
