@@ -1,9 +1,7 @@
 """The manual's pages, and Django projects that are built from their code."""
 
-import contextlib
 import os
 import re
-import signal
 import sys
 import textwrap
 import uuid
@@ -131,10 +129,7 @@ class Project:
 
     def remove(self):
         for process in self._started:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            print(f"--- {process.args[1:]!r:.100}\n{process.output[-5000:]}")
+            process.end()
         self._execute("postgres", f"DROP DATABASE {self.database['NAME']} WITH (FORCE)")
 
     def _with_own_queues(self, code):

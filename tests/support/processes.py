@@ -39,6 +39,13 @@ class Process(subprocess.Popen):
         assert self.wait(timeout) == code, self.output
         return self.output
 
+    def end(self):
+        """Kill it and its children, and print its output for a failing test's report."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+        print(f"--- {self.args[1:]!r:.100}\n{self.output[-5000:]}")
+
 
 class Processes:
     def __init__(self, folder):
@@ -69,7 +76,4 @@ class Processes:
 
     def end_all(self):
         for process in self._started:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            print(f"--- {process.args[1:3]!r:.100}\n{process.output[-5000:]}")
+            process.end()
