@@ -4,12 +4,12 @@ import os
 import re
 import sys
 import textwrap
-import uuid
 
 import psycopg
 
 from tests.support import servers
 from tests.support.processes import ROOT, Process
+from tests.support.scratch import ScratchDatabase
 
 MANAGE = f"""#!{sys.executable}
 from django.core.management import execute_from_command_line
@@ -82,11 +82,10 @@ class Project:
         self.flu = {"BROKER_URL": broker.url, "EXCHANGE": broker.exchange, **(flu or {})}
         self.env = {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONUNBUFFERED": "1", "NO_PROXY": "127.0.0.1"}
         self.env |= {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT), **(env or {})}
-        self.database = servers.database_settings("postgresql", f"flu_test_{uuid.uuid4().hex[:12]}")
-        self._files, self._started = {"settings.py": ""}, []
-        self.write({"manage.py": MANAGE, **(page.files() if files is None else files)})
+        self._files, self._started = {"settings.py": "", "manage.py": MANAGE}, []
+        self.database = ScratchDatabase("postgresql")
+        self.write(page.files() if files is None else files)
         (folder / "manage.py").chmod(0o755)
-        self._execute("postgres", f"CREATE DATABASE {self.database['NAME']}")
 
     def write(self, files):
         """Add files, or replace them."""
@@ -98,7 +97,7 @@ class Project:
         for path, code in (packages | self._files).items():
             before = after = ""
             if path == "settings.py":
-                before = SETTINGS.format(database=self.database, name=self.folder.name)
+                before = SETTINGS.format(database=self.database.settings, name=self.folder.name)
                 after = AFTER_SETTINGS.format(apps=["flu_django", *apps], flu=self.flu)
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / path).write_text(before + self._with_own_queues(code) + after)
@@ -118,6 +117,10 @@ class Project:
             line = re.sub(rf"(?<!\S){re.escape(word)}(?!\S)", str(value), line)
         return self._start(["bash", "-c", line])
 
+    def report(self, text, code=0):
+        """What the page's command prints, without the lines of progress that it adds if it takes a few seconds."""
+        return re.sub(r"(?m)^.* so far\..*\n", "", self.run(text).finish(code))
+
     def python(self, *blocks):
         """Run code in `manage.py shell`, which imports the models, with `flu` imported. Returns what it printed."""
         code = "\n".join(["import flu_django as flu", *map(textwrap.dedent, blocks)])
@@ -125,12 +128,14 @@ class Project:
 
     def sql(self, statement, *parameters):
         """The rows of a statement on the project's database."""
-        return self._execute(self.database["NAME"], statement, parameters or None)
+        with psycopg.connect(servers.URLS["postgresql"], dbname=self.database.name, autocommit=True) as connection:
+            cursor = connection.execute(statement, parameters or None)
+            return cursor.fetchall() if cursor.description else None
 
     def remove(self):
         for process in self._started:
             process.end()
-        self._execute("postgres", f"DROP DATABASE {self.database['NAME']} WITH (FORCE)")
+        self.database.remove()
 
     def _with_own_queues(self, code):
         for queue, name in self.queues.items():
@@ -142,8 +147,3 @@ class Project:
         log = self.folder / f"process-{len(self._started)}.log"
         self._started.append(Process(arguments, {**os.environ, **self.env}, log, cwd=self.folder))
         return self._started[-1]
-
-    def _execute(self, database, statement, parameters=None):
-        with psycopg.connect(servers.URLS["postgresql"], dbname=database, autocommit=True) as connection:
-            cursor = connection.execute(statement, parameters)
-            return cursor.fetchall() if cursor.description else None

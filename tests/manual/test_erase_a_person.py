@@ -24,9 +24,9 @@ def test_customers_events_and_those_of_their_orders_go_and_all_others_stay(make_
     shop.migrate()
     shop.python(ORDERS, PAGE.block(".delete()"))
     wait_until(lambda: len(keys()) == 17)
-    assert shop.run("--dry-run").finish() == PAGE.output("--dry-run")
+    assert shop.report("--dry-run") == PAGE.output("--dry-run")
     assert len(keys()) == 17
-    report = shop.run("manage.py flu forget customer:7 --related").finish()
+    report = shop.report("manage.py flu forget customer:7 --related")
     assert report == PAGE.output("--dry-run").replace("Would erase", "Erased")
     assert shop.run("flu history").finish() == PAGE.output("flu history")
     assert set(keys()) == {"product:1", "customer:8", "order:3", "order:4", "order_line:3", "order_line:4"}

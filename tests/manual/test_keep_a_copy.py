@@ -39,7 +39,7 @@ def projects(make_project, tmp_path):
 
 
 def assert_prints(project, command, code=0):
-    assert project.run(command).finish(code) == PAGE.output(command)
+    assert project.report(command, code) == PAGE.output(command)
 
 
 @pytest.mark.soak

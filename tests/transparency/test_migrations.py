@@ -1,11 +1,9 @@
 """A data migration may import a real model, and so write to it before the outbox has a table."""
 
-import uuid
-
 import pytest
 
 from tests.support import servers
-from tests.transparency.twins import run
+from tests.support.scratch import ScratchDatabase
 
 MODELS = """
 from django.db import models
@@ -51,15 +49,15 @@ print("rows", sorted(Shelf.objects.values_list("pk", flat=True)), "events", summ
 
 
 @pytest.fixture(params=["postgresql", *(pytest.param(kind, marks=pytest.mark.soak) for kind in ("mariadb", "sqlite"))])
-def empty_database(request, use_database, tmp_path):
+def empty_database(request, tmp_path):
     """The settings of a database with no tables."""
     if request.param == "sqlite":
         yield {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "empty.sqlite3")}
         return
-    connection, name = use_database(request.param), f"flu_test_{uuid.uuid4().hex[:12]}"
-    run(connection, f"CREATE DATABASE {name}")
-    yield servers.database_settings(request.param, name)
-    run(connection, f"DROP DATABASE {name}")
+    servers.require(request.param)
+    database = ScratchDatabase(request.param)
+    yield database.settings
+    database.remove()
 
 
 def test_migration_writes_a_tracked_model_with_no_event(empty_database, outbox, processes, tmp_path):

@@ -3,7 +3,6 @@ import re
 import shlex
 import subprocess
 import tarfile
-import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from django.db.utils import ConnectionHandler
 from tests.manual.pages import Page
 from tests.support import servers
 from tests.support.processes import ROOT
+from tests.support.scratch import ScratchDatabase
 
 RELEASE = "d9498cf"  # Version 0.1.0.
 PROJECT = Path(__file__).parent / "project"
@@ -35,16 +35,14 @@ def release_folder(tmp_path_factory):
     return folder
 
 
-class Database:
+class Database(ScratchDatabase):
     """Read through SQL alone, since the test's own models are those of the present code."""
 
     def __init__(self, kind):
-        self.name = f"flu_test_{uuid.uuid4().hex[:12]}"
-        self.settings = servers.database_settings(kind, self.name)
+        super().__init__(kind)
         self.connection = ConnectionHandler({"default": dict(self.settings)})["default"]
         self.connection.alias = NO_DB_ALIAS  # Or django.contrib.postgres would open the suite's own database.
         self.roles = {}
-        self._on_server(f"CREATE DATABASE {self.name} {'CHARACTER SET utf8mb4' if kind == 'mariadb' else ''}")
 
     def execute(self, statement):
         with self.connection.cursor() as cursor:
@@ -79,13 +77,9 @@ class Database:
 
     def remove(self):
         self.connection.close()
-        self._on_server(f"DROP DATABASE {self.name} {'WITH (FORCE)' if self.connection.vendor == 'postgresql' else ''}")
+        super().remove()
         for role in self.roles.values():
-            self._on_server(f"DROP ROLE {role}")
-
-    def _on_server(self, statement):
-        with self.connection._nodb_cursor() as cursor:
-            cursor.execute(statement)
+            self.on_server(f"DROP ROLE {role}")
 
 
 class Version:
