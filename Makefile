@@ -12,7 +12,7 @@ PROJECTS ?= $(patsubst tests/ecosystem/%/settings.py,%,$(wildcard tests/ecosyste
 unexport PYTHONDONTWRITEBYTECODE
 
 .DELETE_ON_ERROR:
-.PHONY: demo serve test lint matrix ecosystem mysql bench faults
+.PHONY: demo serve test lint matrix ecosystem mysql bench faults faults-rabbitmq3 faults-rabbitmq4
 
 demo: $(VENV)/.for-demo
 	$(BIN)/python manage.py demo
@@ -50,9 +50,13 @@ mysql: $(VENV)/.for-tests | $(MYSQL8)
 bench: $(VENV)/.for-tests
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# On the machine's RabbitMQ 3, and then on RabbitMQ 4.
-faults: $(VENV)/.for-tests | $(RABBITMQ4)
+faults: faults-rabbitmq3 faults-rabbitmq4
+
+# Debian's RabbitMQ is version 3.
+faults-rabbitmq3: $(VENV)/.for-tests
 	$(BIN)/python -u -m benchmarks.soak $(OPTIONS)
+
+faults-rabbitmq4: $(VENV)/.for-tests | $(RABBITMQ4)
 	PATH="$(RABBITMQ4)/bin:$$PATH" FLU_TEST_RABBITMQ_SCRIPTS="$(RABBITMQ4)/lib/rabbitmq/sbin" \
 		$(BIN)/python -u -m benchmarks.soak $(OPTIONS)
 

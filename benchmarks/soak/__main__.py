@@ -11,7 +11,8 @@ from benchmarks.soak import faults, sabotage, summary
 from benchmarks.soak.run import soak
 from benchmarks.soak.stage import DATABASES, Stage
 
-SIZES = {"outbox": (100_000, 50), "direct": (20_000, 20)}
+# By delivery: changes, and faults. There are enough faults to last through most of the changes.
+SIZES = {"outbox": (75_000, 100), "direct": (15_000, 20)}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description="Exits 1 if a promise was broken.")
 parser.add_argument("--database", choices=DATABASES, action="append", help="Default: both, in turn.")
@@ -19,8 +20,8 @@ parser.add_argument("--delivery", choices=SIZES, action="append", help="Default:
 parser.add_argument(
     "--capture", choices=["orm", "triggers"], action="append", help="Default: both, wherever triggers can work."
 )
-parser.add_argument("--events", type=int, help="At least this many. Default: 100,000, or 20,000 if direct.")
-parser.add_argument("--faults", type=int, help="Default: 50, or 20 if direct.")
+parser.add_argument("--events", type=int, help="At least this many. Default: 75,000, or 15,000 if direct.")
+parser.add_argument("--faults", type=int, help="Default: 100, or 20 if direct.")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument(
     "--sabotage", choices=sabotage.KINDS, default="", help="Break the product, to see the checker fail."

@@ -48,7 +48,8 @@ def check(
     copied_memos = compare_memos(
         database, replica, delivery, killed, _displaced_memos(database, delivered, refused_ids)
     )
-    return Verdict(of_counters, of_links, compare_counters(database, replica, delivery), copied_memos, parked, stalled)
+    copied_counters = compare_counters(database, replica, delivery)
+    return Verdict(of_counters, of_links, copied_counters, copied_memos, parked, stalled, len(set(delivered)))
 
 
 def _displaced_memos(database: PrivateDatabase, delivered: list[bytes], refused_ids: Collection[str]) -> set[int]:

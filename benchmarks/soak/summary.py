@@ -37,6 +37,7 @@ def _figures(result: Result) -> dict[str, int | None]:
 
     return {
         "Faults": result.faults,
+        "Events delivered, with those of memos": verdict.events,
         "Committed changes of counters": verdict.counters.committed,
         "Committed changes of links": verdict.links.committed,
         "Lost, phantom, reordered, altered or handled twice": total(

@@ -69,6 +69,8 @@ class Verdict:
     parked: int
     # Long transactions during which the other writers' events stopped reaching the handlers.
     stalled: int
+    # All that reached the exchange, of counters, links and memos, without the repeats.
+    events: int
     # Attempts that the handler failed on purpose, each of which deferred an event and those behind it.
     retries: int = 0
 
@@ -88,5 +90,5 @@ class Verdict:
         tallies = [(name, counters[name], links[name]) for name in counters if counters[name] is not None]
         return [
             *tallies,
-            *((f"{name}, of either", getattr(self, name), "") for name in ("parked", "stalled", "retries")),
+            *((f"{name}, in all", getattr(self, name), "") for name in ("events", "parked", "stalled", "retries")),
         ]
