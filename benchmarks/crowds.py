@@ -72,7 +72,7 @@ def healthy_latencies(publisher: Publisher) -> list[float]:
     latencies = []
     for _ in range(41):
         time.sleep(0.05)
-        started, before = time.perf_counter(), HandledEvent.objects.count()
+        before, started = HandledEvent.objects.count(), time.perf_counter()
         send(publisher, [0], "healthy")
         harness.wait_for(lambda before=before: HandledEvent.objects.count() > before, step=0.001)
         latencies.append(1000 * (time.perf_counter() - started))
