@@ -16,7 +16,7 @@ from django.utils import timezone
 
 import flu_django as flu
 from benchmarks import harness, relay
-from benchmarks.contenders.running import PEERS, Contender, contenders
+from benchmarks.contenders.running import PEERS, contenders
 from benchmarks.writes import JOBS, WRITES
 from flu_django.models import OutboxEvent, RecordedEvent
 from flu_django.models.history import UnrecordedEvent
@@ -59,22 +59,11 @@ FROM generate_series(1::bigint, %(rows)s) AS n,
 """
 
 
-def job(contender: Contender, workload: str) -> float:
-    seconds, words = contender.ask(workload, WRITES), set(contender.name.split())
-    if "direct" in words:
-        contender.sink.expect(WRITES)
-    if words & {"outbox", "triggers"} or contender.name in PEERS:
-        contender.ask("clear_outbox", WRITES)
-    elif "history" in words:
-        contender.ask("clear_history", WRITES)
-    return seconds
-
-
 def costs(quick: bool) -> str:
     names = [name for name in ("untracked", *LABELS, *WITHOUT.values()) if not (quick and name in PEERS)]
     with contenders(*names) as running:
         times = [
-            harness.paired({name: partial(job, running[name], workload) for name in names}, 3 if quick else 15)
+            harness.paired({name: partial(running[name].write, workload, WRITES) for name in names}, 3 if quick else 15)
             for workload in JOBS
         ]
     rows = [

@@ -82,8 +82,7 @@ def measure(quick: bool) -> dict[str, str]:
     names = [name for name in LABELS if name != "flu idle" and not (quick and name in PEERS)]
     with contenders(*(name for name in names if name in RELAYS)) as running:
         for contender in running.values():
-            contender.ask("commits", 10)
-            contender.ask("clear_outbox", 10)
+            contender.write("commits", 10)
         rates = harness.paired({name: partial(relay_rate, each) for name, each in running.items()}, 3)
         orders = {name: two_relays(each) for name, each in running.items()}
     ours = rates["flu outbox"]

@@ -10,7 +10,7 @@ from django.db.models import F
 
 import flu_django as flu
 from benchmarks import harness, relay
-from benchmarks.contenders.running import PEERS, Contender, contenders
+from benchmarks.contenders.running import PEERS, contenders
 from flu_django.models import OutboxEvent
 from testproject.shop.models import Product
 
@@ -30,12 +30,6 @@ JOBS = {
 KEYS = {"DELIVERY": "outbox", "MODELS": {"shop.Product": {"capture": "triggers"}}}
 
 
-def job(contender: Contender, workload: str, size: int) -> float:
-    seconds = contender.ask(workload, size)
-    contender.ask("clear_outbox", size)
-    return seconds
-
-
 def costs(quick: bool) -> str:
     names = [name for name in ("untracked", *LABELS) if not (quick and name in PEERS)]
     times = {}
@@ -43,7 +37,7 @@ def costs(quick: bool) -> str:
         for workload, (_, size) in JOBS.items():
             rounds = (5 if quick else 21) if size < 100_000 else (2 if quick else 5)
             times[workload] = harness.paired(
-                {name: partial(job, running[name], workload, size) for name in names}, rounds
+                {name: partial(running[name].write, workload, size) for name in names}, rounds
             )
     baseline = [f"{1e6 * statistics.median(times[each]['untracked']) / JOBS[each][1]:,.1f} µs a row" for each in JOBS]
     rows = [

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from benchmarks import harness
-from benchmarks.contenders.running import Contender, contenders
+from benchmarks.contenders.running import contenders
 from benchmarks.contenders.timers import PARTS
 from benchmarks.servers import ON_MARIADB
 
@@ -28,22 +28,13 @@ PROFILED = ["commits", "transactions", "hot_row"]
 DATABASES = {"postgresql": "", "mariadb": ON_MARIADB}
 
 
-def job(contender: Contender, workload: str, size: int) -> Any:
-    result = contender.ask(workload, size)
-    if contender.name.startswith("flu direct"):
-        contender.sink.expect(size)
-    else:
-        contender.ask("clear_outbox", size)
-    return result
-
-
 def costs(suffix: str, quick: bool) -> str:
     rows = []
     with contenders(*(name + suffix for name in NAMES)) as running:
         for workload, (title, size, rounds) in JOBS.items():
             size, rounds = (min(size, 20_000), 3) if quick else (size, rounds)
             names = [name for name in NAMES if name != FLOOR or workload not in BULK]
-            jobs = {name: partial(job, running[name + suffix], workload, size) for name in names}
+            jobs = {name: partial(running[name + suffix].write, workload, size) for name in names}
             times = harness.paired(jobs, rounds)
             untracked = times.pop("untracked")
             cells = {name: harness.summary(harness.ratios(each, untracked)) for name, each in times.items()}
@@ -58,7 +49,7 @@ def profiles(quick: bool) -> str:
     with contenders(*names) as running:
         for workload in PROFILED:
             title, size, rounds = JOBS[workload]
-            jobs = {name: partial(job, running[name], f"profile {workload}", size) for name in names}
+            jobs = {name: partial(running[name].write, f"profile {workload}", size) for name in names}
             found: Any = harness.paired(jobs, 3 if quick else rounds)
             columns = [[statistics.median(each[part] for each in found[name]) for part in PARTS] for name in names]
             rows = [

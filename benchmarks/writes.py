@@ -24,17 +24,9 @@ JOBS = {"commits": "Single-row commits", "transactions": "200 creates in a trans
 WRITES, REQUESTS = 400, 60
 
 
-def settle(contender: Contender, writes: int) -> None:
-    """Count the events that really arrived, or that are in the outbox."""
-    if contender.has_outbox:
-        contender.ask("clear_outbox", writes)
-    else:
-        contender.sink.expect(0 if contender.name in ("untracked", "flu idle") else writes)
-
-
-def job(contender: Contender, workload: str) -> float:
-    seconds = contender.ask(workload, WRITES)
-    settle(contender, 0 if workload == "loads" else WRITES)
+def load(contender: Contender) -> float:
+    seconds = contender.ask("loads", WRITES)
+    contender.expect(0)
     return seconds
 
 
@@ -54,13 +46,13 @@ def get(port: int) -> float:
 def requests(contender: Contender, port: int) -> float:
     """The median on a server that is not saturated. The back-to-back figure counts the worker's wait as well."""
     latencies = [(get(port), time.sleep(0.005))[0] for _ in range(REQUESTS)]
-    settle(contender, REQUESTS)
+    contender.expect(REQUESTS)
     return statistics.median(latencies)
 
 
 def requests_back_to_back(contender: Contender, port: int) -> float:
     seconds = sum(get(port) for _ in range(REQUESTS))
-    settle(contender, REQUESTS)
+    contender.expect(REQUESTS)
     return seconds
 
 
@@ -68,7 +60,7 @@ def serve(contender: Contender, stack: ExitStack) -> int:
     port = free_port()
     stack.enter_context(contender.started("gunicorn", "django.core.wsgi:get_wsgi_application()", f"-b127.0.0.1:{port}"))
     harness.wait_for(lambda: get(port), tolerated=ConnectionError)
-    settle(contender, 1)
+    contender.expect(1)
     return port
 
 
@@ -77,10 +69,10 @@ def measure(quick: bool) -> dict[str, str]:
     names = [name for name in ("untracked", *LABELS) if not (quick and name in PEERS)]
     with contenders(*names) as running, ExitStack() as stack:
         times = {
-            title: harness.paired({name: partial(job, each, workload) for name, each in running.items()}, rounds)
+            title: harness.paired({name: partial(running[name].write, workload, WRITES) for name in names}, rounds)
             for workload, title in JOBS.items()
         }
-        loads = harness.paired({name: partial(job, running[name], "loads") for name in names[:2]}, 2 * rounds)
+        loads = harness.paired({name: partial(load, running[name]) for name in names[:2]}, 2 * rounds)
         ports = {name: serve(each, stack) for name, each in running.items()}
         for title, client in (("A request", requests), ("Requests back to back", requests_back_to_back)):
             clients = {name: partial(client, each, ports[name]) for name, each in running.items()}

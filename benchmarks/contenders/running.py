@@ -27,6 +27,9 @@ RELAYS = {
     "django-jaiminho": ["events_relay", "--run-in-loop", "--loop-interval", "0.1"],
     "django-celery-outbox": ["celery_outbox_relay"],
 }
+# A word of its name tells whether a contender stores a row with each write, or sends nothing to the broker.
+STORING = {"outbox", "triggers", "floor", *PEERS} - {"django-cqrs"}
+SILENT = {"untracked", "idle", "memory"}
 
 
 def python_of(contender: str) -> str:
@@ -68,6 +71,22 @@ class Contender:
     def ask(self, workload: str, size: int) -> Any:
         print(workload, size, file=self._worker.stdin, flush=True)
         return self._answer()
+
+    def write(self, workload: str, size: int) -> Any:
+        """Run a workload that writes this many rows, and fail unless each has made its event."""
+        answer = self.ask(workload, size)
+        self.expect(size)
+        return answer
+
+    def expect(self, events: int) -> None:
+        """Count the events where this contender puts them, and clear them away for the next round."""
+        words = set(self.name.split())
+        if words & STORING:
+            self.ask("clear_outbox", events)
+            return
+        self.sink.expect(0 if words & SILENT else events)
+        if "history" in words:
+            self.ask("clear_history", events)
 
     def started(self, module: str, *arguments: str, **pipes: Any) -> contextlib.AbstractContextManager[Any]:
         streams = {"stdout": self._log, "stderr": self._log, **pipes}
