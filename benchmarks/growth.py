@@ -147,7 +147,7 @@ def measure(quick: bool) -> dict[str, str]:
             size = size // 10 if quick else size
             (few, small), (many, large) = (run(sink, case, each, delivery) for each in (size, 10 * size))
             sizes, times = f"{size:,} and {10 * size:,}", f"{few:.1f} and {many:.1f}"
-            rows.append([title, sizes, times, f"{many / few:.1f}", f"{small:,.0f} and {large:,.0f}"])
+            rows.append([title, sizes, times, f"{many / few:.1f}", f"{small:z,.0f} and {large:z,.0f}"])
             if (case, delivery) == (update, "direct"):
                 held = (large - small) * 2**20 / (9 * size)
     table = harness.table(["Work", "Sizes", "Seconds", "Ratio", "Memory added, MB"], rows)

@@ -104,7 +104,7 @@ def measure(quick: bool) -> dict[str, str]:
         ["Over its rate for the same events from ORM capture", harness.summary(harness.ratios(*rates.values()))],
         [
             f"Memory that one `update()` adds to the application, at {sizes[0]:,} rows and at {sizes[1]:,}",
-            " and ".join(f"{each:.0f} MB" for each in memory),
+            " and ".join(f"{each:z.0f} MB" for each in memory),
         ],
     ]
     return {"triggers": f"{writes}\n\n{harness.table(['Measure', 'Result'], rows)}"}
