@@ -11,6 +11,7 @@ from django.db import connection, transaction
 
 import flu_django as flu
 from benchmarks import harness
+from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL
 from flu_django.broker.publisher import Publisher
 from flu_django.conf import get_settings
@@ -35,10 +36,10 @@ class Meter:
     def __call__(self, event: object) -> None:
         self.left -= 1
         if self.left == self._timed:
-            self._memory, self._started = harness.memory_mb(), time.perf_counter()
+            self._memory, self._started = memory_mb(), time.perf_counter()
         elif not self.left:
             rate = self._timed / (time.perf_counter() - self._started)
-            print(json.dumps([rate, self._memory, harness.memory_mb()]), flush=True)
+            print(json.dumps([rate, self._memory, memory_mb()]), flush=True)
 
 
 def consume(count: int, atomic: bool) -> None:

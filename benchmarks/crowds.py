@@ -13,6 +13,7 @@ from django.db import connection
 
 import flu_django as flu
 from benchmarks import harness
+from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL
 from flu_django.broker.publisher import Publisher
 from flu_django.conf import get_settings
@@ -82,7 +83,7 @@ def healthy_latencies(publisher: Publisher) -> list[float]:
 def measure_line(publisher: Publisher, count: int) -> list[list[str]]:
     options = {queue_name(0): {"concurrency": 4}}
     with declared(1), harness.child(consume, 1, QUEUES=options) as worker:
-        usual, early = healthy_latencies(publisher), harness.memory_mb(worker.pid)
+        usual, early = healthy_latencies(publisher), memory_mb(worker.pid)
         call_command("flu", "pause", queue_name(0))
         time.sleep(2)
         send(publisher, [0], "failing", fails=True)
@@ -97,7 +98,7 @@ def measure_line(publisher: Publisher, count: int) -> list[list[str]]:
         with harness.flu_settings(QUEUES=options):
             call_command("flu", "deferred", "run", "--reason", "retry")
         draining = harness.timed(lambda: harness.wait_for(lambda: not DeferredEvent.objects.exists(), step=0.5))
-        late = harness.memory_mb(worker.pid)
+        late = memory_mb(worker.pid)
     return [
         ["A healthy key's event, from publication to commit, ms", harness.summary(usual, 1)],
         [f"The same while {count:,} events wait behind a failing key, ms", harness.summary(crowded, 1)],

@@ -84,6 +84,6 @@ def measure(quick: bool) -> dict[str, str]:
             (few, small), (many, large) = (run(sink, case, each) for each in (size // 10, size))
             untracked, _, _ = harness.in_child(case, size, ENABLED=False)
             sizes, times = f"{size // 10:,} and {size:,}", f"{few:.2f} and {many:.2f}"
-            rows.append([title, sizes, times, f"{untracked:.3f}", f"{small:,.0f} and {large:,.0f}"])
+            rows.append([title, sizes, times, f"{untracked:.3f}", f"{small:z,.0f} and {large:z,.0f}"])
     header = ["Work", "Sizes", "Seconds", "The larger, untracked", "Memory added, MB"]
     return {"extremes": harness.table(header, rows)}

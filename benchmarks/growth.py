@@ -12,6 +12,7 @@ from django.db.models import F
 
 import flu_django as flu
 from benchmarks import harness
+from benchmarks.memory import memory_mb
 from testproject.shop.models import Customer, Order, OrderLine, Product
 
 Figures = tuple[float, float, int]
@@ -19,9 +20,9 @@ Figures = tuple[float, float, int]
 
 def observed(work: Callable[[], object], events: int) -> Figures:
     """Seconds, the megabytes by which the process's peak rose, and the events that must have been made."""
-    before = harness.memory_mb(peak=True)
+    before = memory_mb(peak=True)
     seconds = harness.timed(work)
-    return seconds, harness.memory_mb(peak=True) - before, events
+    return seconds, memory_mb(peak=True) - before, events
 
 
 def update(rows: int) -> Figures:

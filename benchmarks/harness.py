@@ -175,9 +175,3 @@ def rewrite(section: str, text: str) -> None:
     page = ROOT / "docs/explanation/performance.md"
     before, _, after = re.split(f"<!-- /?{section} -->", page.read_text())
     page.write_text(f"{before}<!-- {section} -->\n{text}\n<!-- /{section} -->{after}")
-
-
-def memory_mb(pid: int | str = "self", *, peak: bool = False) -> float:
-    """A process's resident memory, on Linux."""
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(fields["VmHWM" if peak else "VmRSS"].split()[0]) / 1024

@@ -17,6 +17,7 @@ from django.utils import timezone
 import flu_django as flu
 from benchmarks import harness, relay
 from benchmarks.contenders.running import PEERS, contenders
+from benchmarks.memory import memory_mb
 from benchmarks.writes import JOBS, WRITES
 from flu_django.models import OutboxEvent, RecordedEvent
 from flu_django.models.history import UnrecordedEvent
@@ -171,7 +172,7 @@ def run_command(*arguments: str) -> tuple[float, float, str]:
     """Its peak memory, its time and its output."""
     output = io.StringIO()
     seconds = harness.timed(lambda: call_command("flu", *arguments, stdout=output, stderr=io.StringIO()))
-    return harness.memory_mb(peak=True), seconds, output.getvalue()
+    return memory_mb(peak=True), seconds, output.getvalue()
 
 
 def memory_row(title: str, counts: list[int], *arguments: str, after: Callable[[int], object] = int) -> list[str]:

@@ -18,6 +18,7 @@ from django.db.backends.signals import connection_created
 
 import flu_django as flu
 from benchmarks import harness
+from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
@@ -184,7 +185,7 @@ def memory(sink: harness.Sink, count: int, text: str = "") -> str:
     with relay() as started:
         for goal in (count // 10, count):
             harness.wait_for(lambda goal=goal: reached(goal), step=0.2)
-            readings.append(harness.memory_mb(started.pid, peak=True))
+            readings.append(memory_mb(started.pid, peak=True))
     return "{:.0f} MB, then {:.0f} MB".format(*readings)
 
 

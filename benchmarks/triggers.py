@@ -11,6 +11,7 @@ from django.db.models import F
 import flu_django as flu
 from benchmarks import harness, relay
 from benchmarks.contenders.running import PEERS, contenders
+from benchmarks.memory import memory_mb
 from flu_django.models import OutboxEvent
 from testproject.shop.models import Product
 
@@ -61,11 +62,11 @@ def make_products(count: int) -> None:
 def memory_of_an_update(count: int) -> float:
     """The rise of this process's peak."""
     make_products(count)
-    before = harness.memory_mb(peak=True)
+    before = memory_mb(peak=True)
     with flu.scope({"job": "restock"}):
         Product.objects.update(stock=F("stock") + 1)
     assert OutboxEvent.objects.count() == count
-    return harness.memory_mb(peak=True) - before
+    return memory_mb(peak=True) - before
 
 
 def relay_rates(sink: harness.Sink, count: int, rounds: int) -> dict[str, list[float]]:

@@ -13,6 +13,7 @@ import psycopg
 
 from benchmarks import harness
 from benchmarks.contenders.running import python_of
+from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
 
 
@@ -107,7 +108,7 @@ class Pair:
         """Yields once it has subscribed: a function that reads its peak memory."""
         with self.replica.serving(*(["flu", "consume"] if self.is_ours else ["cqrs_consume"])) as process:
             harness.wait_for(lambda: self._channel.queue_declare(self.queue, passive=True).consumer_count, 60)
-            yield lambda: harness.memory_mb(process.pid, peak=True)
+            yield lambda: memory_mb(process.pid, peak=True)
 
     def _remove(self) -> None:
         channel = self._channel.connection.channel()  # A failed call closes the other.

@@ -13,7 +13,7 @@ from django.core.management import call_command, execute_from_command_line
 from django.db.models import F
 from django.utils import timezone
 
-from benchmarks import harness
+from benchmarks.memory import memory_mb
 
 
 def prepare() -> None:
@@ -61,4 +61,4 @@ if __name__ == "__main__":
         globals()[sys.argv[1]](*sys.argv[2:])
     except SystemExit as stop:
         status = stop.code
-    print(f"\n{json.dumps([started, time.monotonic(), harness.memory_mb(peak=True), status])}", file=sys.stderr)
+    print(f"\n{json.dumps([started, time.monotonic(), memory_mb(peak=True), status])}", file=sys.stderr)
