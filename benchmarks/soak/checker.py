@@ -1,7 +1,7 @@
 """Compares the database with what was delivered, handled, recorded and copied. It uses nothing of the product."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -131,23 +131,27 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
     unordered = refused | abandoned
     places = {change: place for place, change in enumerate(writers) if change not in unordered}
 
-    def count_late(changes: Iterable[Change]) -> int:
+    def count_late(changes: Iterable[Change], how: str) -> int:
         return _count_not_rising(
-            ((change.subject, writers[change] if delivery == "direct" else None), places[change])
-            for change in changes
-            if change in places
+            f"{how} out of order",
+            (
+                (change, (change.subject, writers[change] if delivery == "direct" else None), places[change])
+                for change in changes
+                if change in places
+            ),
         )
 
     misnumbered = miscopied = None
     if delivery == "outbox":
         sequences = {change: sequence_of(events[body]) for change, body in copies}
-        misnumbered = _count_not_rising((each.subject, sequences[each]) for each in writers if each in sequences)
+        numbered = ((each, each.subject, sequences[each]) for each in writers if each in sequences)
+        misnumbered = _count_not_rising("misnumbered", numbered)
         miscopied = count_miscopied(events.values(), evidence.start, evidence.end)
     return Tally(
         committed=len(writers),
         lost=len(missing - excused),
         phantom=len((arrived.keys() | handled.keys()) - writers.keys()),
-        reordered=count_late(arrived) + count_late(handled) + count_late(recorded),
+        reordered=count_late(arrived, "delivered") + count_late(handled, "handled") + count_late(recorded, "dated"),
         altered=len(set(copies)) - len(arrived),
         twice_handled=handled.total() - len(handled),
         unrecorded=len(unrecorded - excused),
@@ -162,10 +166,16 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
     )
 
 
-def _count_not_rising(numbers: Iterable[tuple[object, int]]) -> int:
-    """Each number comes with its lane. Counts those that are not above all earlier ones of that lane."""
-    highest, count = defaultdict(lambda: -1), 0
-    for lane, number in numbers:
-        count += number <= highest[lane]
-        highest[lane] = max(number, highest[lane])
+def _count_not_rising(fault: str, numbered: Iterable[tuple[Change, object, int]]) -> int:
+    """Each change comes with its lane and a number. Counts those that are not above all earlier ones of that lane.
+
+    It names the first, since a count alone gives nothing to look for in the processes' logs.
+    """
+    highest: dict[object, tuple[int, Change]] = {}
+    count = 0
+    for change, lane, number in numbered:
+        if lane not in highest or number > highest[lane][0]:
+            highest[lane] = number, change
+        elif (count := count + 1) == 1:
+            print(f"The first that was {fault}: {change}, after {highest[lane][1]}")
     return count

@@ -57,7 +57,7 @@ def soak(
     wait_for(lambda: count("committed") >= events, timeout=3600, step=0.5)
     for name in stage.named("write"):
         stage.end(name, signal.SIGTERM)
-    wait_for(stage.work_is_done, timeout=1800)
+    stage.wait_until_done()
     stage.kill_all()
     databases = stage.database, stage.replica_database
     verdict = check(*databases, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)

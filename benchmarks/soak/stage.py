@@ -143,17 +143,22 @@ class Stage:
         self.require_all_alive()
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
-    def work_is_done(self) -> bool:
-        """No event waits in a table or in a consumer's queue, and the handlers and the history have rested a while."""
-        self.require_all_alive()
-        before = self._progress()
-        time.sleep(2)
-        if any(self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in _WAITING_TABLES):
-            return False
-        if self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True) or self._count_ready():
-            return False
-        depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
-        return all(depths[depths.index(queue) + 1] == "0" for queue in _QUEUES) and before == self._progress()
+    def wait_until_done(self, patience: float = 180) -> None:
+        """Until no event waits anywhere, and the handlers and the history have rested a while.
+
+        If they rest for longer than `patience` while events wait, the error says where those are.
+        """
+        before, deadline = None, 0.0
+        while True:
+            self.require_all_alive()
+            waiting = self._count_waiting()
+            if (progress := self._progress()) != before:
+                before, deadline = progress, time.monotonic() + patience
+            elif not waiting:
+                return
+            elif time.monotonic() > deadline:
+                raise TimeoutError(f"nothing has moved for {patience} s, and events still wait: {waiting}")
+            time.sleep(2)
 
     def refused_ids(self) -> set[str]:
         """Of the events that were sent again because the broker nacked them, as it may while a node is down."""
@@ -184,10 +189,17 @@ class Stage:
         recorded = self.query("SELECT max(id) FROM flu_django_recordedevent")
         return self.query("SELECT max(id) FROM app_entry"), applied, recorded
 
-    def _count_ready(self) -> int:
-        """It leaves out the events that a consumer holds. But it is current, where `list_queues` lags by seconds."""
+    def _count_waiting(self) -> dict[str, int]:
+        """By place. It leaves out the places that have none."""
+        counts = {table: self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in _WAITING_TABLES}
+        counts["deferred in the replica"] = self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True)
         with kombu.Connection(self.nodes[0].url) as broker:
-            return sum(broker.default_channel.queue_declare(queue, passive=True).message_count for queue in _QUEUES)
+            for queue in _QUEUES:
+                counts[f"ready in {queue}"] = broker.default_channel.queue_declare(queue, passive=True).message_count
+        if not any(counts.values()):  # This also counts what a consumer holds. But it is slow, and lags by seconds.
+            depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
+            counts = {f"listed in {queue}": int(depths[depths.index(queue) + 1]) for queue in _QUEUES}
+        return {place: count for place, count in counts.items() if count}
 
     def _find_in_logs(self, pattern: str) -> list[str]:
         return [found for name in self._names for found in re.findall(pattern, self._log(name).read_text())]
