@@ -101,8 +101,11 @@ class QueueLink(Link, Protocol):
     def depth(self) -> int:
         """How many messages no consumer has been given."""
 
-    def peek(self) -> bytes | None:
-        """The body of the first message, which stays first; None if it cannot be seen. Not while consuming."""
+    def peek(self, batch: int) -> bytes | None:
+        """The body of the first message, which stays first; None if it cannot be seen. Not while consuming.
+
+        `batch` is what `consume` is given.
+        """
 
     def consume(self, priority: int, batch: int = 1) -> None:
         """Start consuming, or go on. `batch` is the most messages that one handler takes together."""

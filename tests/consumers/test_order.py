@@ -44,6 +44,25 @@ def test_single_handler_thread_keeps_the_whole_queues_order_through_a_retry(cons
     assert consumers.handled(6) == list(range(6))
 
 
+@pytest.mark.parametrize("queue_type", ["quorum", "classic"])
+def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back(consumers, flu_command, queue_type):
+    queue = consumers.queue(type=queue_type)
+    consumers.send(6, wait_for="go")
+    process = consumers.start()
+    wait_until(consumers.attempts)
+    flu_command("pause", queue)
+    process.wait_for_output("is paused")
+    consumers.open("go")
+
+    def has_looked():
+        reading = list_workers()[0].report["lag"].get(queue)
+        return reading and (reading["ready"], reading["held"], reading["is_age_guessed"]) == (5, 0, False)
+
+    wait_until(has_looked)
+    flu_command("resume", queue)
+    assert consumers.handled(6) == list(range(6))
+
+
 def test_retries_on_an_unordered_queue_hold_up_nothing_even_past_the_prefetch(consumers):
     consumers.queue(ordered=False, prefetch=4, retry_delay=300)
     consumers.send(20, fail_until="never")

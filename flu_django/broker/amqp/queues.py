@@ -56,9 +56,13 @@ class AmqpQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         self._channel.queue_unbind(self.name, exchange, pattern)
 
-    def peek(self) -> bytes | None:
-        """basic.get is refused on a quorum queue with a single active consumer."""
-        self._subscribe(1, None)
+    def peek(self, batch: int) -> bytes | None:
+        """basic.get is refused on a quorum queue with a single active consumer.
+
+        It takes as many messages as `consume` would. A quorum queue puts a message that is given back behind those
+        that were given back earlier, so one that was taken alone would lose its place.
+        """
+        self._subscribe(batch, None)
         with contextlib.suppress(TimeoutError):
             if not self._arrived:
                 self._amqp.drain_events(_PEEK_SECONDS)
@@ -68,11 +72,7 @@ class AmqpQueue(KombuQueue):
 
     def consume(self, priority: int, batch: int = 1) -> None:
         if not self.consuming:
-            options = self._options
-            # A batch for each thread, and one that fills meanwhile.
-            batches = batch * (options.concurrency + 1) if batch > 1 else 0
-            arguments = None if options.ordered else {"x-priority": priority}
-            self._subscribe(min(max(options.prefetch, batches), _MAX_PREFETCH), arguments)
+            self._subscribe(batch, None if self._options.ordered else {"x-priority": priority})
 
     def cancel(self) -> None:
         if self.consuming:
@@ -113,9 +113,11 @@ class AmqpQueue(KombuQueue):
             self._unacked.clear()
             self._open_channel()
 
-    def _subscribe(self, window: int, arguments: dict[str, Any] | None) -> None:
-        self.window, self._tag = window, next(self._tags)
-        self._channel.basic_qos(0, window, False)
+    def _subscribe(self, batch: int, arguments: dict[str, Any] | None) -> None:
+        # A batch for each thread, and one that fills meanwhile.
+        batches = batch * (self._options.concurrency + 1) if batch > 1 else 0
+        self.window, self._tag = min(max(self._options.prefetch, batches), _MAX_PREFETCH), next(self._tags)
+        self._channel.basic_qos(0, self.window, False)
         self._channel.basic_consume(self.name, self._tag, arguments=arguments)
         self.consuming = True
 

@@ -32,7 +32,7 @@ class VirtualQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         raise ConfigurationError("Only RabbitMQ can remove a binding. Elsewhere, subscribe under a new queue's name.")
 
-    def peek(self) -> bytes | None:
+    def peek(self, batch: int) -> bytes | None:
         return None  # It would go back to the end of its queue.
 
     def consume(self, priority: int, batch: int = 1) -> None:

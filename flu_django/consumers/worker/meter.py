@@ -5,6 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 from flu_django.broker.protocol import QueueLink
+from flu_django.consumers import subscriptions
 from flu_django.events import wire
 from flu_django.exceptions import InvalidEventError
 from flu_django.workers.registry import DEAD_AFTER_SECONDS
@@ -79,7 +80,7 @@ class LagMeter:
 
 def _peek(link: QueueLink) -> float | None:
     with link.guarded():
-        body = link.peek()
+        body = link.peek(subscriptions.largest_batch(link.name))
     with contextlib.suppress(InvalidEventError):
         return wire.decode(body).timestamp.timestamp() if body else None
     return None
