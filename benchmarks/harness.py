@@ -97,6 +97,23 @@ def wait_for(condition: Callable[[], object], timeout: float = 600, tolerated: A
     raise TimeoutError(f"still waiting after {timeout} s")
 
 
+def wait_while_moving(
+    condition: Callable[[], object], progress: Callable[[], object], patience: float, step: float
+) -> bool:
+    """Like `wait_for`, for up to half an hour. False once `progress` has stayed the same for `patience` seconds."""
+    before, moved_at, is_met = progress(), time.monotonic(), False
+
+    def is_over() -> bool:
+        nonlocal before, moved_at, is_met
+        is_met = bool(condition())
+        if (now := progress()) != before:
+            before, moved_at = now, time.monotonic()
+        return is_met or time.monotonic() > moved_at + patience
+
+    wait_for(is_over, timeout=1800, step=step)
+    return is_met
+
+
 def flu_settings(**keys: object) -> override_settings:
     return override_settings(FLU={**django.conf.settings.FLU, **keys})
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,21 +131,18 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
     unordered = refused | abandoned
     places = {change: place for place, change in enumerate(writers) if change not in unordered}
 
+    def lane_of(change: Change) -> object:
+        return change.subject, writers[change] if delivery == "direct" else None
+
     def count_late(changes: Iterable[Change], how: str) -> int:
-        return _count_not_rising(
-            f"{how} out of order",
-            (
-                (change, (change.subject, writers[change] if delivery == "direct" else None), places[change])
-                for change in changes
-                if change in places
-            ),
-        )
+        if late := list(_late(changes, places, lane_of)):  # A count alone gives nothing to look for in the logs.
+            print(f"The first that was {how} out of order: {late[0]}")
+        return len(late)
 
     misnumbered = miscopied = None
     if delivery == "outbox":
         sequences = {change: sequence_of(events[body]) for change, body in copies}
-        numbered = ((each, each.subject, sequences[each]) for each in writers if each in sequences)
-        misnumbered = _count_not_rising("misnumbered", numbered)
+        misnumbered = len(list(_late(writers, sequences, lambda change: change.subject)))
         miscopied = count_miscopied(events.values(), evidence.start, evidence.end)
     return Tally(
         committed=len(writers),
@@ -166,16 +163,13 @@ def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_
     )
 
 
-def _count_not_rising(fault: str, numbered: Iterable[tuple[Change, object, int]]) -> int:
-    """Each change comes with its lane and a number. Counts those that are not above all earlier ones of that lane.
-
-    It names the first, since a count alone gives nothing to look for in the processes' logs.
-    """
-    highest: dict[object, tuple[int, Change]] = {}
-    count = 0
-    for change, lane, number in numbered:
-        if lane not in highest or number > highest[lane][0]:
-            highest[lane] = number, change
-        elif (count := count + 1) == 1:
-            print(f"The first that was {fault}: {change}, after {highest[lane][1]}")
-    return count
+def _late(
+    changes: Iterable[Change], numbers: Mapping[Change, int], lane_of: Callable[[Change], object]
+) -> Iterator[Change]:
+    """Those that have a number, which is not above the numbers of all earlier changes of their lane."""
+    highest: dict[object, int] = {}
+    for change in filter(numbers.__contains__, changes):
+        if (lane := lane_of(change)) in highest and numbers[change] <= highest[lane]:
+            yield change
+        else:
+            highest[lane] = numbers[change]

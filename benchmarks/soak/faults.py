@@ -4,6 +4,7 @@ import signal
 import time
 from random import Random
 
+from benchmarks.harness import wait_while_moving
 from benchmarks.soak.stage import Stage
 
 # Longer than a lease lasts.
@@ -34,16 +35,8 @@ def _workers(stage: Stage, chance: Random) -> list[str]:
 def _events_flow(stage: Stage, patience: float) -> bool:
     """Waits until a change that is made from now on has been handled. False once the handlers are idle for too long."""
     newest = stage.query("SELECT max(id) FROM app_entry")
-    handled, deadline = None, 0.0
-    while not stage.query(
-        f"SELECT 1 FROM app_entry WHERE id > {newest} GROUP BY stamp HAVING count(DISTINCT kind) = 2 LIMIT 1"
-    ):
-        if (now_handled := stage.count("handled")) != handled:  # They may have a backlog to work through.
-            handled, deadline = now_handled, time.monotonic() + patience
-        elif time.monotonic() > deadline:
-            return False
-        time.sleep(0.5)
-    return True
+    handled = f"SELECT 1 FROM app_entry WHERE id > {newest} GROUP BY stamp HAVING count(DISTINCT kind) = 2 LIMIT 1"
+    return wait_while_moving(lambda: stage.query(handled), lambda: stage.count("handled"), patience, step=0.5)
 
 
 def kill_writer(stage: Stage, chance: Random) -> None:

@@ -7,13 +7,12 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import kombu
 
-from benchmarks.harness import ROOT, wait_for
+from benchmarks.harness import ROOT, wait_for, wait_while_moving
 from benchmarks.soak.sabotage import OF_REPLICA
 from tests.support.private_database import PrivateDatabase
 from tests.support.private_mariadb import private_mariadb
@@ -27,6 +26,7 @@ DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 _REPLICA_ROLES = ("set-up-replica", "replicate")
 _QUEUES = ("work", "replica")
 _WAITING_TABLES = ("outbox", "unrecorded", "deferred")
+_PATIENCE = 180
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
 
 
@@ -143,22 +143,18 @@ class Stage:
         self.require_all_alive()
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
-    def wait_until_done(self, patience: float = 180) -> None:
-        """Until no event waits anywhere, and the handlers and the history have rested a while.
+    def wait_until_done(self) -> None:
+        """Until no event waits anywhere, and the handlers and the history have rested a while."""
+        seen: list[object] = [None]
 
-        If they rest for longer than `patience` while events wait, the error says where those are.
-        """
-        before, deadline = None, 0.0
-        while True:
+        def is_done() -> bool:
             self.require_all_alive()
-            waiting = self._count_waiting()
-            if (progress := self._progress()) != before:
-                before, deadline = progress, time.monotonic() + patience
-            elif not waiting:
-                return
-            elif time.monotonic() > deadline:
-                raise TimeoutError(f"nothing has moved for {patience} s, and events still wait: {waiting}")
-            time.sleep(2)
+            is_empty = not self._count_waiting()
+            seen.append(self._progress())
+            return is_empty and seen[-1] == seen[-2]
+
+        if not wait_while_moving(is_done, self._progress, _PATIENCE, step=2):
+            raise TimeoutError(f"nothing has moved for {_PATIENCE} s, and events still wait: {self._count_waiting()}")
 
     def refused_ids(self) -> set[str]:
         """Of the events that were sent again because the broker nacked them, as it may while a node is down."""
