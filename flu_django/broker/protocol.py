@@ -14,6 +14,8 @@ Settle = Callable[[Message, RefusedError | None], None]
 
 # The name of each temporary queue starts so.
 TAP_PREFIX = "flu.tap."
+# AMQP has 16 bits for it.
+MAX_PREFETCH = 2**16 - 1
 
 
 class BlockedError(OutageError):
@@ -101,14 +103,20 @@ class QueueLink(Link, Protocol):
     def depth(self) -> int:
         """How many messages no consumer has been given."""
 
-    def peek(self, batch: int) -> bytes | None:
+    def has_emptied(self) -> bool:
+        """While it consumes: whether it is certain that no message is ready, or held by this link or another."""
+
+    def peek(self, prefetch: int) -> bytes | None:
         """The body of the first message, which stays first; None if it cannot be seen. Not while consuming.
 
-        `batch` is what `consume` is given.
+        `prefetch` is what `consume` is given.
         """
 
-    def consume(self, priority: int, batch: int = 1) -> None:
-        """Start consuming, or go on. `batch` is the most messages that one handler takes together."""
+    def consume(self, priority: int, prefetch: int, batch: int) -> None:
+        """Start consuming, or go on, with `prefetch` messages taken ahead.
+
+        A broker that cannot take messages back in order ignores that, and gives each handler thread one `batch`.
+        """
 
     def cancel(self) -> None:
         """Stop consuming. What was delivered can still be acked."""

@@ -62,6 +62,22 @@ class QueueBinding(models.Model):
         return f"{self.queue} to {self.pattern}"
 
 
+class QueuePrefetch(models.Model):
+    """The most events that a worker may have given back to an ordered quorum queue."""
+
+    # Of the queue.
+    digest = models.CharField(max_length=32, primary_key=True)
+    size = models.IntegerField()
+    # The id of the last worker that took the queue over.
+    worker = models.CharField(max_length=32)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"{self.size} events"
+
+
 class PausedQueue(models.Model):
     # Of the queue.
     digest = models.CharField(max_length=32, primary_key=True)

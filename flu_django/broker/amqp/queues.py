@@ -20,7 +20,6 @@ from flu_django.exceptions import ConfigurationError
 # RabbitMQ 4 drops a message after 20 deliveries unless told otherwise. Without any limit, RabbitMQ 3 puts a message
 # that is given back at the end of a quorum queue. Only 4 takes -1.
 _DELIVERY_LIMIT = 2**31 - 1
-_MAX_PREFETCH = 2**16 - 1
 _PEEK_SECONDS = 1.0
 
 
@@ -56,13 +55,18 @@ class AmqpQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         self._channel.queue_unbind(self.name, exchange, pattern)
 
-    def peek(self, batch: int) -> bytes | None:
+    def has_emptied(self) -> bool:
+        # A quorum queue whose leader is slow to answer reports no message and no consumer, not even this one.
+        counts = self._channel.queue_declare(self.name, passive=True, auto_delete=False)
+        return (counts.message_count, counts.consumer_count) == (0, 1) and not self._unacked
+
+    def peek(self, prefetch: int) -> bytes | None:
         """basic.get is refused on a quorum queue with a single active consumer.
 
         It takes as many messages as `consume` would. A quorum queue puts a message that is given back behind those
         that were given back earlier, so one that was taken alone would lose its place.
         """
-        self._subscribe(batch, None)
+        self._subscribe(prefetch, None)
         with contextlib.suppress(TimeoutError):
             if not self._arrived:
                 self._amqp.drain_events(_PEEK_SECONDS)
@@ -70,9 +74,9 @@ class AmqpQueue(KombuQueue):
         self.start_over()
         return body
 
-    def consume(self, priority: int, batch: int = 1) -> None:
+    def consume(self, priority: int, prefetch: int, batch: int) -> None:
         if not self.consuming:
-            self._subscribe(batch, None if self._options.ordered else {"x-priority": priority})
+            self._subscribe(prefetch, None if self._options.ordered else {"x-priority": priority})
 
     def cancel(self) -> None:
         if self.consuming:
@@ -113,10 +117,8 @@ class AmqpQueue(KombuQueue):
             self._unacked.clear()
             self._open_channel()
 
-    def _subscribe(self, batch: int, arguments: dict[str, Any] | None) -> None:
-        # A batch for each thread, and one that fills meanwhile.
-        batches = batch * (self._options.concurrency + 1) if batch > 1 else 0
-        self.window, self._tag = min(max(self._options.prefetch, batches), _MAX_PREFETCH), next(self._tags)
+    def _subscribe(self, prefetch: int, arguments: dict[str, Any] | None) -> None:
+        self.window, self._tag = prefetch, next(self._tags)
         self._channel.basic_qos(0, self.window, False)
         self._channel.basic_consume(self.name, self._tag, arguments=arguments)
         self.consuming = True

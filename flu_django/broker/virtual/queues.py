@@ -32,10 +32,13 @@ class VirtualQueue(KombuQueue):
     def unbind(self, exchange: str, pattern: str) -> None:
         raise ConfigurationError("Only RabbitMQ can remove a binding. Elsewhere, subscribe under a new queue's name.")
 
-    def peek(self, batch: int) -> bytes | None:
+    def has_emptied(self) -> bool:
+        return False  # What other consumers hold cannot be seen.
+
+    def peek(self, prefetch: int) -> bytes | None:
         return None  # It would go back to the end of its queue.
 
-    def consume(self, priority: int, batch: int = 1) -> None:
+    def consume(self, priority: int, prefetch: int, batch: int) -> None:
         self.consuming, self.window = True, self._options.concurrency * batch
 
     def depth(self) -> int:

@@ -38,25 +38,32 @@ class Housekeeper:
         self._paused: set[str] | None = None
         self._poll_at = float("-inf")
         self._trouble = Trouble("Looking after the queues")
+        self._agreeing = Trouble("Looking up the prefetch of earlier workers")
 
     def take_turn(self) -> None:
         now = time.monotonic()
         serving = [queue for queue in self._queues if not queue.has_ended]
         turning = {queue.name for queue in serving if now - queue.turned_at < DEAD_AFTER_SECONDS}
-        if now >= self._poll_at or not (self._trouble.error or all(q.feed.is_recorded.is_set() for q in serving)):
+        if now >= self._poll_at or (self._has_news(serving) and not self._trouble.error):
             self._poll_at = now + POLL_SECONDS
             with self._trouble.survived():
                 self._poll(serving)
         for queue in serving:
-            if queue.schedule.is_open and not queue.schedule.may_handle():
+            if not queue.schedule.may_handle():
                 queue.schedule.close()  # Before it is taken again, so that what another did meanwhile is looked up.
+                queue.window.forget()
         granted = self._leases.claim(turning & self._ordered) | (turning - self._ordered)
         self._worker.serves = [queue.name for queue in serving]  # Others may take the rest.
         # One stuck loop silences the whole worker, or it would outrank a standby that could serve that queue.
         if len(turning) == len(serving):
             self._worker.beat(self._report)
+        if new := [queue.window for queue in serving if queue.name in granted and not queue.window.is_agreed]:
+            with self._agreeing.survived():
+                for window in new:
+                    window.agree()
         for queue in serving:
-            is_wanted = queue.name in granted and self._paused is not None and queue.name not in self._paused
+            is_running = self._paused is not None and queue.name not in self._paused
+            is_wanted = is_running and queue.name in granted and queue.window.is_agreed
             if is_wanted != queue.schedule.is_open:
                 (queue.schedule.open if is_wanted else queue.schedule.close)()
         self._release(self._ordered - granted)
@@ -66,11 +73,19 @@ class Housekeeper:
         held = [queue.schedule for queue in self._queues if queue.name in names and self._leases.holds(queue.name)]
         self._leases.release(names - {each.queue for each in held if each.is_busy or each.holds_deliveries})
 
+    def _has_news(self, serving: Sequence[QueueLoop]) -> bool:
+        """Whether there is something to write that should not wait for the next poll."""
+        has_bindings = not all(queue.feed.is_recorded.is_set() for queue in serving)
+        return has_bindings or any(queue.window.has_narrowed for queue in self._queues)
+
     def _poll(self, queues: Sequence[QueueLoop]) -> None:
         if unrecorded := [queue for queue in queues if not queue.feed.is_recorded.is_set()]:
             topology.record(queue.name for queue in unrecorded)
             for queue in unrecorded:
                 queue.feed.is_recorded.set()
+        for queue in self._queues:  # Also one that has just ended.
+            if queue.window.has_narrowed:
+                queue.window.record_narrowing()
         paused = set(pausing.paused_queues())
         for queue in queues:
             if (is_paused := queue.name in paused) != queue.lag.is_paused:

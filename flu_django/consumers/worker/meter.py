@@ -5,7 +5,7 @@ import time
 from typing import Any, NamedTuple
 
 from flu_django.broker.protocol import QueueLink
-from flu_django.consumers import subscriptions
+from flu_django.consumers.worker.window import Window
 from flu_django.events import wire
 from flu_django.exceptions import InvalidEventError
 from flu_django.workers.registry import DEAD_AFTER_SECONDS
@@ -35,8 +35,9 @@ class _Reading(NamedTuple):
 class LagMeter:
     """One worker's figures for one queue. The queue's loop refreshes them, and the heartbeat reads them."""
 
-    def __init__(self) -> None:
+    def __init__(self, window: Window) -> None:
         self.is_paused = False
+        self._window = window
         self._reading: _Reading | None = None
         self._last_empty = time.time()
 
@@ -55,10 +56,10 @@ class LagMeter:
         before, since, has_peeked = self._reading, live.front, False
         if not (live.held or ready):
             since, self._last_empty = None, time.time()
-        elif self.is_paused and may_peek and not link.consuming:
+        elif self.is_paused and may_peek and self._window.is_agreed and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
             is_same = before and before.has_peeked and ready >= before.ready
-            since, has_peeked = before.since if before and is_same else _peek(link), True
+            since, has_peeked = before.since if before and is_same else _timestamp(self._window.peek(link)), True
         self._reading = _Reading(ready, live.held, since, has_peeked, time.monotonic())
 
     def forget(self) -> None:
@@ -78,9 +79,7 @@ class LagMeter:
         }
 
 
-def _peek(link: QueueLink) -> float | None:
-    with link.guarded():
-        body = link.peek(subscriptions.largest_batch(link.name))
+def _timestamp(body: bytes | None) -> float | None:
     with contextlib.suppress(InvalidEventError):
         return wire.decode(body).timestamp.timestamp() if body else None
     return None

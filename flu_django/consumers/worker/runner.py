@@ -11,6 +11,7 @@ from flu_django.consumers.worker.feed import Feed
 from flu_django.consumers.worker.meter import LagMeter
 from flu_django.consumers.worker.pool import Pool
 from flu_django.consumers.worker.schedule import Schedule
+from flu_django.consumers.worker.window import Window
 from flu_django.exceptions import OutageError
 from flu_django.workers.registry import Worker
 
@@ -27,7 +28,8 @@ class QueueLoop:
         self.worker = worker
         self.feed = Feed(name, worker.priority)
         self.schedule = Schedule(name, worker.id, pool, may_handle, self.feed.wake)
-        self.lag = LagMeter()
+        self.window = Window(name, worker.id)
+        self.lag = LagMeter(self.window)
         self.turned_at = time.monotonic()
         self.has_ended = False
         self._is_ordered = get_settings().queue(name).ordered
@@ -87,9 +89,10 @@ class QueueLoop:
         schedule = self.schedule
         if schedule.is_open:
             self._ack(link)
-            if not link.consuming:
-                with link.guarded():
-                    link.consume(self.worker.priority, subscriptions.largest_batch(self.name))
+            if link.consuming and not schedule.holds_deliveries:
+                self.window.narrow(link)
+            if not link.consuming and schedule.may_handle():  # Connecting may have outlasted the lease.
+                self.window.consume(link, self.worker.priority)
             schedule.relieve()
         elif self._withdraw(link) and stopping:
             return True

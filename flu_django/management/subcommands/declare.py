@@ -6,12 +6,12 @@ from typing import Any
 from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings, require_enabled
-from flu_django.consumers import subscriptions, topology
+from flu_django.consumers import prefetch, subscriptions, topology
 from flu_django.consumers.deferred.table import DeferredTable
 from flu_django.db.tables import require_tables
 from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
-from flu_django.models.consumers import QueueBinding
+from flu_django.models.consumers import QueueBinding, QueuePrefetch
 from flu_django.models.deferred import DeferredEvent
 from flu_django.operations.readable import counted
 
@@ -23,10 +23,16 @@ class Command(Subcommand):
         parser.add_argument(
             "--prune", action="store_true", help="Also remove the bindings of ours that no handler wants any more."
         )
+        parser.add_argument(
+            "--lower-prefetch",
+            action="store_true",
+            help="Let workers use a lowered prefetch before their queue is empty. That puts the order at risk.",
+        )
 
     def handle(self, **options: Any) -> None:
         require_enabled()
-        require_tables(QueueBinding, *([DeferredEvent] if options["prune"] else []))
+        tables_by_flag = {"prune": DeferredEvent, "lower_prefetch": QueuePrefetch}
+        require_tables(QueueBinding, *(table for flag, table in tables_by_flag.items() if options[flag]))
         if not subscriptions.registry:
             self.stdout.write("No queue has a handler, so there is nothing to declare.")
         topology.record(subscriptions.registry)
@@ -34,6 +40,8 @@ class Command(Subcommand):
             with _opened(queue) as link:
                 topology.declare(link)
             self.stdout.write(f"Declared {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
+            if options["lower_prefetch"] and prefetch.lower(queue):
+                self.stdout.write(f"Lowered the prefetch of {queue!r} to {prefetch.wanted(queue)}.")
         for binding in topology.unwanted_bindings():
             subject = printable(f"{binding.queue!r} from {binding.pattern!r}")
             if options["prune"]:
