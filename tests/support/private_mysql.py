@@ -20,6 +20,8 @@ class MySQLFamily(PrivateDatabase):
         super().__init__(folder)
         # Without --no-defaults it would read the files of the machine's MariaDB.
         self.file_options = ["--no-defaults", f"--datadir={folder}/data"]
+        # A server that starts deletes all temporary tables in this folder, which can crash another that shares it.
+        self.file_options.append(f"--tmpdir={folder}")
         if os.geteuid() == 0:
             self.file_options.append("--user=root")
         (folder / "start.sql").write_text("CREATE DATABASE IF NOT EXISTS flu CHARACTER SET utf8mb4;\n")
