@@ -89,6 +89,8 @@ class Housekeeper:
         paused = set(pausing.paused_queues())
         for queue in queues:
             if (is_paused := queue.name in paused) != queue.lag.is_paused:
+                if is_paused:  # At once, so that no call starts after the log has said so.
+                    queue.schedule.close()
                 logger.info("Queue %r is %s.", queue.name, "paused" if is_paused else "resumed")
                 queue.lag.is_paused = is_paused
         self._paused = paused
