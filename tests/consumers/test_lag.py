@@ -1,8 +1,11 @@
 """What an operator is told of a queue: the truth, or that it is unknown."""
 
+import contextlib
 import re
 import time
 
+from flu_django.broker.families import open_queue
+from flu_django.conf import get_settings
 from flu_django.workers.registry import list_workers
 from tests.support import servers
 from tests.support.waiting import wait_until
@@ -24,6 +27,18 @@ def test_consumer_that_starts_during_a_pause_gives_the_events_age(consumers, flu
     assert shown["waiting"] == 3 and 77 <= shown["age"] < 177
     flu_command("resume", queue)
     assert consumers.handled(3) == [0, 1, 2]
+
+
+def test_look_that_showed_no_event_is_taken_again(consumers, flu_command, status, monkeypatch):
+    queue = consumers.queue(type="classic")  # It also counts a subscriber that waits for its turn.
+    send_old(consumers, monkeypatch, 3, seconds=77)
+    flu_command("pause", queue)
+    with contextlib.closing(open_queue([consumers.broker.url], get_settings(), queue)) as frozen:
+        frozen.consume(priority=0, prefetch=1, batch=1)  # The broker gives events to nobody else meanwhile.
+        consumers.start()
+        wait_until(lambda: consumers.subscribers(queue) == 2)
+        wait_until(lambda: consumers.subscribers(queue) == 1)
+    assert wait_until(lambda: status("--json")["queues"][0]["age"]) >= 77
 
 
 def test_paused_queue_without_a_consumer_is_shown_with_its_depth(consumers, flu_command, status):

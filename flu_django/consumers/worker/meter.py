@@ -58,8 +58,10 @@ class LagMeter:
             since, self._last_empty = None, time.time()
         elif self.is_paused and may_peek and self._window.is_agreed and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
-            is_same = before and before.has_peeked and ready >= before.ready
-            since, has_peeked = before.since if before and is_same else _timestamp(self._window.peek(link)), True
+            if before and before.has_peeked and ready >= before.ready:
+                since, has_peeked = before.since, True
+            elif (body := self._window.peek(link)) is not None:
+                since, has_peeked = _timestamp(body), True
         self._reading = _Reading(ready, live.held, since, has_peeked, time.monotonic())
 
     def forget(self) -> None:
@@ -79,7 +81,7 @@ class LagMeter:
         }
 
 
-def _timestamp(body: bytes | None) -> float | None:
+def _timestamp(body: bytes) -> float | None:
     with contextlib.suppress(InvalidEventError):
-        return wire.decode(body).timestamp.timestamp() if body else None
+        return wire.decode(body).timestamp.timestamp()
     return None
