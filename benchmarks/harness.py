@@ -98,17 +98,22 @@ def wait_for(condition: Callable[[], object], timeout: float = 600, tolerated: A
 
 
 def wait_while_moving(
-    condition: Callable[[], object], progress: Callable[[], object], patience: float, step: float
+    condition: Callable[[], object], progress: Callable[[], object], patience: float, step: float, rest: float = 0
 ) -> bool:
-    """Like `wait_for`, for up to half an hour. False once `progress` has stayed the same for `patience` seconds."""
+    """Like `wait_for`, for up to half an hour. False once `progress` has stayed the same for `patience` seconds.
+
+    The condition counts only once `progress` has stayed the same for `rest` seconds.
+    """
     before, moved_at, is_met = progress(), time.monotonic(), False
 
     def is_over() -> bool:
         nonlocal before, moved_at, is_met
-        is_met = bool(condition())
+        holds = bool(condition())  # Asked first, so that a move while it is asked is seen.
         if (now := progress()) != before:
             before, moved_at = now, time.monotonic()
-        return is_met or time.monotonic() > moved_at + patience
+        rested = time.monotonic() - moved_at
+        is_met = holds and rested >= rest
+        return is_met or rested > patience
 
     wait_for(is_over, timeout=1800, step=step)
     return is_met

@@ -145,15 +145,12 @@ class Stage:
 
     def wait_until_done(self) -> None:
         """Until no event waits anywhere, and the handlers and the history have rested a while."""
-        seen: list[object] = [None]
 
-        def is_done() -> bool:
+        def is_empty() -> bool:
             self.require_all_alive()
-            is_empty = not self._count_waiting()
-            seen.append(self._progress())
-            return is_empty and seen[-1] == seen[-2]
+            return not self._count_waiting()
 
-        if not wait_while_moving(is_done, self._progress, _PATIENCE, step=2):
+        if not wait_while_moving(is_empty, self._progress, _PATIENCE, step=2, rest=2):
             raise TimeoutError(f"nothing has moved for {_PATIENCE} s, and events still wait: {self._count_waiting()}")
 
     def refused_ids(self) -> set[str]:
