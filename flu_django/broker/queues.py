@@ -34,7 +34,7 @@ class KombuQueue(KombuLink):
         return self._broker.guarded()
 
     def depth(self) -> int:
-        return int(self._channel.queue_declare(self.name, passive=True, auto_delete=False).message_count)
+        return int(self._read_counts().message_count)
 
     def wake_on(self, wakeup: socket.socket) -> None:
         self._selector.register(wakeup, selectors.EVENT_READ)
@@ -46,6 +46,9 @@ class KombuQueue(KombuLink):
     def drop(self) -> None:
         self._selector.close()
         super().drop()
+
+    def _read_counts(self) -> Any:
+        return self._channel.queue_declare(self.name, passive=True, auto_delete=False)
 
     def _open_channel(self) -> None:
         self._channel: Any = self.connection.channel()

@@ -57,7 +57,7 @@ class AmqpQueue(KombuQueue):
 
     def has_emptied(self) -> bool:
         # A quorum queue whose leader is slow to answer reports no message and no consumer, not even this one.
-        counts = self._channel.queue_declare(self.name, passive=True, auto_delete=False)
+        counts = self._read_counts()
         return (counts.message_count, counts.consumer_count) == (0, 1) and not self._unacked
 
     def peek(self, prefetch: int) -> bytes | None:
