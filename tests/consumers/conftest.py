@@ -11,6 +11,7 @@ from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.consumers import subscriptions
 from flu_django.models.deferred import DeferredEvent
+from flu_django.workers.registry import list_workers
 from tests.app.models import Effect
 from tests.consumers import handlers
 from tests.support.databases import Router
@@ -111,6 +112,11 @@ class Consumers:
         for key in set(Effect.objects.values_list("key", flat=True)):
             assert (numbers := self.handled(key=key)) == sorted(numbers)
 
+    def reading(self, process, queue):
+        """What the worker last reported of the queue. It is empty until the first report."""
+        reports = (worker.report for worker in list_workers() if worker.pid == process.pid)
+        return next((report["lag"].get(queue) for report in reports), None) or {}
+
     def ready(self, queue):
         return self.broker.channel.queue_declare(queue, passive=True).message_count
 
@@ -129,6 +135,18 @@ def status(flu_command):
         return json.loads(printed) if "--json" in arguments else printed
 
     return read
+
+
+@pytest.fixture
+def kill(expire_leases):
+    """Kills a worker, and lets the next one take over at once."""
+
+    def run(process):
+        process.kill()
+        process.wait()
+        expire_leases()
+
+    return run
 
 
 @pytest.fixture

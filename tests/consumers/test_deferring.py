@@ -17,7 +17,6 @@ from flu_django.delivery.retries import retry_delay
 from flu_django.models import ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import WorkerRecord
-from flu_django.workers.registry import list_workers
 from tests.support import servers
 from tests.support.marks import across_databases, first_database
 from tests.support.waiting import wait_until
@@ -25,17 +24,8 @@ from tests.support.waiting import wait_until
 DAY = 86400
 
 
-def kill(process, expire_leases):
-    process.kill()
-    process.wait()
-    expire_leases()
-    WorkerRecord.objects.all().delete()
-
-
 @across_databases("options", [{"concurrency": 1}, {"concurrency": 2}, {"ordered": False}])
-def test_attempts_and_due_time_outlive_a_kill(
-    each_database, rabbit, make_consumers, flu_command, expire_leases, options
-):
+def test_attempts_and_due_time_outlive_a_kill(each_database, rabbit, make_consumers, flu_command, kill, options):
     consumers = make_consumers(rabbit)
     queue = consumers.queue(**options)
     (event,) = consumers.send(key="a", retries=2, after=3 * DAY)
@@ -44,7 +34,8 @@ def test_attempts_and_due_time_outlive_a_kill(
     assert (row.event_id, row.reason, row.attempts, row.key) == (event.id, "retry", 1, "a")
     assert row.due == pytest.approx(time.time() + 3 * DAY, abs=600)
     wait_until(lambda: list_queues()[0].waiting == 1)
-    kill(process, expire_leases)
+    kill(process)
+    WorkerRecord.objects.all().delete()  # So that the next count can only come from the next worker.
 
     consumers.start()
     wait_until(lambda: list_queues()[0].waiting == 1)
@@ -60,10 +51,10 @@ def test_waiting_events_are_acked_and_counted_everywhere(consumers, status, flu_
     queue = consumers.queue(concurrency=2)
     consumers.send(key="a", retries=1, after=DAY)
     consumers.send(99, key="a")
-    consumers.start()
+    process = consumers.start()
     rows = consumers.deferred(100)
     assert [(row.reason, row.due is None) for row in rows] == [("retry", False)] + [("behind", True)] * 99
-    wait_until(lambda: any((worker.report["lag"].get(queue) or {}).get("held") == 0 for worker in list_workers()))
+    wait_until(lambda: consumers.reading(process, queue).get("held") == 0)
     (shown,) = wait_until(lambda: [each for each in status("--json")["queues"] if each["waiting"] == 100])
     assert shown["deferred"] == 100 and shown["age"] > 0
     assert "It has 100 deferred events" in status("--max-lag", "99")
@@ -108,15 +99,13 @@ def test_concurrency_may_change_while_events_wait(consumers, configure, flu_comm
     consumers.assert_once_and_in_order(12)
 
 
-def test_each_handler_has_its_own_attempts_and_one_that_is_done_does_not_run_again(
-    consumers, flu_command, expire_leases
-):
+def test_each_handler_has_its_own_attempts_and_one_that_is_done_does_not_run_again(consumers, flu_command, kill):
     consumers.queue(handlers=["succeed", "record"], subscribe={"atomic": False})
     consumers.send(retries=1, after=DAY)
     process = consumers.start()
     consumers.deferred(1)
     wait_until(lambda: list_queues()[0].waiting == 1)
-    kill(process, expire_leases)
+    kill(process)
     flu_command("deferred", "run", "--all")
     consumers.start()
     consumers.deferred(0)
@@ -169,20 +158,20 @@ def test_event_that_a_worker_has_in_hand_is_not_parked(consumers, flu_command, m
     assert (consumers.handled(1), consumers.deferred(0), ParkedEvent.objects.count()) == ([0], [], 0)
 
 
-def test_events_behind_a_long_handler_are_not_left_unacked(consumers, expire_leases):
+def test_events_behind_a_long_handler_are_not_left_unacked(consumers, kill):
     queue = consumers.queue()
     consumers.send(wait_for="go")
     consumers.send(3)
     process = consumers.start("--threads", "1", constants={"worker.schedule.HOLDING_SECONDS": 1})
     wait_until(lambda: DeferredEvent.objects.count() == 4 and list_queues()[0].waiting == 4)
-    kill(process, expire_leases)
+    kill(process)
     assert consumers.messages(queue) == 0
     consumers.open("go")
     consumers.start()
     assert consumers.handled(4) == [0, 1, 2, 3]
 
 
-def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, expire_leases):
+def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, kill):
     queue = consumers.queue(concurrency=2)
     consumers.send(key="a", retries=1, after=0)
     consumers.send(5, key="a")
@@ -191,7 +180,7 @@ def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, expir
         try:
             process = consumers.start()
             process.wait_for_output("Deferring the events of queue")
-            kill(process, expire_leases)
+            kill(process)
             assert (consumers.messages(queue), consumers.handled()) == (6, [])
             consumers.start().wait_for_output("Deferring the events of queue")
         finally:

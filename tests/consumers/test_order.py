@@ -55,7 +55,7 @@ def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back
     consumers.open("go")
 
     def has_looked():
-        reading = list_workers()[0].report["lag"].get(queue)
+        reading = consumers.reading(process, queue)
         return reading and (reading["ready"], reading["held"], reading["is_age_guessed"]) == (5, 0, False)
 
     wait_until(has_looked)
@@ -116,16 +116,14 @@ def test_successor_does_not_pass_the_events_of_a_frozen_worker(consumers):
     consumers.assert_once_and_in_order(300)
 
 
-def test_kills_in_mid_handler_leave_each_effect_once_and_in_order(consumers, expire_leases):
+def test_kills_in_mid_handler_leave_each_effect_once_and_in_order(consumers, kill):
     consumers.queue(concurrency=3)
     consumers.send(400, key=five_keys, work=0.002)
     chance = random.Random(1)
     for _ in range(4):
         process = consumers.start()
         consumers.handled(len(consumers.handled()) + chance.randint(1, 40))
-        process.kill()
-        process.wait()
-        expire_leases()
+        kill(process)
     consumers.start()
     consumers.assert_once_and_in_order(400)
     assert not ParkedEvent.objects.exists()

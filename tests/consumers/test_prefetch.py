@@ -4,7 +4,6 @@ import pytest
 
 from flu_django.conf import get_settings
 from flu_django.consumers import prefetch
-from flu_django.workers.registry import list_workers
 from tests.support.waiting import wait_until
 
 
@@ -15,26 +14,20 @@ def set_prefetch(configure):
 
 
 @pytest.fixture
-def crash(consumers, expire_leases):
+def crash(consumers, kill):
     """Starts a worker, and kills it once it has begun a call."""
 
     def run(queue):
         before, process = len(consumers.attempts()), consumers.start()
         wait_until(lambda: len(consumers.attempts()) > before)
-        process.kill()
-        process.wait()
+        kill(process)
         wait_until(lambda: consumers.subscribers(queue) == 0)
-        expire_leases()
 
     return run
 
 
-def reading_of(process, queue):
-    return next((worker.report["lag"].get(queue) for worker in list_workers() if worker.pid == process.pid), None)
-
-
-def held_by(process, queue):
-    return wait_until(lambda: (reading_of(process, queue) or {}).get("held"))
+def held_by(consumers, process, queue):
+    return wait_until(lambda: consumers.reading(process, queue).get("held"))
 
 
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
@@ -68,7 +61,7 @@ def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(consumers
     set_prefetch(queue, 3)
     flu_command("pause", queue)
     process = consumers.start()
-    wait_until(lambda: (reading := reading_of(process, queue)) and not reading["is_age_guessed"])
+    wait_until(lambda: (reading := consumers.reading(process, queue)) and not reading["is_age_guessed"])
     consumers.open("go")
     flu_command("resume", queue)
     assert consumers.handled(8) == list(range(8))
@@ -81,7 +74,7 @@ def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_worke
     set_prefetch(queue, 3)
     process = consumers.start()
     process.wait_for_output("takes 6 events ahead instead of 3")
-    assert held_by(process, queue) == 6
+    assert held_by(consumers, process, queue) == 6
     consumers.open("first")
     process.wait_for_output("now takes 3 events ahead")
     consumers.send(8, wait_for="second")
@@ -91,7 +84,7 @@ def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_worke
     process.terminate()
     process.finish()
     consumers.send(8, wait_for="never")
-    assert held_by(consumers.start(), queue) == 3
+    assert held_by(consumers, consumers.start(), queue) == 3
 
 
 def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(consumers, crash, set_prefetch, flu_command):
@@ -102,7 +95,7 @@ def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(consumers, cr
     set_prefetch(queue, 3)
     assert "Lowered" not in flu_command("declare")
     assert f"Lowered the prefetch of {queue!r} to 3." in flu_command("declare", "--lower-prefetch")
-    assert held_by(consumers.start(), queue) == 3
+    assert held_by(consumers, consumers.start(), queue) == 3
 
 
 @pytest.mark.parametrize("options", [{"type": "classic"}, {"ordered": False}], ids=["classic", "unordered"])
@@ -111,7 +104,7 @@ def test_lower_prefetch_applies_at_once_where_order_is_not_at_stake(consumers, c
     consumers.send(8, wait_for="never")
     crash(queue)
     set_prefetch(queue, 3)
-    assert held_by(consumers.start(), queue) == 3
+    assert held_by(consumers, consumers.start(), queue) == 3
 
 
 def test_worker_that_was_replaced_cannot_lower_what_its_successor_recorded(each_database, configure, set_prefetch):

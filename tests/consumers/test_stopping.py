@@ -73,7 +73,7 @@ def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_comman
     process.terminate()
     process.finish()
 
-    consumers.start()
+    process = consumers.start()
     consumers.send(5, wait_for="go")
     first = wait_until(lambda: (seen := status(queue)).waiting == 5 and seen)
     consumers.send(5)
@@ -82,7 +82,7 @@ def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_comman
 
     assert "Resumed" in flu_command("resume", queue)
     # An earlier reading may miss an event that is on its way from the broker.
-    wait_until(lambda: list_workers()[0].report["lag"][queue]["held"] == 10)
+    wait_until(lambda: consumers.reading(process, queue).get("held") == 10)
     stuck = wait_until(lambda: (seen := status(queue)).age > later.age and seen)  # In the long handler now.
     assert stuck.waiting == 10
     (shown,) = json.loads(flu_command("status", "--json"))["queues"]
