@@ -22,7 +22,7 @@ from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL, POSTGRESQL_URL
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
-from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery.sender import Sender
 from flu_django.models import OutboxEvent
 from flu_django.workers.registry import list_workers
 from testproject.shop.models import Product
@@ -166,7 +166,7 @@ def takeover_seconds(sink: harness.Sink, number: signal.Signals) -> float:
 
 def batch_milliseconds(sink: harness.Sink, backlog: int) -> float:
     fill(backlog)
-    forwarder = Forwarder("default", get_settings())
+    forwarder = Sender("default", get_settings())
     with contextlib.closing(forwarder.publisher):
         batches = [harness.timed(forwarder.forward_next) for _ in range(20)]
     sink.expect(20 * WINDOW_EVENTS)

@@ -27,6 +27,7 @@ class FluConfig(AppConfig):
 
         checks.register()
         _start_capture()
+        _start_delivery()
         _start_history()
         _start_replicas()
         for integration, package in _INTEGRATIONS.items():
@@ -57,11 +58,26 @@ def _start_capture() -> None:
 
 
 @cache
-def _start_history() -> None:
-    from flu_django.delivery.recording import process
-    from flu_django.history import rows
+def _start_delivery() -> None:
+    from django.core.signals import request_finished
+    from django.db.backends.signals import connection_created
 
-    process.connect()
+    from flu_django.consumers import topology
+    from flu_django.db import sqlite
+    from flu_django.delivery import process
+
+    topology.connect()
+    connection_created.connect(sqlite.wait_for_writers)
+    request_finished.connect(process.sweep)  # For a project without the middleware.
+    with request_finished.lock:  # Ahead of Django's own receiver, which closes the connection that it would ask on.
+        request_finished.receivers.insert(0, request_finished.receivers.pop())
+
+
+@cache
+def _start_history() -> None:
+    from flu_django.history import catching_up, rows
+
+    catching_up.connect()
     rows.connect()
 
 

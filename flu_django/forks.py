@@ -32,14 +32,43 @@ class ForkLock:
 
     def __init__(self) -> None:
         self._lock = PerProcess(threading.RLock)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__)
+        _fork_locks.append(self._lock)
 
     def __enter__(self) -> None:
         self._lock.get().acquire()
 
     def __exit__(self, *exc_info: object) -> None:
         self._lock.get().release()
+
+
+_fork_locks: list[PerProcess[Any]] = []
+_held_for_fork = threading.local()
+
+
+def _lock_all() -> None:
+    """It waits for one only while it holds no other, since a thread may take them in any order."""
+    busy: Any = None
+    while True:
+        held = [busy] if busy and busy.acquire() else []
+        for lock in [each.get() for each in _fork_locks]:
+            if not lock.acquire(blocking=False):
+                busy = lock
+                break
+            held.append(lock)
+        else:
+            _held_for_fork.locks = held
+            return
+        for lock in held:
+            lock.release()
+
+
+def _unlock_all() -> None:
+    for lock in _held_for_fork.locks:
+        lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all)
 
 
 def forks_unsafely() -> bool:

@@ -1,4 +1,4 @@
-"""Makes each request a scope, whose end waits for the broker after the client has its response."""
+"""Makes each request a scope, whose end flushes its events after the client has its response."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
@@ -9,9 +9,8 @@ from django.http.response import HttpResponseBase, StreamingHttpResponse
 
 from flu_django.capture.requests.visits import RequestOptions, Visit
 from flu_django.conf import get_settings
-from flu_django.delivery.direct.process import scope_tally
 from flu_django.delivery.flushing import end_scope
-from flu_django.events.scopes import Scope, activated, active_scope
+from flu_django.events.scopes import Scope, activated, active_scope, open_work
 
 _EVERY_VIEW = RequestOptions()
 
@@ -49,7 +48,7 @@ def _begin(request: HttpRequest) -> Visit:
     visit = Visit(request)
     if get_settings().track_requests:
         visit.track(_EVERY_VIEW)
-    if scope_tally() is None:
+    if open_work() is None:
         _end_on_close(request, visit.scope)
     return visit
 
@@ -62,7 +61,7 @@ def _end_on_close(request: HttpRequest, scope: Scope) -> None:
         try:
             close()
         finally:
-            end_scope(scope.tally)
+            end_scope(scope.work)
 
     vars(request)["close"] = close_and_end
 

@@ -18,18 +18,13 @@ rows_deleting = ModelSignal(use_caching=True)  # using, changes
 
 # These are sent through `notify` or `around`.
 batch_published = Signal()  # messages, outcomes, seconds
-sender_started = Signal()
-events_confirmed = Signal()  # messages; not for an outbox's, a replay's or a parked event's retry
-flushed = Signal()  # timeout, which is what is left of it
-delivery_stopped = Signal()
-pending_counted = Signal()  # count
 message_abandoned = Signal()  # reason
 message_parked = Signal()  # queue, reason
 handler_running = Signal()  # queue, handler, events, bodies
 migration_running = Signal()  # connection, migration
 
 # Django takes a signal's lock to send it, and background threads send these.
-for _signal in (event_abandoned, batch_published, events_confirmed, pending_counted, message_abandoned):
+for _signal in (event_abandoned, batch_published, message_abandoned):
     _signal.lock = ForkLock()  # type: ignore[assignment]
 
 _UNOBSERVED = nullcontext()

@@ -10,7 +10,8 @@ from django.db import connections
 from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
 from flu_django.consumers import subscriptions
-from flu_django.history import forgetting, unrecorded
+from flu_django.delivery import backlog
+from flu_django.history import catching_up, forgetting, timeline
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
 from flu_django.replicas.registry import replicas
@@ -48,7 +49,7 @@ def django_db_setup(databases, django_db_blocker):
 def use_database(databases, django_db_blocker, monkeypatch):
     """Opens a database of a kind, in autocommit, and routes every model to it. Returns its connection."""
     used = set()
-    for module in (forgetting, status, unrecorded):
+    for module in (backlog, catching_up, forgetting, status, timeline):
         monkeypatch.setattr(module, "outbox_databases", lambda: [Router.alias])  # The others may not exist yet.
 
     def use(kind):
@@ -99,7 +100,7 @@ def each_path(request, use_database, monkeypatch):
 
 @pytest.fixture
 def configure(use_database, settings):
-    """Changes keys of FLU. It is undone before the databases are emptied, since that may abandon events."""
+    """Changes keys of FLU. It is undone before the databases are emptied, which stops the process's senders."""
 
     def change(**keys):
         settings.FLU = {**settings.FLU, **keys}

@@ -23,7 +23,7 @@ def _lose() -> None:
 def _invent() -> None:
     """Events are sent as they are made, without regard for the transaction."""
     from flu_django.delivery.direct import process
-    from flu_django.delivery.outbox import storing
+    from flu_django.delivery import storing
 
     storing.store = lambda connection, messages: process.send(messages)
 
@@ -47,7 +47,7 @@ def _overtake() -> None:
 def _handle_twice() -> None:
     """The inbox remembers nothing, and the relay repeats itself as it would after a crash."""
     from flu_django.consumers import inbox
-    from flu_django.delivery.outbox.table import OutboxTable
+    from flu_django.delivery.table import OutboxTable
 
     delete = OutboxTable.delete
     inbox.claim = lambda connection, subscription, event_ids: [True] * len(event_ids)
@@ -82,7 +82,7 @@ def _stall() -> None:
     """The relay waits for a row that the long transaction holds. It shows only under that fault."""
     from benchmarks.soak.app.models import Counter
     from benchmarks.soak.app.writers import LONE_COUNTER
-    from flu_django.delivery.outbox.table import OutboxTable
+    from flu_django.delivery.table import OutboxTable
 
     delete = OutboxTable.delete
 

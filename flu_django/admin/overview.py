@@ -24,7 +24,7 @@ from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.models.history import RecordedEvent, as_stored
 from flu_django.operations import failures
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
-from flu_django.operations.status import PENDING_IS_UNKNOWN, read_status
+from flu_django.operations.status import read_status
 from flu_django.workers.activity import Activity
 
 BROKER_PATIENCE_SECONDS = 1.0
@@ -78,7 +78,6 @@ class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
             "concerns": [(each, self._list_of(request, each)) for each in find_concerns(status, Thresholds())],
             "notices": list(find_notices(status)),
             "deferred_url": self._list_url(request, DeferredEvent),
-            "pending_is_unknown": PENDING_IS_UNKNOWN,
             "failed": [
                 self._failed(request, AbandonedEvent, status.abandoned),
                 self._failed(request, ParkedEvent, status.parked),

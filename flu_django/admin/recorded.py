@@ -9,7 +9,6 @@ from django.db.models import BinaryField, Case, Q, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 from django.http import HttpRequest, HttpResponse
-from django.template.response import TemplateResponse
 from django.utils.html import format_html
 
 from flu_django.admin import listing, replaying
@@ -19,10 +18,10 @@ from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.values import clean_text
-from flu_django.history import timeline, unrecorded
+from flu_django.history import timeline
+from flu_django.history.catching_up import record_all
 from flu_django.history.fates import fates_of
 from flu_django.history.reading import find_spelling
-from flu_django.history.unrecorded import Subject
 from flu_django.operations import failures, readable
 from flu_django.operations.failures import Rows
 
@@ -67,10 +66,8 @@ class RecordedEventAdmin(EventAdmin):
 
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context = {"keeps_history": get_settings().keeps_history, **(extra_context or {})}
-        response = super().changelist_view(request, context)
-        if isinstance(response, TemplateResponse) and request.method == "GET" and response.context_data:
-            response.context_data |= _not_recorded_yet(request.GET.get("q", "").strip())
-        return response
+        record_all()
+        return super().changelist_view(request, context)
 
     @admin.display(description="by")
     def actor(self, row: Any) -> str:
@@ -94,18 +91,20 @@ class RecordedEventAdmin(EventAdmin):
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         event = context["original"].event
-        subjects = {"effects": Subject("causation_id", event.id)}
-        if event.causation_id:
-            subjects["cause"] = Subject("id", event.causation_id)
-        if event.request_id:
-            subjects["request_events"] = Subject("request_id", event.request_id)
-        search = unrecorded.search(*subjects.values())
-        context |= {name: timeline.latest_page(timeline.rows_of(it), search.of(it)) for name, it in subjects.items()}
+        related = {
+            "effects": ("causation_id", event.id),
+            "cause": ("event_id", event.causation_id),
+            "request_events": ("request_id", event.request_id),
+        }
+        context |= {
+            name: timeline.latest_page(timeline.rows_with(field, value))
+            for name, (field, value) in related.items()
+            if value
+        }
         context |= {
             "event": event,
             "changes": readable.changes_of(event),
             "fates": fates_of([event])[event.id],
-            "partial": search.is_partial and unrecorded.PARTIAL,
             "timeline_url": timeline_url(self.admin_site, request, event),
             "can_replay": self.has_replay_permission(request),
         }
@@ -114,11 +113,3 @@ class RecordedEventAdmin(EventAdmin):
 
 def _listed_event(row: Any) -> Event | None:
     return wire.decode(bytes(row.small_body)) if row.small_body else None
-
-
-def _not_recorded_yet(typed: str) -> dict[str, Any]:
-    if not typed:
-        return {}
-    search = unrecorded.search(Subject("key", typed), Subject("id", typed.lower()), Subject("request_id", typed))
-    entries = timeline.merge([], list(search.found.values()))
-    return {"not_recorded": entries[::-1], "partial": search.is_partial and unrecorded.PARTIAL}

@@ -14,11 +14,13 @@ from django.urls import reverse
 
 from flu_django.capture.build.registry import entity_of
 from flu_django.conf import get_settings
+from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
-from flu_django.history import rows, timeline, unrecorded
+from flu_django.history import rows, timeline
+from flu_django.history.catching_up import record_all
 from flu_django.history.reading import Position
 from flu_django.history.timeline import Entry
-from flu_django.history.unrecorded import Subject
+from flu_django.models import RecordedEvent
 
 _Base = admin.ModelAdmin[Any] if TYPE_CHECKING else object
 _TEMPLATE = "admin/flu_django/timeline.html"
@@ -30,6 +32,7 @@ class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
     def history_view(
         self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
+        record_all()
         if (instance := self.get_object(request, unquote(object_id))) is not None:
             response: HttpResponse = super().history_view(request, object_id, extra_context)
             if isinstance(response, TemplateResponse):  # Its page stays, below ours, whoever has changed it.
@@ -100,13 +103,12 @@ def _deleted_row(model_admin: Any, request: HttpRequest, object_id: str) -> Mode
 
 
 def _timeline_of(instance: Model, request: HttpRequest, *, is_deleted: bool) -> dict[str, Any]:
-    subject, before, settings = Subject("key", *rows.name_of(instance)), None, get_settings()
+    name, before, settings = rows.name_of(instance), None, get_settings()
     # Signed, or a user could type an address that leads past the start of the row's life.
-    signer = Signer(salt=f"flu_django.timeline {request.user.pk} {subject.value}")
+    signer = Signer(salt=f"flu_django.timeline {request.user.pk} {name.key}")
     with contextlib.suppress(BadSignature):
         before = Position.parse(signer.unsign(request.GET.get("before", "")))
-    search = unrecorded.search(subject)
-    page = timeline.latest_page(timeline.rows_of(subject), search.of(subject), before)
+    page = timeline.latest_page(own_rows(RecordedEvent).filter(name.condition), before)
     entries, is_cut = page.entries[::-1], False
     count = _length_of_life(entries, has_ended=is_deleted and before is None)
     # Another row may have had this key before, and been one that this user may not view.
@@ -118,8 +120,7 @@ def _timeline_of(instance: Model, request: HttpRequest, *, is_deleted: bool) -> 
         "is_cut": is_cut,
         "is_latest": before is None,
         "is_deleted": is_deleted,
-        "event_key": subject.value,
-        "partial": search.is_partial and unrecorded.PARTIAL,
+        "event_key": name.key,
         "history_days": settings.history_days,
         "is_tracked": entity_of(type(instance)) is not None,
         "knows_who": bool(settings.request_metadata),

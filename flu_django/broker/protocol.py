@@ -1,7 +1,7 @@
 """What the rest of the package asks of a broker. Each family of brokers has a folder that provides it."""
 
 import socket
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +11,11 @@ from flu_django.exceptions import OutageError, RefusedError
 
 # Called with a message and None for a confirm, or the refusal.
 Settle = Callable[[Message, RefusedError | None], None]
+
+# By queue, the topic patterns that bind it.
+Routes = Mapping[str, Sequence[str]]
+# Stands for the exchange among the names of queues.
+EXCHANGE = ""
 
 # The name of each temporary queue starts so.
 TAP_PREFIX = "flu.tap."
@@ -71,6 +76,12 @@ class Link(Protocol):
 class PublishLink(Link, Protocol):
     """After any error but the three above, it is of no more use."""
 
+    # Whether `declare` costs so little that it can come before every batch.
+    declares_cheaply: bool
+
+    def declare(self, routes: Routes) -> set[str]:
+        """Make the exchange and these queues, and bind them, as far as is needed. Returns which were missing."""
+
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
         """Send in order. The broker's word on them may be yet to come."""
 
@@ -92,8 +103,8 @@ class QueueLink(Link, Protocol):
     def guarded(self) -> AbstractContextManager[None]:
         """Turns the library's errors into OutageError."""
 
-    def declare(self, patterns: Iterable[str]) -> None:
-        """Make the exchange and the queue where they are missing, and bind the queue with these topic patterns."""
+    def declare(self, patterns: Iterable[str]) -> set[str]:
+        """Make the exchange and the queue, and bind it with these topic patterns. Returns which were missing."""
 
     def unbind(self, exchange: str, pattern: str) -> None: ...
 

@@ -55,9 +55,8 @@ def in_windows(
 class Publisher:
     """Connects on first use, fails over and reconnects. It belongs to one thread at a time."""
 
-    def __init__(self, settings: Settings, on_answer: Callable[[Message], None] | None = None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._on_answer = on_answer
         self._urls = settings.broker_urls
         self._link: PublishLink | None = None
         self._patience = settings.timeout
@@ -65,6 +64,10 @@ class Publisher:
         self._meanwhile: Callable[[], None] | None = None
         # When the broker last settled a message, on the monotonic clock. Other threads may read it.
         self.answered_at = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._link is not None
 
     def publish(self, messages: Sequence[Message], *, meanwhile: Callable[[], None] | None = None) -> Outcomes:
         """Send messages in order and wait for the broker's word on each. Never raises over the broker.
@@ -89,6 +92,7 @@ class Publisher:
         try:
             if self._link:
                 self._link.tick()
+                self._declare(self._link, is_needed=False)
         except Exception:
             self.drop()
 
@@ -109,6 +113,7 @@ class Publisher:
             url, was_open = self._urls[0], self._link is not None
             try:
                 self._link = self._link or broker_at(url, self._settings).open_publishing(self._patience)
+                self._declare(self._link, is_needed=not was_open)
                 self._send(self._link, self._unsettled(messages) if failures else messages)
                 return
             except BlockedError:
@@ -124,6 +129,11 @@ class Publisher:
                         break
         raise OutageError("Cannot publish to " + "; nor to ".join(f"{url} ({why})" for url, why in failures.items()))
 
+    def _declare(self, link: PublishLink, *, is_needed: bool) -> None:
+        """Called before each batch and at each tick. It `is_needed` on a new link, and after the exchange was lost."""
+        if is_needed or link.declares_cheaply:
+            link.declare({})
+
     def _send(self, link: PublishLink, messages: Sequence[Message], *, redeclared: bool = False) -> None:
         try:
             link.send(messages, self._settle)
@@ -134,6 +144,7 @@ class Publisher:
         except BatchRefusedError as error:
             unsettled = self._unsettled(messages)
             if isinstance(error, ExchangeMissingError) and not redeclared:
+                self._declare(link, is_needed=True)
                 self._send(link, unsettled, redeclared=True)
             elif len(messages) == 1 and unsettled:
                 self._settle(messages[0], error)
@@ -143,8 +154,6 @@ class Publisher:
 
     def _settle(self, message: Message, refusal: RefusedError | None) -> None:
         self.answered_at = time.monotonic()
-        if self._on_answer:
-            self._on_answer(message)
         if refusal is None:
             self._outcomes.confirmed.append(message)
         else:

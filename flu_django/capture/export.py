@@ -1,6 +1,5 @@
 """Backfill: existing rows, with their links, as replayed creates."""
 
-import contextlib
 import time
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -9,7 +8,6 @@ from typing import Any, NamedTuple
 from django.db import OperationalError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from flu_django.broker.publisher import Publisher
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.events import build_events
 from flu_django.capture.changes import Change
@@ -18,11 +16,9 @@ from flu_django.capture.orm.families import read_entities
 from flu_django.capture.orm.links import Links
 from flu_django.capture.orm.plans import plan_of
 from flu_django.capture.orm.rows import Lock, Row, keys_of
-from flu_django.conf import get_settings
 from flu_django.db.errors import code_of
 from flu_django.db.own_transaction import reserve_sqlite
-from flu_django.delivery.abandonment import Abandoned, abandon
-from flu_django.delivery.dispatch import dispatch, interceptors
+from flu_django.delivery.pending import enqueue
 from flu_django.events.message import Message
 
 PAGE_SIZE = 500
@@ -65,15 +61,11 @@ class Export:
         return int(self._remaining().count())
 
     def pages(self, size: int = PAGE_SIZE) -> Iterator[Page]:
-        """Send page after page. Each is yielded once it is safe; trouble with the broker raises."""
-        with contextlib.closing(Publisher(get_settings())) as publisher:
-            while keys := keys_of(self._remaining()[:size], self._connection, self._plan.table):
-                if get_settings().delivery == "outbox" or interceptors:
-                    messages = self.store(keys)
-                else:
-                    messages = _publish(publisher, self._build(keys, Lock.NONE, Lock.NONE))
-                self._after = pk_of(self.model, keys[-1])
-                yield Page(self._after, len(keys), len(messages), sum(1 for message in messages if message.fault))
+        """Store page after page in the outbox. Each is yielded once it is safe."""
+        while keys := keys_of(self._remaining()[:size], self._connection, self._plan.table):
+            messages = self.store(keys)
+            self._after = pk_of(self.model, keys[-1])
+            yield Page(self._after, len(keys), len(messages), sum(1 for message in messages if message.fault))
 
     def _remaining(self) -> Any:
         return self._pks if self._after is None else self._pks.filter(pk__gt=self._after)
@@ -88,7 +80,7 @@ class Export:
                 with transaction.atomic(self._connection.alias):
                     reserve_sqlite(self._connection)
                     messages = self._build(keys, Lock.WAIT if len(keys) == 1 else Lock.NOWAIT, Lock.NOWAIT)
-                    dispatch(self._connection, messages)
+                    enqueue(self._connection, messages)
                     return messages
             except OperationalError as error:
                 if code_of(error) not in _LOCK_REFUSALS:
@@ -118,12 +110,3 @@ class Export:
                 if (added := targets.get(row.values[relation.owner_key.attname]))
             }
             yield Change("create", pk_of(entity.model, row.key(pk_fields(entity.model))), {}, row.values, links)
-
-
-def _publish(publisher: Publisher, messages: list[Message]) -> list[Message]:
-    """Past the sender, whose buffer would overflow in an outage: the rows can be read again instead."""
-    outcomes = publisher.publish([message for message in messages if not message.fault])
-    for error in filter(None, (outcomes.outage, *outcomes.refused.values())):
-        raise error
-    abandon([Abandoned(message, message.fault) for message in messages if message.fault], get_settings())
-    return messages

@@ -6,14 +6,17 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model
+from django.utils.asyncio import async_unsafe
 
 from flu_django.capture.build.columns import key_of
 from flu_django.capture.build.draft import Draft
 from flu_django.capture.muting import is_muted
 from flu_django.conf import get_settings
-from flu_django.delivery.dispatch import dispatch
+from flu_django.db.sessions import not_for_children
+from flu_django.delivery.pending import enqueue
 from flu_django.events import wire
 from flu_django.events.event import Event
+from flu_django.events.message import Message
 from flu_django.events.values import AROUND_DATA, clean_text, to_json
 from flu_django.exceptions import InvalidEventError
 
@@ -40,8 +43,14 @@ def publish(
         raise InvalidEventError(f"The routing key is over {wire.MAX_ROUTING_KEY_BYTES} bytes. Shorten the name.")
     event = wire.decode(message.body)
     if get_settings().enabled and not is_muted():
-        dispatch(connections[using or DEFAULT_DB_ALIAS], [message])
+        _store(using or DEFAULT_DB_ALIAS, message)
     return event
+
+
+@async_unsafe("flu.publish() writes to the database, so a coroutine must call `await flu.apublish(...)` instead.")
+def _store(using: str, message: Message) -> None:
+    with not_for_children(connections[using]):
+        enqueue(connections[using], [message])
 
 
 async def apublish(

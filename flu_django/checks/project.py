@@ -15,10 +15,9 @@ from flu_django.checks.tenants import public_schema
 from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
 from flu_django.consumers import subscriptions
-from flu_django.db.own_transaction import locks_at_begin
 from flu_django.events.event import ACTIONS, STATUSES
 from flu_django.events.names import snake_case
-from flu_django.models import AbandonedEvent, OutboxEvent
+from flu_django.models import OutboxEvent
 
 MIDDLEWARE = "flu_django.middleware.FluMiddleware"
 
@@ -88,28 +87,27 @@ def check_entities() -> Iterator[Problem]:
 
 
 def event_databases() -> set[str]:
-    """Those that events are written on, and that need an outbox under outbox delivery."""
+    """Those that events are written on, and that need an outbox."""
     return {DEFAULT_DB_ALIAS, *map(router.db_for_write, filter(entity_of, apps.get_models()))}
 
 
 def check_databases() -> Iterator[Problem]:
-    flu = get_settings()
-    connection = connections[router.db_for_write(AbandonedEvent)]
-    if connection.vendor == "sqlite" and not flu.inline and not locks_at_begin(connection):
-        yield Problem(
-            "W002",
-            f"On SQLite, a write from a background thread can fail a transaction of database {connection.alias!r} "
-            "with 'database is locked'.",
-            f"Set DATABASES[{connection.alias!r}]['OPTIONS'] = {{'transaction_mode': 'IMMEDIATE'}}.",
-        )
-    if flu.delivery == "outbox":
-        for alias in sorted(event_databases()):
-            if not _admits_outbox(alias):
-                yield Problem(
-                    "E008",
-                    f"Events are written on database {alias!r}, but a router keeps the outbox table out of it.",
-                    f"Let allow_migrate() admit the app 'flu_django' there, and run: migrate --database {alias}",
-                )
+    for alias in sorted(event_databases()):
+        connection = connections[alias]
+        if not _admits_outbox(alias):
+            yield Problem(
+                "E008",
+                f"Events are written on database {alias!r}, but a router keeps the outbox table out of it.",
+                f"Let allow_migrate() admit the app 'flu_django' there, and run: migrate --database {alias}",
+            )
+        mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
+        if connection.vendor == "sqlite" and mode.upper() == "DEFERRED":
+            yield Problem(
+                "W002",
+                f"On SQLite, the sender's writes can fail a DEFERRED transaction of database {alias!r} "
+                "with 'database is locked'.",
+                f"Remove 'transaction_mode' from DATABASES[{alias!r}]['OPTIONS'], or set it to 'IMMEDIATE'.",
+            )
 
 
 def _admits_outbox(alias: str) -> bool:

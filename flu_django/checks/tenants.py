@@ -31,7 +31,7 @@ def check_tenant_apps() -> Iterator[Problem]:
         yield Problem(
             "E010",
             f"flu_django is in {misplaced}, so its outbox and its abandoned events are kept in each tenant's schema, "
-            "where neither the relay nor `flu status` looks.",
+            "where neither a sender nor `flu status` looks.",
             f"{way_out} {MOVE_ROWS}",
         )
     elif not holding:

@@ -2,23 +2,22 @@
 
 from collections.abc import Iterator
 
-from django.db import router
+from django.db import connections, router
 from django.db.models import Model
 
-from flu_django.capture.build.methods import obstacles, what_setup_lacks
+from flu_django.capture.build.methods import obstacles
 from flu_django.capture.build.registry import entity_of, tracked_entities
 from flu_django.capture.meta import concrete
 from flu_django.conf.rules import Problem
 
-_WAYS_OUT = {
-    "PostgreSQL": "Use capture='orm'. Or, where only the tests run on this database, have ORM capture stand in: "
-    "SILENCED_SYSTEM_CHECKS = ['flu_django.E012'] in their settings.",
-    "outbox delivery": "Set FLU['DELIVERY'] = 'outbox' and run `flu relay`, or use capture='orm'.",
-}
+_WAY_OUT = (
+    "Use capture='orm'. Or, where only the tests run on this database, have ORM capture stand in: "
+    "SILENCED_SYSTEM_CHECKS = ['flu_django.E012'] in their settings."
+)
 
 
 def check_triggers() -> Iterator[Problem]:
-    lacking: dict[tuple[str, str], list[str]] = {}
+    lacking: dict[str, list[str]] = {}
     first_by_table: dict[tuple[str, str], type[Model]] = {}
     for entity in tracked_entities():
         model = entity.model
@@ -34,8 +33,8 @@ def check_triggers() -> Iterator[Problem]:
         if (first := first_by_table.setdefault((alias, model._meta.db_table), concrete(model))) is not concrete(model):
             message = f"Triggers cannot capture both {first._meta.label} and {model._meta.label}, which share a table."
             yield Problem("E011", message, "Track one of them.")
-        if lacks := what_setup_lacks(alias):
-            lacking.setdefault((alias, lacks), []).append(model._meta.label)
-    for (alias, lacks), labels in lacking.items():
-        message = f"Trigger capture of {', '.join(labels)} on database {alias!r} needs {lacks}."
-        yield Problem("E012", message, _WAYS_OUT[lacks])
+        if connections[alias].vendor != "postgresql":
+            lacking.setdefault(alias, []).append(model._meta.label)
+    for alias, labels in lacking.items():
+        message = f"Trigger capture of {', '.join(labels)} on database {alias!r} needs PostgreSQL."
+        yield Problem("E012", message, _WAY_OUT)

@@ -38,7 +38,8 @@ class Settings:
     capture: Literal["orm", "triggers", "both"] = "orm"
     timeout: float = 2.0
     max_attempts: int = 3
-    max_pending_events: int = 1000
+    flush_waits: bool = False
+    max_pending_events: int | None = None
     max_event_bytes: int = 8 * 1024 * 1024
     mandatory: bool = False
     on_publication_failure: Callable[..., object] | str | None = None
@@ -62,8 +63,8 @@ class Settings:
         return rules.split_urls(self.broker_url)
 
     @cached_property
-    def inline(self) -> bool:
-        """Whether the broker lives in this process's memory, so that delivery needs no thread and no relay."""
+    def in_memory(self) -> bool:
+        """Whether the broker lives in this process's memory, where no other process can reach it."""
         return all(url.startswith("memory:") for url in self.broker_urls)
 
     @property

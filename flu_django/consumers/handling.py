@@ -54,7 +54,7 @@ def run(call: Call) -> bool:
             active_scope.reset(scope_token)
             if call.overrun:
                 close_connections()
-            end_scope(scope.tally)
+            end_scope(scope.work)
 
 
 def _scope_of(events: Sequence[Event]) -> Scope:

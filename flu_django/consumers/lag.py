@@ -84,4 +84,4 @@ def _merge(queue: str, workers: Sequence[WorkerStatus]) -> tuple[int | None, flo
     _, freshest = min(readings, key=lambda pair: pair[0])
     if not (waiting := freshest["ready"] + sum(reading["held"] for _, reading in readings)):
         return 0, 0.0
-    return waiting, max((reading["age"] for _, reading in readings if not reading.get("is_age_guessed")), default=None)
+    return waiting, max((reading["age"] for _, reading in readings if reading["age"] is not None), default=None)

@@ -1,28 +1,42 @@
 """Declares a queue as its handlers need it, and remembers the bindings."""
 
+import time
 from collections.abc import Iterable
 
-from flu_django.broker.protocol import QueueLink
-from flu_django.conf import get_settings
+from flu_django.broker.protocol import QueueLink, Routes
+from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
 from flu_django.db.tables import own_rows
+from flu_django.delivery import routing
 from flu_django.events.event import Event
 from flu_django.events.topics import topic_matches
 from flu_django.models.consumers import QueueBinding, digest
 
 
-def record(queues: Iterable[str]) -> None:
+def connect() -> None:
+    routing.route_finders.append(_own_routes)
+
+
+def _own_routes(settings: Settings) -> Routes:
+    """For a sender, which binds them all."""
+    if queues := sorted(subscriptions.registry):
+        record(queues, settings)
+    return {queue: subscriptions.patterns(queue) for queue in queues}
+
+
+def record(queues: Iterable[str], settings: Settings) -> None:
     """Call it before `declare`, so that no binding goes unrecorded."""
-    rows, wanted = own_rows(QueueBinding), [each for queue in queues for each in _wanted(queue)]
+    rows, wanted = own_rows(QueueBinding), [each for queue in queues for each in _wanted(queue, settings)]
     rows.bulk_create(wanted, ignore_conflicts=True)
     if forgotten := {*rows.filter(is_awaited=False).values_list("pk", flat=True)} & {each.pk for each in wanted}:
         rows.filter(pk__in=forgotten).update(is_awaited=True)
 
 
-def declare(link: QueueLink) -> None:
+def declare(link: QueueLink) -> routing.Check:
     """It unbinds nothing: during a deploy, an older worker may still want what this one does not."""
+    started_at = time.monotonic()
     with link.guarded():
-        link.declare(subscriptions.patterns(link.name))
+        return routing.Check([link.name], link.declare(subscriptions.patterns(link.name)), started_at)
 
 
 def awaited_bindings(queue: str, event: Event) -> list[str]:
@@ -40,7 +54,7 @@ def stop_awaiting(digests: list[str]) -> None:
 def unwanted_bindings() -> list[QueueBinding]:
     """Those that this application made, and that none of its handlers wants any more."""
     application = get_settings().application_name
-    wanted = {binding.digest for queue in subscriptions.registry for binding in _wanted(queue)}
+    wanted = {binding.digest for queue in subscriptions.registry for binding in _wanted(queue, get_settings())}
     recorded = own_rows(QueueBinding).order_by("queue", "pattern")
     return [binding for binding in recorded if binding.application == application and binding.digest not in wanted]
 
@@ -51,8 +65,7 @@ def unbind(link: QueueLink, binding: QueueBinding) -> None:
     binding.delete()
 
 
-def _wanted(queue: str) -> list[QueueBinding]:
-    settings = get_settings()
+def _wanted(queue: str, settings: Settings) -> list[QueueBinding]:
     names = {"application": settings.application_name, "exchange": settings.exchange, "queue": queue}
     return [
         QueueBinding(digest=digest(*names.values(), pattern), pattern=pattern, is_awaited=True, **names)

@@ -5,8 +5,8 @@ from typing import Any
 import orjson
 from celery import signals
 
-from flu_django.delivery.direct.process import shut_down
 from flu_django.delivery.flushing import scope
+from flu_django.delivery.process import shut_down
 from flu_django.events.scopes import current_scope
 from flu_django.events.values import to_json
 from flu_django.exceptions import InvalidEventError

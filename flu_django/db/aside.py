@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.forks import ForkLock
 
@@ -12,23 +13,29 @@ _inside_sqlite = ForkLock()
 
 
 @contextlib.contextmanager
-def apart(alias: str, *, sqlite_timeout: float | None = None) -> Iterator[None]:
+def apart(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock = _inside_sqlite) -> Iterator[None]:
     """Have this thread use a connection from no pool. It stays open after the block, except on SQLite.
 
     A thread that waits for a locked table would keep a pool's connection from the application. It could also open a
-    pool again that was closed for a fork, and the children would then share its connections.
+    pool again that was closed for a fork, and the children would then share its connections. A thread that
+    waits for another inside this block needs a `lock` of its own.
     """
     if connections[alias].connection is None:
-        connection = connections[alias] = connections.create_connection(alias)
-        options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
-        if connection.vendor == "sqlite" and sqlite_timeout is not None:
-            options["timeout"] = sqlite_timeout
-        connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+        connections[alias] = new_connection(alias, sqlite_timeout)
     if connections[alias].vendor != "sqlite":
         yield
         return
-    with _inside_sqlite, contextlib.closing(connections[alias]):
+    with lock, contextlib.closing(connections[alias]):
         yield
+
+
+def new_connection(alias: str, sqlite_timeout: float | None = None) -> BaseDatabaseWrapper:
+    connection = connections.create_connection(alias)
+    options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
+    if connection.vendor == "sqlite" and sqlite_timeout is not None:
+        options["timeout"] = sqlite_timeout
+    connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
+    return connection
 
 
 def database_name(alias: str) -> object:

@@ -57,18 +57,9 @@ def undoable(connection: BaseDatabaseWrapper) -> Iterator[Callable[[], None]]:
     connection.savepoint_commit(name)
 
 
-def locks_at_begin(connection: BaseDatabaseWrapper) -> bool:
-    """Whether SQLite takes its write lock as a transaction begins."""
-    mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or ""
-    return mode.upper() in ("IMMEDIATE", "EXCLUSIVE")
-
-
-def tolerates_other_writers(connection: Any) -> bool:
-    """Whether the application's transactions wait for another thread's write. On SQLite they may fail instead."""
-    return connection.vendor != "sqlite" or (locks_at_begin(connection) and not connection.is_in_memory_db())
-
-
 def reserve_sqlite(connection: BaseDatabaseWrapper) -> None:
     """Take SQLite's one write lock before reading. A reader that wants it later fails, and does not wait."""
-    if connection.vendor == "sqlite" and in_transaction(connection) and not locks_at_begin(connection):
+    if connection.vendor != "sqlite" or not in_transaction(connection):
+        return
+    if getattr(connection, "transaction_mode", None) not in ("IMMEDIATE", "EXCLUSIVE"):
         raw_query(connection, "PRAGMA incremental_vacuum(1)")  # A write that changes no data, and needs no table.

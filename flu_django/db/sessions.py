@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +13,42 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.db.errors import first_line
+from flu_django.db.sqlite import is_private
+from flu_django.forks import forks_unsafely
 
 logger = logging.getLogger("flu_django")
 
 _ANSWER_SECONDS = 2.0
+
+# Each of Django's connections that the package opened, with the id of its driver's.
+_opened: weakref.WeakKeyDictionary[BaseDatabaseWrapper, int] = weakref.WeakKeyDictionary()
+# Never freed, since some drivers would then say goodbye on the parent's socket.
+_inherited: list[Any] = []
+
+
+@contextlib.contextmanager
+def not_for_children(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    """If the block opens the connection, no forked child uses it. The application does not know to close it first."""
+    was_open = connection.connection is not None
+    try:
+        yield
+    finally:
+        if not was_open and connection.connection is not None:
+            if forks_unsafely():
+                connection.close()
+            else:
+                _opened[connection] = id(connection.connection)
+
+
+def _leave_to_parent() -> None:
+    for connection, driver in list(_opened.items()):
+        if id(connection.connection) == driver and not connection.in_atomic_block and not is_private(connection):
+            _inherited.append(connection.connection)
+            connection.connection = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 def pool_size(alias: str) -> int | None:

@@ -5,7 +5,6 @@ hook that raises drops ours, hooks survive both a manual `savepoint_rollback` an
 a transaction that is managed by hand runs none.
 """
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from itertools import groupby
@@ -16,8 +15,6 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.db.errors import code_of
 from flu_django.events.message import Message
-
-logger = logging.getLogger("flu_django")
 
 Release = Callable[[list[Message]], None]
 
@@ -30,9 +27,36 @@ def in_transaction(connection: BaseDatabaseWrapper) -> bool:
     return connection.in_atomic_block or (not connection.autocommit and connection.connection is not None)
 
 
-def after_commit(connection: BaseDatabaseWrapper, release: Release, messages: list[Message]) -> "Held":
-    """Call `release` with the messages once they are committed: at once in autocommit, never after a rollback."""
-    held = Held(release, messages)
+def is_idle(connection: BaseDatabaseWrapper) -> bool:
+    """Whether it is open and in no transaction, not even one that raw SQL has begun on PostgreSQL."""
+    if connection.connection is None or in_transaction(connection):
+        return False
+    return connection.vendor != "postgresql" or not connection.connection.info.transaction_status
+
+
+def in_test_case(connection: Any) -> bool:
+    """Inside the transaction that Django's TestCase wraps a test in."""
+    return bool(blocks := connection.atomic_blocks) and bool(blocks[0]._from_testcase)
+
+
+def is_aborted(connection: BaseDatabaseWrapper) -> bool:
+    """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
+    if connection.vendor != "postgresql" or (driver := connection.connection) is None:
+        return False
+    return bool((getattr(driver, "pgconn", None) or driver.info).transaction_status == _POSTGRESQL_IN_ERROR)
+
+
+def after_commit(
+    connection: BaseDatabaseWrapper,
+    release: Release,
+    messages: list[Message],
+    otherwise: Callable[[], None] | None = None,
+) -> "Held":
+    """Call `release` with the messages once they are committed: at once in autocommit, never after a rollback.
+
+    `otherwise` is called if the transaction ends without a commit that Django saw succeed. It must make no query.
+    """
+    held = Held(release, messages, otherwise)
     if not in_transaction(connection):
         held.messages = None
         release(messages)
@@ -46,11 +70,12 @@ def after_commit(connection: BaseDatabaseWrapper, release: Release, messages: li
 class Held:
     """Messages that await a commit. It is also their `on_commit` hook."""
 
-    __slots__ = ("buffer", "messages", "release", "rolled_back")
+    __slots__ = ("buffer", "messages", "otherwise", "release", "rolled_back")
     buffer: "_TransactionBuffer"
 
-    def __init__(self, release: Release, messages: list[Message]) -> None:
+    def __init__(self, release: Release, messages: list[Message], otherwise: Callable[[], None] | None) -> None:
         self.release = release
+        self.otherwise = otherwise
         self.messages: list[Message] | None = messages
         self.rolled_back = False
 
@@ -113,11 +138,12 @@ class _TransactionBuffer:
             self._discard(keep=self._marks.get(sid, 0))
 
     def commit(self, original: Callable[[], None]) -> None:
-        aborted = bool(self._open) and self._is_aborted()
+        aborted = bool(self._open) and is_aborted(self._connection)
         try:
             original()
-        except DatabaseError as error:
-            self._on_failed_commit(error)
+        except DatabaseError:
+            if self._connection.vendor != "sqlite":  # Its transaction stays open, for another commit or a rollback.
+                self._end()
             raise
         except InterfaceError:
             self._end()
@@ -160,28 +186,6 @@ class _TransactionBuffer:
             self._committed = []
             _release(committed)
 
-    def _is_aborted(self) -> bool:
-        """PostgreSQL answers the COMMIT of a failed transaction by rolling back, with no error."""
-        driver = self._connection.connection
-        return (
-            self._connection.vendor == "postgresql"
-            and driver is not None
-            and driver.info.transaction_status == _POSTGRESQL_IN_ERROR
-        )
-
-    def _on_failed_commit(self, error: DatabaseError) -> None:
-        if self._connection.vendor == "sqlite":
-            return  # Its transaction stays open, for another commit or a rollback.
-        if isinstance(error, OperationalError) and (count := sum(len(held.messages or ()) for held in self._open)):
-            logger.warning(
-                "A commit on database %r failed with %s, so its %d events are not published. "
-                "If it did take effect, export the rows that it wrote.",
-                self._connection.alias,
-                type(error).__name__,
-                count,
-            )
-        self._end()
-
     def _watch_for_deadlock(self, execute: Callable[..., Any], *args: Any) -> Any:
         """MySQL rolls a deadlock's victim back whole, and lets it carry on in a new transaction."""
         try:
@@ -204,6 +208,8 @@ class _TransactionBuffer:
     def _discard(self, keep: int) -> None:
         for held in self._open[keep:]:
             held.messages, held.rolled_back = None, True
+            if held.otherwise:
+                held.otherwise()
         del self._open[keep:]
 
     def _end(self) -> None:

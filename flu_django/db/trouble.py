@@ -16,7 +16,7 @@ class Trouble:
 
     def __init__(self, step: str) -> None:
         self._step = step
-        self.error: Error | None = None
+        self.error: BaseException | None = None
 
     def survived(self) -> Self:
         return self
@@ -25,17 +25,19 @@ class Trouble:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if error is None:
-            if self.error is not None:
-                logger.info("%s works again.", self._step)
-            self.error = None
-        elif isinstance(error, Error):
-            if self.error is None:
-                logger.warning("%s failed, and will be tried again: %s", self._step, first_line(error))
-            self.error = error
+        if error is None or isinstance(error, Error):
+            self.note(error)
+        if isinstance(error, Error):
             close_connections()
-            return True
-        return False
+        return isinstance(error, Error)
+
+    def note(self, error: BaseException | None) -> None:
+        """How the step has ended this time."""
+        if error is None and self.error is not None:
+            logger.info("%s works again.", self._step)
+        elif error is not None and self.error is None:
+            logger.warning("%s failed, and will be tried again: %s", self._step, first_line(error))
+        self.error = error
 
 
 def close_connections(spare: str | None = None) -> None:

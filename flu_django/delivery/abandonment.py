@@ -1,4 +1,4 @@
-"""Gives events up, where an operator sees them: log, row, callback, signal."""
+"""Gives events up, where an operator sees them: row, log, callback, signal."""
 
 import contextlib
 import logging
@@ -40,22 +40,12 @@ def describe_error(error: BaseException) -> str:
 
 
 def abandon(events: Sequence[Abandoned], settings: Settings) -> None:
-    """Take every step for every event. A step that fails is logged, and stops no other."""
-    record(events, settings)
-    for abandoned in events:
-        announce(abandoned, settings)
-
-
-def record(events: Sequence[Abandoned], settings: Settings) -> set[Message]:
-    """Log and store events of which there is no other copy. Returns those that have a row now."""
+    """Take every step at once, for events that are in no outbox. A step that fails is logged, and stops no other."""
+    for message, error in store(events).items() if settings.store_abandoned_events else ():
+        _log_failure("Storing", message, error)
     for abandoned in events:
         log(abandoned)
-    if not settings.store_abandoned_events:
-        return set()
-    failures = store(events)
-    for message, error in failures.items():
-        _log_failure("Storing", message, error)
-    return {abandoned.message for abandoned in events} - failures.keys()
+        announce(abandoned, settings)
 
 
 def log(abandoned: Abandoned) -> None:
@@ -138,10 +128,7 @@ def has_listeners(settings: Settings) -> bool:
 
 
 def announce(abandoned: Abandoned, settings: Settings) -> None:
-    """Tell the application. What it publishes in return cannot come back to it for ever.
-
-    A message that has been stored may come without its body.
-    """
+    """Tell the application. What it publishes in return cannot come back to it for ever."""
     message, fault, _ = abandoned
     callback = settings.on_publication_failure if message.failure_depth == 0 else None
     signalled = message.failure_depth <= 1 and signals.event_abandoned.has_listeners(Event)
@@ -149,16 +136,12 @@ def announce(abandoned: Abandoned, settings: Settings) -> None:
     try:
         if callback:
             with _logged("ON_PUBLICATION_FAILURE for", message):
-                resolve(callback)(_event_of(message), fault.error)
+                resolve(callback)(wire.decode(message.body), fault.error)
         if signalled:
             with _logged("Signalling", message):
-                signals.event_abandoned.send_robust(Event, event=_event_of(message), error=fault.error)
+                signals.event_abandoned.send_robust(Event, event=wire.decode(message.body), error=fault.error)
     finally:
         failure_depth.reset(token)
-
-
-def _event_of(message: Message) -> Event:
-    return wire.decode(message.body or bytes(_rows().get(event_id=message.id).body))
 
 
 @contextlib.contextmanager

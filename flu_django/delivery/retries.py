@@ -1,4 +1,4 @@
-"""The one retry policy: when a refused event is sent again, and how a broker is tried during an outage."""
+"""The one retry policy: when an event is sent again after a refusal, during an outage, or once its sender has died."""
 
 import logging
 
@@ -7,6 +7,9 @@ from flu_django.conf import Settings
 from flu_django.events.message import Message
 
 logger = logging.getLogger("flu_django")
+
+# How often a process that is at work looks for events that a dead one has left.
+SWEEP_SECONDS = 3.0
 
 _MAX_RETRY_DELAY_SECONDS = 300.0
 _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.05, 1.0

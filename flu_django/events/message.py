@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-Reason = Literal["refused", "overflow", "oversized", "unbuildable", "shutdown"]
+Reason = Literal["refused", "overflow", "oversized", "unbuildable"]
 
 # The headers that the package's consumers read start with this.
 HEADER_PREFIX = "flu-"
@@ -43,3 +43,5 @@ class Message:
     failure_depth: int = 0
     # It has been on its way before, so its bytes are final.
     repeat: bool = False
+    # Who wrote it to the outbox: see `delivery.origins`.
+    origin: str = ""

@@ -1,7 +1,7 @@
 """The unit of work that the running code belongs to."""
 
+import itertools
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,24 +10,18 @@ from typing import Any
 
 logger = logging.getLogger("flu_django")
 
+_numbers = itertools.count(1)
+
 
 @dataclass(slots=True, eq=False)
-class Tally:
-    """Counts committed events that are neither confirmed nor abandoned yet. The sender keeps it, under its lock."""
+class Work:
+    """What an outermost scope shares with those inside it, so that its events can be flushed together."""
 
-    unsettled: int = 0
-    # Those among them that a commit or a scope's end waits for: not refused, and not being abandoned.
-    awaited: int = 0
+    number: int = field(default_factory=_numbers.__next__)
+    # Those on which it has made events.
+    databases: set[str] = field(default_factory=set)
     # The scope has ended. An asyncio task that it started may still carry it.
-    closed: bool = False
-    # When the broker last confirmed or refused one of them, on the monotonic clock.
-    answered_at: float = 0.0
-    pid: int = field(default_factory=os.getpid)
-
-    @property
-    def is_inherited(self) -> bool:
-        """From before a fork. The parent delivers what it counts, and the child may never reach the scope's end."""
-        return self.pid != os.getpid()
+    is_over: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -37,7 +31,7 @@ class Scope:
     # Asked anew for each write, so that it sees a user that the view has authenticated since.
     late_metadata: Callable[[], Mapping[str, Any]] | None = None
     causation_id: str | None = None
-    tally: Tally = field(default_factory=Tally)
+    work: Work = field(default_factory=Work)
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -57,6 +51,12 @@ active_scope: ContextVar[Scope | None] = ContextVar("flu_scope", default=None)
 def current_scope() -> Scope | None:
     """The scope that the caller runs in, with its `request_id` and `metadata`."""
     return active_scope.get()
+
+
+def open_work() -> Work | None:
+    """That of the scope whose end will flush the caller's events, if there is one."""
+    scope = active_scope.get()
+    return scope.work if scope and not scope.work.is_over else None
 
 
 @contextmanager

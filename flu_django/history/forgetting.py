@@ -9,13 +9,13 @@ from django.db.models import Q
 
 from flu_django.consumers.jobs import key_of_event
 from flu_django.db.tables import has_table, own_rows
-from flu_django.delivery.outbox.backlog import outbox_databases
+from flu_django.delivery.backlog import outbox_databases
 from flu_django.events.event import STATUSES
 from flu_django.events.values import clean_text
+from flu_django.history.catching_up import record_all
 from flu_django.history.related import Associations, events_in
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
-from flu_django.models.history import UnrecordedEvent
 from flu_django.models.replicas import ReplicaRow
 from flu_django.operations import deferred, failures
 from flu_django.operations.failures import Rows, exactly
@@ -24,7 +24,6 @@ from flu_django.replicas.mapping import replicas
 # An event moves from a table to one further down, so in this order none slips past.
 TABLES = {
     AbandonedEvent: "abandoned",
-    UnrecordedEvent: "history",
     RecordedEvent: "history",
     DeferredEvent: "deferred",
     ParkedEvent: "parked",
@@ -45,12 +44,7 @@ class Erasure:
         self._emitter = emitter
         self._note = note
         self._outboxes = [self._table(OutboxEvent, each) for each in outbox_databases() if has_table(OutboxEvent, each)]
-        self._tables = [
-            self._table(model, database)
-            for model in TABLES
-            for database in (outbox_databases() if model is UnrecordedEvent else [None])
-            if database is None or has_table(model, database)
-        ]
+        self._tables = [self._table(model, None) for model in TABLES]
         # By database, what replicas hold back until a row's create comes. Their tombstones stay.
         self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]
         self.levels = [{clean_text(self._meant_by(key)) for key in keys}]
@@ -66,6 +60,7 @@ class Erasure:
 
     def erase(self, *, dry_run: bool) -> None:
         """The most distant keys go first. If this is cut short, the next run can still find those that are left."""
+        record_all()  # Or the history would take the events that wait afterwards.
         for keys in reversed(self.levels):
             for table in self._tables:
                 for rows in self._select(table, keys):

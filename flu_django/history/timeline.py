@@ -1,17 +1,22 @@
-"""Events in the order of time, each with what has become of it."""
+"""Recorded events in the order of time, each with what has become of it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from flu_django.db.tables import own_rows
+from django.db import Error
+from django.db.models import Max
+
+from flu_django.db.tables import has_table, own_rows
+from flu_django.delivery.backlog import outbox_databases
+from flu_django.delivery.table import OutboxTable
 from flu_django.events.event import Event
 from flu_django.history.fates import Fate, fates_of
 from flu_django.history.reading import Position, Recorded, read, windows_of
-from flu_django.history.unrecorded import Found, State, Subject
-from flu_django.models import AbandonedEvent, RecordedEvent
-from flu_django.models.history import as_stored
+from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
+from flu_django.models.outbox import HighestSequence
 from flu_django.operations.failures import exactly
 
 PAGE_SIZE = 50
@@ -21,11 +26,11 @@ PAGE_SIZE = 50
 class Entry:
     event: Event
     occurred_at: datetime
-    state: State
-    # None for one that is in an outbox, or beside it.
-    row: RecordedEvent | AbandonedEvent | None
+    state: Literal["waiting", "abandoned", "published"]
+    # What an operator can act on.
+    row: RecordedEvent | AbandonedEvent
     # Without the queues that do not want it.
-    fates: list[Fate] = field(default_factory=list)
+    fates: list[Fate]
 
 
 class Page(NamedTuple):
@@ -35,38 +40,44 @@ class Page(NamedTuple):
     earlier: Position | None
 
 
-def rows_of(subject: Subject) -> Recorded:
-    rows = own_rows(RecordedEvent).filter(exactly(subject.column, subject.value))
-    return rows if subject.emitter is None else rows.filter(exactly("emitter", subject.emitter))
+def rows_with(field: str, value: str) -> Recorded:
+    return own_rows(RecordedEvent).filter(exactly(field, value))
 
 
-def latest_page(rows: Recorded, others: Iterable[Found], before: Position | None = None) -> Page:
-    """The latest of these rows, and in their places those of the others that fall into the same time."""
+def latest_page(rows: Recorded, before: Position | None = None) -> Page:
     rows = (rows.filter(before.earlier) if before else rows).order_by("-occurred_at", "-id")
     heads = list(rows.values_list("id", flat=True)[: PAGE_SIZE + 1])
     shown = read(numbers := next(windows_of(heads[:PAGE_SIZE]), []))  # Fewer, if they are large.
-    earlier = Position.of(shown[0]) if shown and len(heads) > len(numbers) else None
-    return Page(merge(shown, between(others, earlier, before)), earlier)
+    return Page(entries_of(shown), Position.of(shown[0]) if shown and len(heads) > len(numbers) else None)
 
 
-def between(others: Iterable[Found], start: Position | None, end: Position | None) -> list[Found]:
+def entries_of(rows: Sequence[RecordedEvent]) -> list[Entry]:
+    waiting = _waiting(rows)  # Asked first, since an event goes from there to the other table.
+    given_up = own_rows(AbandonedEvent).filter(event_id__in=[row.event_id for row in rows], queue="")
+    abandoned = {each.event_id: each for each in given_up.defer("body", "error")}
+    fates = fates_of([row.event for row in rows if row.event_id not in waiting and row.event_id not in abandoned])
     return [
-        each
-        for each in others
-        if not (start and as_stored(each.event.timestamp) < start.occurred_at)
-        and not (end and as_stored(each.event.timestamp) >= end.occurred_at)
+        Entry(
+            row.event,
+            row.occurred_at,
+            "abandoned" if row.event_id in abandoned else "waiting" if row.event_id in waiting else "published",
+            abandoned.get(row.event_id, row),
+            [fate for fate in fates.get(row.event_id, ()) if fate.state != "unwanted"],
+        )
+        for row in rows
     ]
 
 
-def merge(rows: Sequence[RecordedEvent], others: Sequence[Found]) -> list[Entry]:
-    """An event may have been recorded since the others were found, or just before its outbox row was deleted."""
-    repeats = own_rows(RecordedEvent).filter(event_id__in=[each.event.id for each in others])
-    recorded = set(repeats.values_list("event_id", flat=True))
-    entries = [Entry(row.event, row.occurred_at, "published", row) for row in rows]
-    entries += [
-        Entry(event, as_stored(event.timestamp), state, row) for event, state, row in others if event.id not in recorded
-    ]
-    fates = fates_of([entry.event for entry in entries if entry.state == "published"])
-    for entry in entries:
-        entry.fates = [fate for fate in fates.get(entry.event.id, ()) if fate.state != "unwanted"]
-    return sorted(entries, key=lambda entry: entry.occurred_at)
+def _waiting(rows: Sequence[RecordedEvent]) -> set[str]:
+    """The ids of those that an outbox has yet to send. It has no index by event, but a sequence tells the row."""
+    by_sequence = [(row.sequence, row.event_id) for row in rows if row.sequence]
+    waiting = set()
+    for database in outbox_databases() if by_sequence else ():
+        with contextlib.suppress(Error):
+            if has_table(OutboxEvent, database):
+                offset = own_rows(HighestSequence, database).aggregate(offset=Max("offset", default=0))["offset"]
+                found = OutboxTable(database).waiting().filter(id__in=[each - offset for each, _ in by_sequence])
+                held = dict(found.values_list("id", "event_id"))
+                # What a trigger wrote has no event id yet.
+                waiting |= {event_id for each, event_id in by_sequence if held.get(each - offset) in (event_id, "")}
+    return waiting

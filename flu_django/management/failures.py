@@ -45,7 +45,7 @@ class FailuresCommand(SelectionCommand):
         except OutageError as outage:
             raise CommandError(printable(f"{outage} The rest are kept; retry once the broker is back.")) from None
         finally:
-            where = " through the outbox" if retrying.uses_outbox(self.model) else ""
+            where = " through the outbox" if self.model is AbandonedEvent else ""
             self.stdout.write(f"Retried {self.counted(sent)}{where}.")
             if sent and self.model is ParkedEvent:
                 self.stdout.write(retrying.what_follows(self.model))

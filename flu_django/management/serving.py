@@ -12,7 +12,7 @@ from django.core.management.base import CommandError
 
 from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
-from flu_django.delivery.direct.process import shut_down
+from flu_django.delivery.process import shut_down, stop_sending
 from flu_django.exceptions import FluError
 from flu_django.history import pruning
 from flu_django.management import metrics
@@ -50,6 +50,7 @@ class WorkerCommand(Subcommand):
             if not options.get("once"):
                 stack.enter_context(pruning.in_the_background())
             report = drain.serve(loops, get_settings().shutdown_timeout)
+            (shut_down if self.owns_process else stop_sending)(deadline=report.deadline)
             problems = [
                 f"Stranded in {name!r}: {count}. They will be delivered again."
                 for name, count in sorted(report.stranded.items())
@@ -83,7 +84,6 @@ class WorkerCommand(Subcommand):
 
 def _exit_soon() -> None:
     """Before it exits, Python waits for the threads of a stuck async handler, and for any of a handler's own."""
-    shut_down()
     watchdog = threading.Timer(_EXIT_SECONDS, os._exit, [1])
     watchdog.daemon = True
     watchdog.start()

@@ -62,6 +62,30 @@ class QueueBinding(models.Model):
         return f"{self.queue} to {self.pattern}"
 
 
+class Route(models.Model):
+    """A queue that this project has declared on a broker, so that its absence is a loss and not a first start."""
+
+    # Of the next two.
+    digest = models.CharField(max_length=32, primary_key=True)
+    # Stands for the broker and the exchange: see `delivery.origins`.
+    destination = models.CharField(max_length=8)
+    # Empty for the exchange itself, where a process has no queue.
+    queue = models.CharField(max_length=255, blank=True)
+    # All four times are on the database's clock.
+    declared_at = models.DateTimeField()
+    seen_at = models.DateTimeField()
+    # Until an operator has dealt with a loss: what had vanished, when that was found, and when it was last seen before.
+    vanished = models.CharField(max_length=16, blank=True)
+    lost_at = models.DateTimeField(null=True)
+    gap_from = models.DateTimeField(null=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return self.queue or "the exchange"
+
+
 class QueuePrefetch(models.Model):
     """The most events that a worker may have given back to an ordered quorum queue."""
 

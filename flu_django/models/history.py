@@ -1,22 +1,28 @@
-"""Events that the broker has confirmed, kept for HISTORY_DAYS."""
+"""Committed events, kept for HISTORY_DAYS."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import datetime
-from typing import Self
+from typing import Any, Self
 
 from django.conf import settings
 from django.db import models
+from django.db.models.sql import Query
 from django.utils import timezone
 from django.utils.functional import cached_property
 
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.printing import printable
-from flu_django.models.clock import UtcNow
 from flu_django.models.failures import KEY_LENGTH
 
 # Only capture knows a row's key and emitter, and models cannot import it. The last of these answers for it.
 row_matchers: list[Callable[[models.Model], models.Q]] = []
+
+# Each is called before a query of the history. Delivery adds one that records what this process has just committed.
+before_reading: list[Callable[[], None]] = []
+# Set while events are being recorded, which reads the history too.
+is_recording: ContextVar[bool] = ContextVar("flu_recording", default=False)
 
 OLDEST_FIRST = ("occurred_at", "id")
 
@@ -26,7 +32,18 @@ def as_stored(instant: datetime) -> datetime:
     return instant if settings.USE_TZ else timezone.make_naive(instant, timezone.get_default_timezone())
 
 
+class _Reading(Query):
+    def get_compiler(self, *args: Any, **kwargs: Any) -> Any:
+        """Every way to evaluate a queryset comes here, and none to build one."""
+        for prepare in before_reading:
+            prepare()
+        return super().get_compiler(*args, **kwargs)
+
+
 class RecordedEventQuerySet(models.QuerySet["RecordedEvent"]):
+    def __init__(self, model: Any = None, query: Query | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(model, query or _Reading(model), *args, **kwargs)
+
     def of(self, instance: models.Model) -> Self:
         """The events of one row, oldest first."""
         return self.filter(row_matchers[-1](instance)).order_by(*OLDEST_FIRST)
@@ -70,20 +87,3 @@ class RecordedEvent(models.Model):
     @cached_property
     def event(self) -> Event:
         return wire.decode(bytes(self.body))
-
-
-class UnrecordedEvent(models.Model):
-    """Beside each outbox: a confirmed event that the history could not take in time. The relay records it later."""
-
-    id = models.BigAutoField(primary_key=True)
-    event_id = models.CharField(max_length=36, unique=True)
-    key = models.CharField(max_length=KEY_LENGTH, blank=True)
-    routing_key = models.TextField()
-    body = models.BinaryField()
-    created_at = models.DateTimeField(db_default=UtcNow())
-
-    class Meta:
-        default_permissions = ()
-
-    def __str__(self) -> str:
-        return printable(f"{self.routing_key} {self.event_id}")

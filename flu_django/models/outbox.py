@@ -1,4 +1,4 @@
-"""Committed events that wait for the relay."""
+"""Committed events that wait for a sender."""
 
 from django.db import models
 
@@ -9,6 +9,13 @@ from flu_django.models.failures import KEY_LENGTH
 class OutboxEvent(models.Model):
     """Every tracked write inserts one of these, so it has few columns and no index but its key."""
 
+    class State(models.IntegerChoices):
+        WAITING = 0
+        # Given up, and yet to be passed to the failure callback and the signal.
+        ABANDONED = 1
+        # Confirmed or abandoned. It stays only until the history has it.
+        SETTLED = 2
+
     # With the offset of `HighestSequence`, it becomes the event's `sequence`.
     id = models.BigAutoField(primary_key=True)
     event_id = models.CharField(max_length=36)
@@ -17,12 +24,17 @@ class OutboxEvent(models.Model):
     body = models.BinaryField()
     # Of the body, which MySQL would read whole to measure.
     size = models.IntegerField(db_default=0)
-    # What few events have: see `delivery.outbox.rows`.
+    # What few events have: see `delivery.rows`.
     notes = models.JSONField(null=True)
     created_at = models.DateTimeField(db_default=UtcNow())
     attempts = models.PositiveIntegerField(db_default=0)
     # Set once the row has been put off, as after a refusal.
     retry_at = models.DateTimeField(null=True)
+    # Who wrote it, and for which broker: see `delivery.origins`.
+    origin = models.CharField(max_length=32, db_default="")
+    state = models.SmallIntegerField(db_default=0)
+    # Set only on a row that stays after the history has taken it.
+    is_recorded = models.BooleanField(db_default=False)
 
     class Meta:
         default_permissions = ()

@@ -77,7 +77,7 @@ def no_such_queue(name: str) -> str:
     others = subscriptions.registry.keys() - {name}
     hint = f" {suggest(name, sorted(others))}" if others and name not in subscriptions.registry else ""
     way_out = "Its consumer makes it with `manage.py flu declare`."
-    if conf.get_settings().inline:
+    if conf.get_settings().in_memory:
         way_out = "A queue of memory:// lives in one process. Use filesystem://FOLDER, or a server."
     return f"The broker has no queue {name!r}, so nothing was sent. {way_out}{hint}"
 

@@ -1,13 +1,21 @@
 """What in a status needs an operator, and what to do about it."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
 from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus
+from flu_django.delivery.backlog import Backlog
+from flu_django.delivery.origins import destination_of
+from flu_django.delivery.process import application_sends
+from flu_django.models import OutboxEvent
 from flu_django.operations.readable import ago, counted, duration
 from flu_django.operations.status import Status
 from flu_django.operations.triggers import explain
+
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,7 @@ class Concern:
 
 def find_concerns(status: Status, limits: Thresholds) -> list[Concern]:
     running = [*_of_brokers(status), *_of_outboxes(status, limits), *_of_queues(status, limits)]
-    running += [*_of_handlers(status), *_of_triggers(status), *_of_history(status, limits), *_of_replicas(status)]
+    running += [*_of_handlers(status), *_of_triggers(status), *_of_routing(status), *_of_replicas(status)]
     return [*(running if status.enabled else ()), *_of_failures(status, limits)]
 
 
@@ -50,10 +58,8 @@ def find_notices(status: Status) -> Iterator[str]:
 def _of_brokers(status: Status) -> Iterator[Concern]:
     if any(broker.up is not False for broker in status.brokers):
         meanwhile = "Events go to another URL of the list."
-    elif status.delivery == "outbox":
-        meanwhile = "Events wait in the outbox, and none is lost."
     else:
-        meanwhile = "Events wait in each process's memory, so do not kill the application's processes."
+        meanwhile = "Events wait in the outbox, and none is lost."
     for broker in status.brokers:
         if broker.up is False:
             yield Concern("broker_down", broker.detail, f"{meanwhile} `manage.py flu doctor` says how to fix it.")
@@ -69,27 +75,50 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
         yield Concern("outbox_unreadable", f"The outbox of {alias!r} cannot be read: {why}", "Check that database.")
     for backlog in status.outboxes:
         name, events = repr(backlog.database), counted(backlog.events, "event")
-        if not (status.living("relay", backlog.database) or get_settings().inline):
-            command = "manage.py flu relay" + ("" if status.delivery == "outbox" else " --once")
-            yield Concern(
-                "no_relay", f"No relay serves the outbox of {name}, which holds {events}.", f"Run `{command}`."
-            )
-        elif (age := backlog.oldest_age or 0) > limits.backlog_age:
-            yield Concern(
-                "backlog",
-                f"The outbox of {name} holds {events}, the oldest for {duration(age)}.",
-                "If it does not shrink, read the active relay's log.",
-            )
-
-
-def _of_history(status: Status, limits: Thresholds) -> Iterator[Concern]:
-    for backlog in status.unrecorded:
-        if (age := backlog.oldest_age or 0) > limits.backlog_age:
+        has_relay = bool(status.living("relay", backlog.database))
+        if not (has_relay or application_sends(get_settings())):
+            text = f"No relay serves the outbox of {name}, which holds {events}."
+            yield Concern("no_relay", text, "Run `manage.py flu relay`.")
+        elif (age := backlog.oldest_age or 0) <= limits.backlog_age:
+            continue
+        elif backlog.oldest_state == OutboxEvent.State.SETTLED:
             yield Concern(
                 "unrecorded",
-                f"The history lacks {counted(backlog.events, 'published event')}, the oldest for {duration(age)}.",
-                "The relay records them once the history's table answers again. Its log says what is wrong.",
+                f"The history lacks events that wait for it in the outbox of {name}, the oldest for {duration(age)}.",
+                "They are recorded once the history's table takes writes again. The sender's log says what is wrong.",
             )
+        else:
+            text = f"The outbox of {name} holds {events}, the oldest for {duration(age)}."
+            yield Concern("backlog", text, _advice_on_backlog(backlog, has_relay=has_relay))
+
+
+def _advice_on_backlog(backlog: Backlog, *, has_relay: bool) -> str:
+    if backlog.oldest_state == OutboxEvent.State.ABANDONED:
+        return "It was abandoned, and waits for ON_PUBLICATION_FAILURE. See whether that function hangs."
+    if has_relay:
+        return "If it does not shrink, read the active relay's log."
+    if backlog.oldest_destination not in ("", destination_of(get_settings())):
+        return "It was written for another broker or exchange. `manage.py flu relay --once` sends it to this one."
+    return "Read the application's log. If none of its processes is at work, run `manage.py flu relay --once`."
+
+
+def _of_routing(status: Status) -> Iterator[Concern]:
+    accept = "Once that is done, or if nothing need be sent again, run `manage.py flu declare --accept-gaps`."
+    for gap in status.gaps:
+        found, start = (datetime.now(UTC) - timedelta(seconds=age) for age in (gap.age, gap.start_age))
+        subject = f"queue {gap.queue!r}" if gap.vanished == "queue" else "exchange"
+        missed = f"{gap.queue!r}" if gap.queue and gap.vanished != "queue" else "it" if gap.queue else "its queues"
+        text = f"At {found:{_TIME}} the broker had lost the {subject}, so {missed} may have missed events."
+        queue = shlex.quote(gap.queue) if gap.queue else "QUEUE"
+        if get_settings().keeps_history:
+            advice = f"Send them again with `manage.py flu replay --queue {queue} --since {start:{_TIME}}`."
+            advice += " Give an earlier time if the queue or the outbox was behind."
+        else:
+            advice = f"The history is off, so send the present rows: `manage.py flu export MODEL --queue {queue}`."
+        if gap.vanished == "exchange":
+            advice += " Other services' queues on this exchange need the same."
+        needs_accepting = not (gap.queue and get_settings().keeps_history)
+        yield Concern("routing_lost", text, f"{advice} {accept}" if needs_accepting else advice)
 
 
 def _of_replicas(status: Status) -> Iterator[Concern]:

@@ -21,6 +21,7 @@ from flu_django.checks.project import MIDDLEWARE, event_databases, has_middlewar
 from flu_django.conf import Settings, get_settings
 from flu_django.consumers import subscriptions
 from flu_django.db.errors import first_line
+from flu_django.delivery import routing
 from flu_django.events import wire
 from flu_django.events.event import ACTIONS, ENTITY_CHANGE
 from flu_django.events.names import segment
@@ -70,8 +71,11 @@ def examine() -> Iterator[Finding]:
         return
     yield Finding("ok", "settings", f"Application {settings.application_name!r}, {settings.delivery} delivery.")
     yield _middleware()
-    yield from (databases := list(map(_migrations, _databases(settings))))
-    status = read_status(None) if all(finding.level == "ok" for finding in databases) else None
+    yield from (databases := list(map(_migrations, _databases())))
+    is_migrated = all(finding.level == "ok" for finding in databases)
+    if is_migrated:
+        _note_lost_routes(settings)
+    status = read_status(None) if is_migrated else None
     if status:
         yield from examine_tables()
         yield from examine_triggers(status.triggers)
@@ -83,7 +87,8 @@ def examine() -> Iterator[Finding]:
     if reachable:
         if reachable.capabilities.checks_queues:
             yield from (_queue(name, reachable) for name in sorted(subscriptions.registry))
-        yield _routing(reachable, settings)
+        if not (status and status.gaps):
+            yield _routing(reachable, settings)
     if status:
         yield from _workers(status)
 
@@ -91,15 +96,14 @@ def examine() -> Iterator[Finding]:
 def _middleware() -> Finding:
     if has_middleware():
         return Finding("ok", "middleware", "Installed.")
-    text = "Not installed, so a request's events share no id, and direct delivery makes its commits wait."
+    text = "Not installed, so a request's events share no id, and FLUSH_WAITS does nothing for it."
     return Finding("warning", "middleware", text, f"Add {MIDDLEWARE!r} to MIDDLEWARE.")
 
 
-def _databases(settings: Settings) -> list[str]:
+def _databases() -> list[str]:
     aliases = {router.db_for_write(AbandonedEvent)}
     aliases |= {each.using for queue in subscriptions.registry.values() for each in queue if each.atomic}
-    if settings.delivery == "outbox":
-        aliases |= event_databases()
+    aliases |= event_databases()
     return sorted(aliases)
 
 
@@ -114,6 +118,19 @@ def _migrations(alias: str) -> Finding:
         text = f"Database {alias!r} lacks {', '.join(migration.name for migration, _ in missing)}."
         return Finding("failure", "migrations", text, f"Run: manage.py migrate flu_django --database {alias}")
     return Finding("ok", "migrations", f"Applied on database {alias!r}.")
+
+
+def _note_lost_routes(settings: Settings) -> None:
+    """The trial below makes a missing exchange, which would hide its loss from everybody else."""
+
+    def declare() -> routing.Check:
+        with contextlib.closing(broker_at(settings.broker_urls[0], settings).open_publishing(settings.timeout)) as link:
+            started_at = time.monotonic()
+            return routing.Check([], link.declare({}), started_at)
+
+    answer = in_background(declare)
+    if wait([answer], settings.timeout).done and not answer.exception() and answer.result().missing:
+        routing.note(answer.result(), settings)
 
 
 def _broker(url: str, settings: Settings) -> list[Finding]:
@@ -202,7 +219,9 @@ def _unheard(patterns: list[str]) -> Iterator[str]:
 def _workers(status: Status) -> Iterator[Finding]:
     concerns = find_concerns(status, Thresholds())
     for concern in (concern for concern in concerns if concern.code != "trigger"):  # Those have had their turn.
-        yield Finding("failure" if concern.code == "no_relay" else "warning", "status", concern.text, concern.advice)
+        subject = "routing" if concern.code == "routing_lost" else "status"
+        is_failure = concern.code in ("no_relay", "routing_lost")
+        yield Finding("failure" if is_failure else "warning", subject, concern.text, concern.advice)
     for backlog in status.outboxes:
         if status.living("relay", backlog.database):
             yield Finding("ok", "outbox", f"A relay serves database {backlog.database!r}.")

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 from django.db import connections, transaction
 from django.db.models.functions import Length
 
-from flu_django import signals
 from flu_django.broker.publisher import Outcomes, in_windows
 from flu_django.conf import get_settings, require_enabled
 from flu_django.db.tables import own_rows
-from flu_django.delivery.outbox import storing
+from flu_django.delivery.pending import buffer_of
 from flu_django.events import wire
 from flu_django.events.message import HANDLER_HEADER, PARKED_HEADER, Fault, Message
 from flu_django.exceptions import FluError, OutageError
@@ -58,15 +57,7 @@ def what_follows(model: type[FailedEvent]) -> str:
     """After a retry that was sent."""
     if model is ParkedEvent:
         return "Each is back in its queue, where its handler runs next. One that fails again is parked again."
-    if uses_outbox(model):
-        return "Each is back in the outbox, for the relay to send. One that is refused again is abandoned again."
-    return "The broker has taken each."
-
-
-def uses_outbox(model: type[FailedEvent]) -> bool:
-    """A parked message never does: it came from the broker, and need not be an event that a relay could abandon."""
-    settings = get_settings()
-    return model is AbandonedEvent and settings.delivery == "outbox" and not settings.inline
+    return "Each is back in the outbox, to be sent next. One that is refused again is abandoned again."
 
 
 def _send(rows: list[Any], publisher: TimedPublisher) -> tuple[list[Retried], OutageError | None]:
@@ -75,16 +66,14 @@ def _send(rows: list[Any], publisher: TimedPublisher) -> tuple[list[Retried], Ou
     model, messages = type(rows[0]), {_to_message(row): row for row in rows}
     faulty = {message: fault.error for message, row in messages.items() if (fault := _fault(message, row))}
     sound = [message for message in messages if message not in faulty]
-    if uses_outbox(model):
+    if model is AbandonedEvent:  # A parked message came from the broker, and need not be an event at all.
         outcomes = Outcomes(confirmed=sound)
         with transaction.atomic(using := own_rows(model).db):
             removed = _remove([messages[message] for message in sound])
-            storing.store(connections[using], [message for message in sound if messages[message].pk in removed])
+            if kept := [message for message in sound if messages[message].pk in removed]:
+                buffer_of(connections[using]).add(kept)
     else:
         outcomes = publisher.publish(sound)
-        if model is AbandonedEvent:
-            signals.notify(signals.events_confirmed, messages=outcomes.confirmed)
-            signals.notify(signals.flushed, timeout=get_settings().timeout)
         _remove([messages[message] for message in outcomes.confirmed])
     errors: dict[Message, Exception | None] = {**dict.fromkeys(outcomes.confirmed), **outcomes.refused, **faulty}
     return [Retried(row, errors[message]) for message, row in messages.items() if message in errors], outcomes.outage

@@ -12,9 +12,9 @@ from flu_django.conf import get_settings
 from flu_django.consumers.lag import QueueStatus, list_queues
 from flu_django.db.errors import first_line
 from flu_django.db.tables import own_rows
-from flu_django.delivery.outbox.backlog import Backlog, outbox_databases, read_backlog
+from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog
+from flu_django.delivery.routing import Gap, list_gaps
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
-from flu_django.models.history import UnrecordedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
 from flu_django.operations.failures import Rows
 from flu_django.operations.triggers import find_trigger_problems
@@ -22,11 +22,6 @@ from flu_django.replicas.verification.results import ReplicaStatus, list_replica
 from flu_django.workers import activity
 from flu_django.workers.activity import Activity
 from flu_django.workers.registry import WorkerStatus, list_workers
-
-PENDING_IS_UNKNOWN = (
-    "Under direct delivery, events that await the broker are in each process's memory, and cannot be counted from "
-    "here. Each process logs an outage, and exports flu_pending_events."
-)
 
 
 @dataclass
@@ -39,7 +34,6 @@ class Status:
     abandoned: dict[str, int]
     parked: dict[str, int]
     brokers: list[BrokerStatus] = field(default_factory=list)
-    # Under direct delivery, only those in which events were left.
     outboxes: list[Backlog] = field(default_factory=list)
     # Why a database's outbox could not be read.
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -47,8 +41,8 @@ class Status:
     triggers: dict[str, list[Difference]] = field(default_factory=dict)
     # By kind: published and handled.
     activity: dict[str, Activity] = field(default_factory=dict)
-    # Confirmed events that wait beside an outbox for the history to take them.
-    unrecorded: list[Backlog] = field(default_factory=list)
+    # Where the broker had lost this project's routing.
+    gaps: list[Gap] = field(default_factory=list)
     replicas: list[ReplicaStatus] = field(default_factory=list)
 
     def living(self, role: str, name: str) -> list[WorkerStatus]:
@@ -60,18 +54,15 @@ def read_status(broker_patience: float | None) -> Status:
     settings, workers = get_settings(), list_workers()
     failures = _by_reason(AbandonedEvent), _by_reason(ParkedEvent)
     status = Status(settings.enabled, settings.delivery, workers, list_queues(workers), *failures)
-    status.activity, status.replicas = activity.read(), list_replicas()
+    status.activity, status.replicas, status.gaps = activity.read(), list_replicas(), list_gaps()
     for alias in outbox_databases():
         try:
-            if (backlog := read_backlog(alias)) and (backlog.events or settings.delivery == "outbox"):
+            if backlog := read_backlog(alias):
                 status.outboxes.append(backlog)
-            if settings.keeps_history and (unrecorded := read_backlog(alias, UnrecordedEvent)):
-                status.unrecorded.append(unrecorded)
             if settings.enabled:
                 status.triggers[alias] = find_trigger_problems(alias)
         except Error as error:
-            if settings.delivery == "outbox":
-                status.unreadable[alias] = first_line(error)
+            status.unreadable[alias] = first_line(error)
     if settings.enabled and broker_patience:
         _ask_broker(status, broker_patience)
     return status

@@ -21,7 +21,7 @@ def follow(pattern: str, note: Callable[[str], None]) -> Generator[Sighting, Non
     """Every message that matches, from now on. Raises OutageError only if no broker answers at the start."""
     require_enabled()
     settings = get_settings()
-    if settings.inline:
+    if settings.in_memory:
         raise ConfigurationError("memory:// carries nothing between processes. Use filesystem://FOLDER, or a server.")
     binding, matches = _parse(pattern.strip())
     urls, listened, listening = settings.broker_urls, False, False

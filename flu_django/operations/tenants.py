@@ -20,5 +20,5 @@ def examine_tenants() -> Iterator[Finding]:
         )
         schemas = ", ".join(schema for (schema,) in cursor.fetchall())
     if schemas:
-        text = f"These schemas have an outbox of their own, which no relay reads: {shorten(schemas, 200)}."
+        text = f"These schemas have an outbox of their own, which no sender reads: {shorten(schemas, 200)}."
         yield Finding("failure", "tenants", text, MOVE_ROWS)

@@ -6,7 +6,7 @@ from django.db import connections, router
 
 from flu_django.capture.triggers.installing import Difference, compare
 from flu_django.capture.triggers.wanted import entities_with_triggers
-from flu_django.delivery.outbox.backlog import outbox_databases
+from flu_django.delivery.backlog import outbox_databases
 from flu_django.operations.findings import Finding
 
 _CONSEQUENCES = {

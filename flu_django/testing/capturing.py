@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from flu_django.conf import get_settings
 from flu_django.db.transactions import after_commit
 from flu_django.delivery.abandonment import Abandoned, abandon, describe_error
-from flu_django.delivery.dispatch import interceptors
+from flu_django.delivery.pending import interceptors
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.message import Message
@@ -73,8 +73,7 @@ class _Batch:
 
 
 def _decode(message: Message) -> Event:
-    numbered = get_settings().delivery == "outbox" and not message.repeat
-    return wire.decode(wire.with_sequence(message.body, next(_sequence)) if numbered else message.body)
+    return wire.decode(message.body if message.repeat else wire.with_sequence(message.body, next(_sequence)))
 
 
 class CapturedEvents(Sequence[Event]):

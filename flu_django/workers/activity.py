@@ -15,7 +15,7 @@ from flu_django import conf
 from flu_django.db import aside
 from flu_django.db.errors import first_line
 from flu_django.db.inserts import insert_new
-from flu_django.db.own_transaction import tolerates_other_writers
+from flu_django.db.sqlite import is_private
 from flu_django.db.tables import own_rows
 from flu_django.forks import PerProcess, forks_unsafely
 from flu_django.models.workers import ActivityCount
@@ -77,7 +77,7 @@ def save_soon() -> None:
     with process.lock:
         if process.saver or not process.unsaved or forks_unsafely():
             return
-        if tolerates_other_writers(connections[alias := router.db_for_write(ActivityCount)]):
+        if not is_private(connections[alias := router.db_for_write(ActivityCount)]):
             arguments = [process, alias, aside.database_name(alias), process.is_ending]
             saver = threading.Thread(target=_keep_saving, args=arguments, name="flu-counts", daemon=True)
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit.

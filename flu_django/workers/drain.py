@@ -49,6 +49,8 @@ class WorkLoop(Protocol):
 
 @dataclass
 class Report:
+    # When the whole shutdown must be over, on the monotonic clock.
+    deadline: float
     failure: BaseException | None = None
     stranded: Counter[str] = field(default_factory=Counter)
 
@@ -95,7 +97,7 @@ class _Supervisor:
         _join(self._start(lambda loop: held.append(dict(loop.stranded())), sound), deadline - reserve * 0.75)
         _join(self._start(lambda loop: loop.release(), self._loops), deadline - reserve * 0.5)
         _join(self._start(Worker.leave, {loop.worker for loop in self._loops}), deadline)
-        return Report(self._failures[0][1] if self._failures else None, sum(map(Counter, held), Counter()))
+        return Report(deadline, self._failures[0][1] if self._failures else None, sum(map(Counter, held), Counter()))
 
     def _is_sound(self, loop: WorkLoop) -> bool:
         return all(failed is not loop for failed, _ in self._failures)

@@ -8,7 +8,7 @@ import pytest
 from django.db import IntegrityError, OperationalError, connections, transaction
 from django.db.models import F
 
-from flu_django.delivery.outbox.rows import to_message
+from flu_django.delivery.rows import to_message
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.app.models import Author, Bistro, Book, Country, Label, Novel

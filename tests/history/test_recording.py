@@ -161,7 +161,7 @@ def test_kills_of_the_relay_leave_each_confirmed_event_recorded_once(
         relay = processes.script(f"""
             import os
             from django.core.management import call_command
-            from flu_django.delivery.outbox import history, table
+            from flu_django.delivery import history, table
             {f"{step} = lambda *arguments: os.kill(os.getpid(), 9)" if step else ""}
             call_command("flu", "relay")
         """)

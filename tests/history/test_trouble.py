@@ -4,7 +4,7 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
-from flu_django.delivery.outbox import history
+from flu_django.delivery import history
 from flu_django.delivery.recording import recorder
 from flu_django.models import OutboxEvent
 from flu_django.models.history import UnrecordedEvent

@@ -11,7 +11,7 @@ from django.utils import timezone
 import flu_django as flu
 from flu_django.broker import publisher
 from flu_django.broker.publisher import Publisher
-from flu_django.delivery.outbox.rows import to_message
+from flu_django.delivery.rows import to_message
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.operations import failures, retrying
 from flu_django.operations.publishing import TimedPublisher

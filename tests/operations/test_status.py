@@ -10,7 +10,7 @@ from django.db.models import F
 
 import flu_django as flu
 from flu_django.consumers import pausing
-from flu_django.delivery.outbox import backlog
+from flu_django.delivery import backlog
 from flu_django.models import OutboxEvent
 from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import Worker

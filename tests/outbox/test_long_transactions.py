@@ -10,7 +10,7 @@ from django.db import connections, transaction
 
 import flu_django as flu
 from flu_django.conf import get_settings
-from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery.sender import Sender
 from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.support.marks import first_only
 from tests.support.waiting import run_in_threads, wait_until
@@ -94,7 +94,7 @@ def test_poll_does_not_walk_the_rows_that_an_old_transaction_keeps(postgresql, b
     churn(postgresql, 20_000)
     with postgresql.cursor() as cursor:
         cursor.execute("ANALYZE flu_django_outboxevent")  # As autovacuum soon would. Until then a scan looks cheap.
-    table = Forwarder("default", get_settings()).table
+    table = Sender("default", get_settings()).table
     wait_until(lambda: pages_read(postgresql, lambda: table.heads(1000)) < 20, 10)
     old.commit()
     assert len(table.heads(1000)) == (holder == "writer")
@@ -103,7 +103,7 @@ def test_poll_does_not_walk_the_rows_that_an_old_transaction_keeps(postgresql, b
 @pytest.mark.parametrize("seed", range(3))
 def test_poll_sees_every_committed_row_whatever_is_open(postgresql, broker, connect, seed):
     chance, writers = random.Random(seed), [connect() for _ in range(4)]
-    table = Forwarder("default", get_settings()).table
+    table = Sender("default", get_settings()).table
 
     def in_savepoint(writer):
         writer.execute("SAVEPOINT inner_block")

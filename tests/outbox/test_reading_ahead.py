@@ -10,13 +10,13 @@ import flu_django as flu
 from flu_django.broker.amqp.publishing import AmqpPublishLink
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
-from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery.sender import Sender
 from flu_django.models import OutboxEvent
 
 
 @pytest.fixture
 def forwarder(database, broker):
-    forwarder = Forwarder("default", get_settings())
+    forwarder = Sender("default", get_settings())
     with contextlib.closing(forwarder.publisher):
         yield forwarder
 

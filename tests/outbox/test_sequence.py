@@ -12,8 +12,8 @@ from django.db import OperationalError, transaction
 import flu_django as flu
 from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.conf import get_settings
-from flu_django.delivery.outbox import floor
-from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery import floor
+from flu_django.delivery.sender import Sender
 from flu_django.models import OutboxEvent
 from tests.app.models import Book, Label
 from tests.support.marks import across_databases
@@ -84,7 +84,7 @@ def drain_with(forwarder):
 def test_reset_whose_ids_pass_the_old_ones_between_two_polls(postgresql, broker, monkeypatch):
     monkeypatch.setattr(floor, "_CHECK_SECONDS", 1000)
     truncate(postgresql)
-    forwarder = Forwarder("default", get_settings())
+    forwarder = Sender("default", get_settings())
     for count in (1100, 1300):
         Book.objects.bulk_create(Book() for _ in range(count))
         drain_with(forwarder)
@@ -96,7 +96,7 @@ def test_reset_whose_ids_pass_the_old_ones_between_two_polls(postgresql, broker,
 
 def test_relay_that_was_replaced_deletes_no_new_row_for_an_old_id(postgresql, broker, monkeypatch):
     truncate(postgresql)
-    first, second = (Forwarder("default", get_settings()) for _ in range(2))
+    first, second = (Sender("default", get_settings()) for _ in range(2))
     flu.publish("old", {})
     with monkeypatch.context() as patch, pytest.raises(OperationalError):
         patch.setattr(first.table, "delete", Mock(side_effect=OperationalError))
@@ -143,7 +143,7 @@ def test_refused_event_keeps_its_bytes_when_the_next_batch_shows_a_reset(postgre
     row.save()
     reset_sequences(postgresql)
     flu.publish("after", {})
-    drain_with(Forwarder("default", get_settings()))
+    drain_with(Sender("default", get_settings()))
     broker.channel.queue_delete(full)
     drain()
     first, *repeats = (message.event.sequence for message in broker.messages if message.event.name == "nacked")

@@ -5,7 +5,7 @@ from django.db import OperationalError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.delivery.outbox import storing
+from flu_django.delivery import storing
 from flu_django.events import wire
 from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.app.models import Book, Label, Note

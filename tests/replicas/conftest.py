@@ -5,7 +5,7 @@ import pytest
 from django.core.management import CommandError
 
 from flu_django.consumers.worker.consumer import Consumer
-from flu_django.delivery.outbox.relay import make_relays
+from flu_django.delivery.relay import make_relays
 from flu_django.replicas.verification import suspects
 from flu_django.workers import drain
 from tests.consumers.conftest import status  # noqa: F401

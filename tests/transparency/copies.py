@@ -1,8 +1,8 @@
 """What a consumer can know of the tables."""
 
 from flu_django.capture.triggers.building import build_rows
-from flu_django.delivery.outbox.rows import is_unbuilt
-from flu_django.delivery.outbox.table import OutboxTable
+from flu_django.delivery.rows import is_unbuilt
+from flu_django.delivery.table import OutboxTable
 from flu_django.events.wire import decode
 from flu_django.models import OutboxEvent
 from tests.transparency.twins import run

@@ -7,9 +7,9 @@ from django.core.management.base import CommandError
 
 from flu_django.capture.build import registry
 from flu_django.conf import get_settings
-from flu_django.delivery.outbox import batches, rows
-from flu_django.delivery.outbox.forwarding import Forwarder
-from flu_django.delivery.outbox.table import OutboxTable
+from flu_django.delivery import batches, rows
+from flu_django.delivery.sender import Sender
+from flu_django.delivery.table import OutboxTable
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.models.outbox import TriggerLayout
 from tests.app.models import Country, Note, Point, Sample
@@ -31,7 +31,7 @@ def test_repeat_has_the_same_bytes_whatever_has_become_of_the_model(use_triggers
 def test_refused_event_holds_its_key_and_no_other(use_triggers, rabbit, configure):
     configure(MAX_ATTEMPTS=100)
     use_triggers(Country)
-    full, forwarder = rabbit.refuse("*.*.*.create country"), Forwarder("default", get_settings())
+    full, forwarder = rabbit.refuse("*.*.*.create country"), Sender("default", get_settings())
     Country.objects.create(code="be")
     forwarder.forward_next()
     rabbit.take(1)  # The other queue has taken it.

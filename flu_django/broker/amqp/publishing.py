@@ -10,9 +10,9 @@ from typing import Any
 from amqp.exceptions import ChannelError, NotFound
 
 from flu_django.broker.amqp import frames
-from flu_django.broker.amqp.exchanges import declare_exchange
+from flu_django.broker.amqp.routes import declare_for_publishing
 from flu_django.broker.connections import KombuBroker, KombuLink
-from flu_django.broker.protocol import BatchRefusedError, BlockedError, ExchangeMissingError, Settle
+from flu_django.broker.protocol import EXCHANGE, BatchRefusedError, BlockedError, ExchangeMissingError, Routes, Settle
 from flu_django.events.message import Message
 from flu_django.exceptions import RefusedError
 
@@ -26,10 +26,12 @@ _NACKED_CHANNEL_SECONDS = 0.25
 class AmqpPublishLink(KombuLink):
     """Pipelines a batch in a few writes, and then collects its confirms."""
 
+    declares_cheaply = False
+
     def __init__(self, broker: KombuBroker, timeout: float) -> None:
         self._settings = broker.settings
         self._timeout = timeout
-        self._blocked = False
+        self._blocked = self._has_lost_exchange = False
         self._channel: Any = None
         self._channel_expires_at = math.inf
         self._last_tag = 0
@@ -43,6 +45,13 @@ class AmqpPublishLink(KombuLink):
         )
         # Kept apart from kombu's wrapper, whose methods reconnect unasked.
         self._amqp = self.connection.connection
+
+    def declare(self, routes: Routes) -> set[str]:
+        self.tick()
+        self._raise_if_blocked()  # It would not answer.
+        missing = declare_for_publishing(self._amqp, self._settings, routes)
+        has_lost_exchange, self._has_lost_exchange = self._has_lost_exchange, False
+        return missing | {EXCHANGE} if has_lost_exchange else missing  # Somebody else may have made it again.
 
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
         self.tick()
@@ -68,6 +77,7 @@ class AmqpPublishLink(KombuLink):
             self._close_channel()  # py-amqp reopens it by itself, but not in confirm mode.
             if re.search(f"(access to|internal) exchange '{re.escape(self._settings.exchange)}'", str(error)):
                 raise  # Nothing may be published there, so no event is to blame.
+            self._has_lost_exchange |= isinstance(error, NotFound)
             closed = ExchangeMissingError if isinstance(error, NotFound) else BatchRefusedError
             raise closed(f"The broker closed the channel: {error}") from None
         finally:
@@ -80,7 +90,6 @@ class AmqpPublishLink(KombuLink):
         self._amqp.heartbeat_tick()
 
     def _open_channel(self) -> None:
-        declare_exchange(self._amqp, self._settings)
         channel = self._amqp.channel()
         channel.confirm_select()
         channel.events["basic_ack"].add(lambda tag, multiple: self._on_confirm(tag, multiple, nacked=False))

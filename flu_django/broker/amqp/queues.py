@@ -10,16 +10,12 @@ from amqp.exceptions import NotFound, PreconditionFailed
 
 from flu_django.broker.amqp import frames
 from flu_django.broker.amqp.deliveries import DeliveryReader
-from flu_django.broker.amqp.exchanges import declare_exchange
+from flu_django.broker.amqp.routes import declare_exchange, declare_queue, find_missing
 from flu_django.broker.connections import KombuBroker
 from flu_django.broker.protocol import Delivery
 from flu_django.broker.queues import KombuQueue
-from flu_django.conf import QueueOptions
 from flu_django.exceptions import ConfigurationError
 
-# RabbitMQ 4 drops a message after 20 deliveries unless told otherwise. Without any limit, RabbitMQ 3 puts a message
-# that is given back at the end of a quorum queue. Only 4 takes -1.
-_DELIVERY_LIMIT = 2**31 - 1
 _PEEK_SECONDS = 1.0
 
 
@@ -32,8 +28,8 @@ class AmqpQueue(KombuQueue):
         DeliveryReader(self._amqp, self._on_delivery)
         self._selector.register(self._amqp.sock, selectors.EVENT_READ)
 
-    def declare(self, patterns: Iterable[str]) -> None:
-        exchange = self._settings.exchange
+    def declare(self, patterns: Iterable[str]) -> set[str]:
+        exchange, missing = self._settings.exchange, find_missing(self._amqp, self._settings, [self.name])
         with _explained(f"Exchange {exchange!r}", "Change FLU['EXCHANGE_DURABLE'], or choose another FLU['EXCHANGE']."):
             declare_exchange(self._amqp, self._settings)
         with _explained(
@@ -41,9 +37,10 @@ class AmqpQueue(KombuQueue):
             f"If 'type' or 'ordered' in FLU['QUEUES'][{self.name!r}] has changed, change it back. Otherwise subscribe "
             "under a new name, or empty the queue, delete it and run `flu declare`.",
         ):
-            self._channel.queue_declare(self.name, durable=True, auto_delete=False, arguments=_arguments(self._options))
+            declare_queue(self._channel, self.name, self._options)
         for pattern in patterns:
             self._channel.queue_bind(self.name, exchange, pattern)
+        return missing
 
     def exists(self) -> bool:
         try:
@@ -131,16 +128,6 @@ class AmqpQueue(KombuQueue):
     def _on_delivery(self, delivery: Delivery) -> None:
         self._unacked[delivery.receipt] = None
         self._arrived.append(delivery)
-
-
-def _arguments(options: QueueOptions) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"x-queue-type": options.type}
-    if options.type == "quorum":
-        arguments["x-delivery-limit"] = _DELIVERY_LIMIT
-    if options.ordered:
-        # A frozen worker loses its lease but keeps its prefetched events, which its successor must not pass.
-        arguments["x-single-active-consumer"] = True
-    return arguments
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """A temporary queue. It is exclusive, so the broker removes it with the connection."""
 
 from flu_django.broker.amqp.deliveries import DeliveryReader
-from flu_django.broker.amqp.exchanges import declare_exchange
+from flu_django.broker.amqp.routes import declare_exchange
 from flu_django.broker.protocol import Delivery, Sighting
 from flu_django.broker.taps import KombuTap
 

@@ -9,9 +9,9 @@ from django.views.decorators.debug import sensitive_variables
 
 from flu_django.broker.connections import KombuBroker
 from flu_django.broker.protocol import Capabilities
-from flu_django.broker.virtual.exchanges import read_bindings
 from flu_django.broker.virtual.publishing import VirtualPublishLink
 from flu_django.broker.virtual.queues import VirtualQueue
+from flu_django.broker.virtual.routes import read_bindings
 from flu_django.broker.virtual.taps import VirtualTap
 from flu_django.conf import Settings
 

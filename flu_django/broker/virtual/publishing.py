@@ -5,22 +5,25 @@ from collections.abc import Sequence
 import kombu
 
 from flu_django.broker.connections import KombuBroker, KombuLink
-from flu_django.broker.protocol import Settle
-from flu_django.broker.virtual.exchanges import declare_exchange
+from flu_django.broker.protocol import Routes, Settle
+from flu_django.broker.virtual.routes import declare_routes
 from flu_django.events.message import Message
 
 _PERSISTENT = 2
 
 
 class VirtualPublishLink(KombuLink):
+    declares_cheaply = True
+
     def __init__(self, broker: KombuBroker, timeout: float) -> None:
         self._settings = broker.settings
         self.connection = broker.connect(timeout)
         self._producer = kombu.Producer(self.connection.channel(), auto_declare=False)
 
+    def declare(self, routes: Routes) -> set[str]:
+        return declare_routes(self._producer.channel, self._settings, routes)
+
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
-        # A transport that was cleared since would lose topic messages in silence.
-        declare_exchange(self._producer.channel, self._settings)
         for message in messages:
             self._producer.publish(
                 message.body,

@@ -8,7 +8,7 @@ from amqp.exceptions import ChannelError
 from flu_django.broker.connections import body_of
 from flu_django.broker.protocol import Delivery, own_headers
 from flu_django.broker.queues import KombuQueue
-from flu_django.broker.virtual.exchanges import declare_exchange, read_bindings
+from flu_django.broker.virtual.routes import declare_routes, read_bindings
 from flu_django.exceptions import ConfigurationError
 
 _POLL_SECONDS = 0.02
@@ -17,11 +17,8 @@ _POLL_SECONDS = 0.02
 class VirtualQueue(KombuQueue):
     """Takes no more than it can start, since these transports give a message back to the end of its queue."""
 
-    def declare(self, patterns: Iterable[str]) -> None:
-        declare_exchange(self._channel, self._settings)
-        self._channel.queue_declare(self.name, durable=True, auto_delete=False)
-        for pattern in patterns:
-            self._channel.queue_bind(self.name, self._settings.exchange, pattern)
+    def declare(self, patterns: Iterable[str]) -> set[str]:
+        return declare_routes(self._channel, self._settings, {self.name: list(patterns)})
 
     def exists(self) -> bool:
         """On Redis and on disk, an empty queue leaves no trace but its bindings."""

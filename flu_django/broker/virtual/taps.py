@@ -3,7 +3,7 @@
 import contextlib
 
 from flu_django.broker.taps import KombuTap
-from flu_django.broker.virtual.exchanges import declare_exchange
+from flu_django.broker.virtual.routes import declare_exchange
 
 
 class VirtualTap(KombuTap):

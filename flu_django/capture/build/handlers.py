@@ -8,13 +8,13 @@ from django.db.models import Model
 from flu_django.capture.build.events import build_events, draft_event
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.changes import Change
-from flu_django.delivery.dispatch import dispatch
+from flu_django.delivery.pending import enqueue
 from flu_django.signals import rows_changed, rows_deleting
 
 
 def enqueue_events(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
     if entity := entity_of(sender):
-        dispatch(connections[using], build_events(entity, changes, using))
+        enqueue(connections[using], build_events(entity, changes, using))
 
 
 def draft_ahead(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:

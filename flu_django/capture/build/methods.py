@@ -9,7 +9,6 @@ from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.options import emitter_of
 from flu_django.capture.build.registry import derived, entity_of
 from flu_django.capture.meta import child_links, concrete
-from flu_django.conf import get_settings
 
 # The name of each of our triggers starts so. A table's triggers fire in the order of their names, and a change
 # must be recorded before those that it causes.
@@ -18,20 +17,13 @@ TRIGGER_NAME = "0_flu_django"
 
 @derived
 def has_triggers(entity: Entity, using: str) -> bool:
-    return entity.capture != "orm" and not what_setup_lacks(using) and not any(obstacles(entity))
+    return entity.capture != "orm" and connections[using].vendor == "postgresql" and not any(obstacles(entity))
 
 
 @derived
 def has_hooks(entity: Entity, using: str) -> bool:
     """They stand in wherever triggers cannot work, so that a silenced check loses no event of the ORM."""
     return entity.capture != "triggers" or not has_triggers(entity, using)
-
-
-def what_setup_lacks(using: str) -> str:
-    """Empty if triggers can work on this database."""
-    if connections[using].vendor != "postgresql":
-        return "PostgreSQL"
-    return "" if get_settings().delivery == "outbox" else "outbox delivery"
 
 
 def obstacles(entity: Entity) -> Iterator[str]:

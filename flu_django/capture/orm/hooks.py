@@ -18,6 +18,7 @@ from django.db.models.sql import DeleteQuery, InsertQuery, UpdateQuery
 
 from flu_django.capture.muting import muted, muted_models
 from flu_django.capture.orm import compilers, deletes, saves
+from flu_django.delivery.process import stop_sending
 from flu_django.signals import around, migration_running
 
 # The newest feature release that the tests run on.
@@ -41,6 +42,12 @@ def _restore(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _destroy(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """PostgreSQL drops no test database that a sender's thread is still connected to."""
+    stop_sending()
+    return original(*args, **kwargs)
+
+
 HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (InsertQuery, "get_compiler", compilers.get_compiler),
     (UpdateQuery, "get_compiler", compilers.get_compiler),
@@ -54,6 +61,7 @@ HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (MigrationExecutor, "unapply_migration", _migrate),
     (loaddata.Command, "loaddata", _unobserved),
     (BaseDatabaseCreation, "deserialize_db_from_string", _restore),
+    (BaseDatabaseCreation, "destroy_test_db", _destroy),
 ]
 
 

@@ -33,8 +33,6 @@ class Plan:
         self.audience = [*self.entities, *(owner for owners in self.relations.values() for owner in owners)]
         # Whether a row of this table is all that its event needs.
         self.stands_alone = not (self.children or self.relations or table._meta.parents)
-        # Whether more than the one statement is to come: reads of other tables, or the outbox's insert.
-        self.needs_transaction = not self.stands_alone or get_settings().delivery == "outbox"
 
         own_columns = frozenset(field.attname for field in columns_of(table))
         ends = {end.attname for relation in self.relations for end in relation.ends}

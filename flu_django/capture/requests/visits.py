@@ -21,8 +21,8 @@ from flu_django.capture.requests import parameters
 from flu_django.conf import get_settings, resolve
 from flu_django.conf.rules import STRINGS, apply_rules
 from flu_django.db.guard import call_guarded
-from flu_django.delivery.dispatch import dispatch
 from flu_django.delivery.flushing import open_scope
+from flu_django.delivery.pending import enqueue
 from flu_django.events.scopes import activated, active_scope
 from flu_django.events.values import clean_text
 from flu_django.exceptions import ConfigurationError
@@ -86,7 +86,7 @@ class Visit:
         }
         message = draft.encode(f"request to {action} {controller}", "request", data, None)
         try:
-            dispatch(connections[DEFAULT_DB_ALIAS], [message])
+            enqueue(connections[DEFAULT_DB_ALIAS], [message])
         except Exception:  # The outbox's database is down; the view has done its work, and its response stands.
             logger.exception("Cannot store request event %s; it is lost.", message.id)
 
@@ -145,7 +145,7 @@ def _wrap(view: Callable[..., Any], options: RequestOptions, name: str) -> Calla
             return view(*args, **kwargs)
         visit = Visit(request)
         visit.track(options, name)
-        visit.scope.tally.closed |= active_scope.get() is None  # No middleware will end this scope, so commits wait.
+        visit.scope.work.is_over |= active_scope.get() is None  # No middleware will end this scope.
         with activated(visit.scope):
             try:
                 response = view(*args, **kwargs)

@@ -1,1 +1,1 @@
-"""Capture by PostgreSQL's triggers. They write changes to the outbox, and the relay has events built of those."""
+"""Capture by PostgreSQL's triggers. They write changes to the outbox, and the sender has events built of those."""

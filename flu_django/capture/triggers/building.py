@@ -22,9 +22,9 @@ from flu_django.capture.triggers.records import Recorded, parse_body
 from flu_django.capture.triggers.wanted import Survey, entities_with_triggers
 from flu_django.conf import get_settings
 from flu_django.db.raw import raw_query
-from flu_django.delivery.outbox import batches
-from flu_django.delivery.outbox.batches import UnknownLayoutError
-from flu_django.delivery.outbox.rows import Row
+from flu_django.delivery import batches
+from flu_django.delivery.batches import UnknownLayoutError
+from flu_django.delivery.rows import Row
 from flu_django.events import wire
 from flu_django.events.ids import derived_id
 from flu_django.events.message import Message
@@ -64,7 +64,7 @@ def build_rows(database: str, rows: list[Row]) -> dict[int, Outcome]:
 
 @derived
 def _builder_for(database: str, digest: str) -> "_Builder":
-    """What this code cannot build is left for a newer relay, for as long as a trigger still writes it."""
+    """What this code cannot build is left for newer code, for as long as a trigger still writes it."""
     connection = connections[database]
     found = raw_query(connection, f"SELECT description FROM {TriggerLayout._meta.db_table} WHERE digest = %s", [digest])
     layout = parse_layout(found[0][0]) if found else _current_layouts(database).get(digest)
@@ -77,7 +77,7 @@ def _builder_for(database: str, digest: str) -> "_Builder":
         why = "a later release of flu_django installed it" if found else "its layout has been deleted"
     if any(digest in function.layouts and function.triggers for function in read_functions(connection)):
         raise UnknownLayoutError(
-            f"Events wait behind a trigger's row that cannot be built: {why}. Deploy the relay from the code that "
+            f"Events wait behind a trigger's row that cannot be built: {why}. Deploy the code that "
             "last ran migrate, or run `flu triggers install` from this code."
         )
     if not builder:

@@ -1,4 +1,4 @@
-"""The comment at the end of a statement, which tells triggers of the scope, the trace and what is muted.
+"""The comment at the end of a statement, which tells triggers of the writer, the scope, the trace and what is muted.
 
 It is a part of the statement, so it takes no round trip and leaves nothing in the session. Its characters can end
 neither a comment nor a string, and no value that a statement holds can pass for it, since a quote would follow.
@@ -26,6 +26,8 @@ REST_PATTERN = "^[A-Za-z0-9_=!-]*[*]/$"
 # Every mark starts with this.
 MARK = "!"
 ALL_MUTED = "!all"
+# After it comes the origin of the rows that the statement writes to the outbox.
+ORIGIN = "!by"
 
 
 class Context(NamedTuple):
@@ -35,8 +37,7 @@ class Context(NamedTuple):
     error: Exception | None = None
 
 
-def write_comment(mark: str = "") -> str:
-    """Empty if there is nothing to tell."""
+def write_comment(mark: str) -> str:
     if is_muted() or not get_settings().enabled:
         return f"{OPENING}{ALL_MUTED}*/"
     if mutes_anything():
@@ -48,8 +49,6 @@ def write_comment(mark: str = "") -> str:
     if draft.error or failure_depth.get():
         # Only the error's type, since the server may log the statement.
         told += [failure_depth.get(), draft.error and type(draft.error).__name__]
-    if told == [{}] and not mark:
-        return ""
     return f"{OPENING}{base64.urlsafe_b64encode(orjson.dumps(told)).decode()}{mark}*/"
 
 

@@ -6,9 +6,8 @@ It extends the driver's cursor, because COPY passes none of Django's wrappers.
 import contextlib
 import re
 import uuid
-from collections.abc import Iterator
-from contextvars import ContextVar
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 from django.db import connections
@@ -19,22 +18,19 @@ from flu_django import conf
 from flu_django.capture.build.registry import asks_for_triggers
 from flu_django.capture.triggers import comments
 from flu_django.capture.triggers.building import build_rows
-from flu_django.db.raw import raw_query
-from flu_django.delivery.dispatch import dispatch, interceptors
-from flu_django.delivery.outbox.rows import Row
+from flu_django.db.raw import is_bookkeeping, raw_query
+from flu_django.db.transactions import in_test_case
+from flu_django.delivery import origins
+from flu_django.delivery.pending import buffer_of, enqueue, interceptors
+from flu_django.delivery.rows import Row
 from flu_django.events.message import Message
 from flu_django.exceptions import ConfigurationError
 from flu_django.models.outbox import OutboxEvent
 
-_HARMLESS = re.compile(
-    r"\s*\(?(SELECT|BEGIN|START|SAVEPOINT|RELEASE|ROLLBACK|SET|RESET|SHOW|LOCK|LISTEN|NOTIFY"
-    r'|(INSERT INTO|UPDATE|DELETE FROM|COPY) "flu_django_)',
-    re.IGNORECASE,
-)
+_HARMLESS = re.compile(r"\s*\(?(SELECT|BEGIN|START|SAVEPOINT|RELEASE|ROLLBACK|SET|RESET|SHOW|LOCK|LISTEN|NOTIFY)", re.I)
+_OUR_OWN = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM|COPY) "flu_django_')
 # A second statement, or a call of a function. Django writes the calls of its own in capitals.
 _MAY_WRITE = re.compile(r'[a-z_"]\d*\(|;\s*\S')
-
-_is_collecting = ContextVar("flu_collecting", default=False)
 
 
 def connect() -> None:
@@ -48,8 +44,10 @@ def extend_cursors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
     # Django makes a test's database over a connection that has no alias of the settings.
     driver = connection.connection if connection.vendor == "postgresql" and connection.alias in connections else None
     with contextlib.suppress(ConfigurationError):  # `check` reports it, and a connection must not fail over it.
-        if driver and asks_for_triggers() and not issubclass(driver.cursor_factory, _Commenting):
+        if driver and (has_triggers := asks_for_triggers()) and not issubclass(driver.cursor_factory, _Commenting):
             driver.cursor_factory = _extended(driver.cursor_factory, connection.alias)
+        if driver:
+            buffer_of(connection).unstored.may_wait = not has_triggers
 
 
 def _extend_open_connections() -> None:
@@ -76,24 +74,33 @@ class _Commenting:
         return self._flu_send(super().executemany, query, args, kwargs)  # type: ignore[misc]
 
     def _flu_send(self, send: Any, query: Any, args: Any, kwargs: Any) -> Any:
-        query, mark = self._flu_comment(query)
+        query, follow_up = self._flu_comment(query)
         result = send(query, *args, **kwargs)
-        if mark:
-            _collect(connections[self.flu_alias], mark)
+        follow_up()
         return result
 
-    def _flu_comment(self, query: Any) -> tuple[Any, str]:
-        """The statement to send, and the mark on its rows if those are to be collected."""
+    def _flu_comment(self, query: Any) -> tuple[Any, Callable[[], None]]:
+        """The statement to send, and what to call once it has run."""
         text = query if isinstance(query, str) else _text_of(query, self)
-        if not text or (_HARMLESS.match(text) and not _MAY_WRITE.search(text)):
-            return query, ""
-        if _is_collecting.get() or not asks_for_triggers():
-            return query, ""
-        is_tested = interceptors or conf.get_settings().inline
-        collects = is_tested and connections[self.flu_alias].connection is self.connection
-        mark = f"{comments.MARK}test{uuid.uuid4().hex}" if collects else ""
+        if not text or _OUR_OWN.match(text) or (_HARMLESS.match(text) and not _MAY_WRITE.search(text)):
+            return query, _do_nothing
+        if is_bookkeeping.get() or not asks_for_triggers():
+            return query, _do_nothing
+        connection = connections[self.flu_alias]
+        is_djangos = connection.connection is self.connection
+        if is_djangos and (interceptors or in_test_case(connection)):
+            mark = f"{comments.MARK}test{uuid.uuid4().hex}"
+            follow_up: Callable[[], None] = partial(_collect, connection, mark)
+        else:
+            mark = comments.ORIGIN + origins.stamp(self.flu_alias)
+            # A trigger fires no on_commit, and nothing here tells whether one has written a row.
+            follow_up = buffer_of(connection).drain_on_commit if is_djangos else _do_nothing
         comment = comments.write_comment(mark)
-        return text + comment if comment else query, mark if mark in comment else ""
+        return text + comment, follow_up if mark in comment else _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
 
 
 class _Psycopg(_Commenting):
@@ -101,11 +108,10 @@ class _Psycopg(_Commenting):
 
     @contextlib.contextmanager
     def copy(self, statement: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        statement, mark = self._flu_comment(statement)
+        statement, follow_up = self._flu_comment(statement)
         with super().copy(statement, *args, **kwargs) as copying:  # type: ignore[misc]
             yield copying
-        if mark:
-            _collect(connections[self.flu_alias], mark)
+        follow_up()
 
 
 class _Psycopg2(_Commenting):
@@ -123,20 +129,16 @@ def _text_of(query: Any, cursor: Any) -> str:
 
 
 def _collect(connection: BaseDatabaseWrapper, mark: str) -> None:
-    """Under the test kit and under memory:// no relay runs, so a statement's events are built and dispatched here."""
+    """No sender sees the rows of a TestCase or the test kit, so a statement's events are built and enqueued here."""
     table = OutboxEvent._meta.db_table
-    token = _is_collecting.set(True)
-    try:
-        if not raw_query(connection, f"SELECT has_table_privilege(to_regclass('{table}'), 'DELETE')")[0][0]:
-            return
-        marked = f"FROM {table} WHERE event_id = '' AND position(convert_to('{mark}', 'UTF8') IN body) > 0"
-        found = raw_query(connection, f"SELECT id, routing_key, body {marked} ORDER BY id")
-        if not (rows := [Row(row_id, "", digest, None, body, 0, None) for row_id, digest, body in found]):
-            return
-        outcomes = build_rows(connection.alias, rows)
-        for error in (outcome for outcome in outcomes.values() if isinstance(outcome, Exception)):
-            raise error
-        raw_query(connection, f"DELETE {marked}")
-    finally:
-        _is_collecting.reset(token)
-    dispatch(connection, [message for row in rows if isinstance(message := outcomes[row.id], Message)])
+    if not raw_query(connection, f"SELECT has_table_privilege(to_regclass('{table}'), 'DELETE')")[0][0]:
+        return
+    marked = f"FROM {table} WHERE event_id = '' AND position(convert_to('{mark}', 'UTF8') IN body) > 0"
+    found = raw_query(connection, f"SELECT id, routing_key, body {marked} ORDER BY id")
+    if not (rows := [Row(row_id, "", digest, None, body, 0, None) for row_id, digest, body in found]):
+        return
+    outcomes = build_rows(connection.alias, rows)
+    for error in (outcome for outcome in outcomes.values() if isinstance(outcome, Exception)):
+        raise error
+    raw_query(connection, f"DELETE {marked}")
+    enqueue(connection, [message for row in rows if isinstance(message := outcomes[row.id], Message)])

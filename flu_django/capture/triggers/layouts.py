@@ -1,6 +1,6 @@
 """What one version of a trigger records, and all that its events need besides.
 
-A row may wait in the outbox while its model is changed or removed, so the relay goes by this and not by the model.
+A row may wait in the outbox while its model is changed or removed, so the sender goes by this and not by the model.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ from flu_django.capture.triggers.catalog import ColumnType, Table
 from flu_django.conf import get_settings
 from flu_django.events.names import segment
 
-# Of a layout, and of the rows that name it. Raise it with any change that an older relay would misread.
+# Of a layout, and of the rows that name it. Raise it with any change that an older sender would misread.
 FORMAT = 1
 
 _STOCK_MODULES = ("django.db.", "django.contrib.postgres.")
@@ -40,7 +40,7 @@ class Slot:
     roles: list[str]
     masked: bool
     automatic: bool
-    # The class of a field that converts its own values, which only the relay's code can do.
+    # The class of a field that converts its own values, which only the sender's code can do.
     custom: str
     # The column is cast to `written_as`, if that is given. It is read back as `type`, in the form of a stock field:
     # "plain", "json", "range" or "ranges".

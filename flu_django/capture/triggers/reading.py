@@ -88,7 +88,7 @@ class Reader:
 
 @contextlib.contextmanager
 def _sparing_the_transaction(connection: BaseDatabaseWrapper) -> Iterator[None]:
-    """A relay is in none, but a test may be. Django's savepoints would count as the test's queries."""
+    """A sender is in none, but a test may be. Django's savepoints would count as the test's queries."""
     if not in_transaction(connection):
         yield
         return

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from flu_django.capture.triggers import comments
 from flu_django.capture.triggers.layouts import Layout, Slot
-from flu_django.delivery.outbox.rows import UNBUILT
+from flu_django.delivery import origins
 from flu_django.events.values import to_json
 
 # JSON holds no control character of this kind as it is.
@@ -110,11 +110,12 @@ def is_muted_sql(marks: Iterable[str]) -> str:
 
 
 def store_sql(outbox: str, layout: Layout) -> str:
-    """Writes a row for each of `changes`. The relay derives the event's id, since a random one is costly here."""
+    """Writes a row for each of `changes`. The sender derives the event's id, since a random one is costly here."""
     text = joined_sql("substr(told, 17)", "missing", "change")
+    origin = f"left(split_part(told, '{comments.ORIGIN}', 2), {origins.LENGTH})"
     return f"""\
     FOREACH change IN ARRAY coalesce(changes, '{{}}') LOOP
         written := timestamptz_send(clock_timestamp()) || convert_to({text}, 'UTF8');
-        INSERT INTO {outbox} (event_id, routing_key, body, size, notes)
-        VALUES ('', '{layout.digest}', written, length(written), '{json.dumps({"reason": UNBUILT})}');
+        INSERT INTO {outbox} (event_id, routing_key, body, size, origin)
+        VALUES ('', '{layout.digest}', written, length(written), {origin});
     END LOOP;"""

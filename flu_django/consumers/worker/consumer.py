@@ -17,7 +17,7 @@ from flu_django.db.sessions import pool_size
 from flu_django.db.tables import require_tables
 from flu_django.db.trouble import Trouble
 from flu_django.exceptions import ConfigurationError
-from flu_django.models.consumers import HandledEvent, PausedQueue, QueuePrefetch
+from flu_django.models.consumers import HandledEvent, PausedQueue, QueuePrefetch, Route
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
 from flu_django.models.workers import WorkerRecord
@@ -77,7 +77,7 @@ class Consumer:
     def _prune(self) -> float:
         with self._pruning.survived():
             if not self._has_tables:
-                require_tables(WorkerRecord, PausedQueue, ParkedEvent, DeferredEvent, QueuePrefetch)
+                require_tables(WorkerRecord, PausedQueue, ParkedEvent, DeferredEvent, QueuePrefetch, Route)
                 for alias in sorted(self._inboxes):
                     require_tables(HandledEvent, using=alias)
                 self._has_tables = True

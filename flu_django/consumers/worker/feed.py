@@ -2,14 +2,17 @@
 
 import contextlib
 import logging
+import math
 import socket
 import threading
 import time
+from collections import deque
 
 from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings
 from flu_django.consumers import topology
+from flu_django.delivery import routing
 from flu_django.exceptions import OutageError
 
 logger = logging.getLogger("flu_django")
@@ -18,13 +21,16 @@ _FIRST_RECONNECT_SECONDS, _RECONNECT_SECONDS = 0.1, 0.5
 
 
 class Feed:
-    """It belongs to the queue's loop. Other threads may `wake` it, read `outage`, and set `is_recorded`."""
+    """It belongs to the queue's loop. Others may `wake` it, read `outage`, set `is_recorded` and take `checks`."""
 
     def __init__(self, queue: str, priority: int) -> None:
         self.link: QueueLink | None = None
         self.outage: OutageError | None = None
         # The housekeeper has recorded the bindings that the next connection makes.
         self.is_recorded = threading.Event()
+        # What its declarations have found, for the housekeeper to write down.
+        self.checks: deque[routing.Check] = deque(maxlen=100)
+        self._check_at = self._noted_at = -math.inf
         self._queue = queue
         self._priority = priority
         self._urls = get_settings().broker_urls
@@ -40,12 +46,24 @@ class Feed:
         with contextlib.ExitStack() as unfinished:
             link = open_queue(self._urls, get_settings(), self._queue)
             unfinished.callback(link.drop)
-            topology.declare(link)
+            self._declare(link)
             link.wake_on(self._wakeup_reader)
             unfinished.pop_all()
         self.link, self.outage = link, None
         logger.info("Serving queue %r with priority %d.", self._queue, self._priority)
         return link
+
+    def keep_bound(self, link: QueueLink) -> None:
+        """A broker tells a consumer nothing when its exchange or its bindings are deleted. Raises OutageError."""
+        if time.monotonic() >= self._check_at:
+            self._declare(link)
+
+    def _declare(self, link: QueueLink) -> None:
+        check = topology.declare(link)
+        self._check_at = routing.next_check_at(check)
+        if routing.is_worth_noting(check, self._noted_at):
+            self._noted_at = check.started_at
+            self.checks.append(check)
 
     def lose(self, outage: OutageError) -> None:
         if self.outage is None:

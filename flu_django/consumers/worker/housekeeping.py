@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from flu_django.conf import get_settings
 from flu_django.consumers import pausing, topology
 from flu_django.consumers.deferred.table import due_queues
 from flu_django.consumers.worker.runner import QueueLoop
 from flu_django.db.trouble import Trouble
+from flu_django.delivery import process, routing
 from flu_django.workers.lease import Leases
 from flu_django.workers.registry import DEAD_AFTER_SECONDS, Worker
 
@@ -67,6 +69,7 @@ class Housekeeper:
             if is_wanted != queue.schedule.is_open:
                 (queue.schedule.open if is_wanted else queue.schedule.close)()
         self._release(self._ordered - granted)
+        process.sweep()
 
     def _release(self, names: set[str]) -> None:
         """The leases of those among these queues that have nothing in flight."""
@@ -80,10 +83,13 @@ class Housekeeper:
 
     def _poll(self, queues: Sequence[QueueLoop]) -> None:
         if unrecorded := [queue for queue in queues if not queue.feed.is_recorded.is_set()]:
-            topology.record(queue.name for queue in unrecorded)
+            topology.record([queue.name for queue in unrecorded], get_settings())
             for queue in unrecorded:
                 queue.feed.is_recorded.set()
         for queue in self._queues:  # Also one that has just ended.
+            while checks := queue.feed.checks:
+                routing.note(checks[0], get_settings())
+                checks.popleft()
             if queue.window.has_narrowed:
                 queue.window.record_narrowing()
         paused = set(pausing.paused_queues())

@@ -39,7 +39,6 @@ class LagMeter:
         self.is_paused = False
         self._window = window
         self._reading: _Reading | None = None
-        self._last_empty = time.time()
 
     def seconds_left(self, *, is_active: bool = False) -> float:
         """Until the next refresh."""
@@ -55,7 +54,7 @@ class LagMeter:
             ready = link.depth()
         before, since, has_peeked = self._reading, live.front, False
         if not (live.held or ready):
-            since, self._last_empty = None, time.time()
+            since = None
         elif self.is_paused and may_peek and self._window.is_agreed and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
             if before and before.has_peeked and ready >= before.ready:
@@ -74,9 +73,7 @@ class LagMeter:
         return {
             "ready": reading.ready,
             "held": reading.held,
-            # Version 0.1.0 reads this during an upgrade, and needs a number. So it gets the guess that it would make.
-            "age": max(0.0, time.time() - (self._last_empty if reading.since is None else reading.since)),
-            "is_age_guessed": reading.since is None,
+            "age": None if reading.since is None else max(0.0, time.time() - reading.since),
             "staleness": now - reading.taken_at,
         }
 

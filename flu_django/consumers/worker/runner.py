@@ -96,6 +96,8 @@ class QueueLoop:
             schedule.relieve()
         elif self._withdraw(link) and stopping:
             return True
+        if not stopping:
+            self.feed.keep_bound(link)
         holds = schedule.holds_deliveries
         if not self.lag.seconds_left(is_active=holds):
             self.lag.refresh(link, schedule.live(), may_peek=not holds and schedule.may_handle())

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, get_args
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Histogram
 
 from flu_django import signals
 from flu_django.broker.publisher import Outcomes
@@ -27,9 +27,6 @@ class _Metrics:
         self.outages = Counter("flu_outages", "Batches that found the broker unreachable or silent.")
         self.abandoned = Counter("flu_events_abandoned", "Events that were given up.", ["reason"])
         self.parked = Counter("flu_events_parked", "Messages that were parked.", ["queue", "reason"])
-        self.pending = Gauge(
-            "flu_pending_events", "Committed events in memory that await a confirm.", multiprocess_mode="livesum"
-        )
         self.confirms = Histogram(
             "flu_confirm_duration_seconds", "From sending a batch to its last confirm.", buckets=_BUCKETS
         )
@@ -39,14 +36,12 @@ class _Metrics:
             ["queue", "handler", "outcome"],
             buckets=_BUCKETS,
         )
-        self.pending.set(0)  # Its file may be that of an earlier process with this id.
         for reason in get_args(Reason):  # Prometheus sees no increase in a series that starts at 1.
             self.abandoned.labels(reason)
 
 
 def connect() -> None:
     signals.batch_published.connect(_count_batch)
-    signals.pending_counted.connect(_set_pending)
     signals.message_abandoned.connect(_count_abandoned)
     signals.message_parked.connect(_count_parked)
     signals.handler_running.connect(_time_handler)
@@ -67,11 +62,6 @@ def _count_batch(outcomes: Outcomes, seconds: float, **kwargs: Any) -> None:
             metrics.outages.inc()
         elif outcomes.confirmed:
             metrics.confirms.observe(seconds)
-
-
-def _set_pending(count: int, **kwargs: Any) -> None:
-    with _lock:
-        _Metrics().pending.set(count)
 
 
 def _count_abandoned(reason: str, **kwargs: Any) -> None:

@@ -1,1 +1,1 @@
-"""Puts confirmed events into the history, without ever holding up their delivery."""
+"""Copies committed events from the outbox to the history, without ever holding up their delivery."""

@@ -24,6 +24,6 @@ class Command(WorkerCommand):
     def handle(self, **options: Any) -> None:
         require_enabled()
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
-        if get_settings().inline:
+        if get_settings().in_memory:
             self.stderr.write("memory:// brings no events from other processes. Use filesystem://FOLDER, or a server.")
         self.serve(Consumer(queues, options["priority"], options["threads"]).loops, options)

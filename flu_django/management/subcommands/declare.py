@@ -9,9 +9,10 @@ from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers import prefetch, subscriptions, topology
 from flu_django.consumers.deferred.table import DeferredTable
 from flu_django.db.tables import require_tables
+from flu_django.delivery import routing
 from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
-from flu_django.models.consumers import QueueBinding, QueuePrefetch
+from flu_django.models.consumers import QueueBinding, QueuePrefetch, Route
 from flu_django.models.deferred import DeferredEvent
 from flu_django.operations.readable import counted
 
@@ -28,17 +29,22 @@ class Command(Subcommand):
             action="store_true",
             help="Let workers use a lowered prefetch before their queue is empty. That puts the order at risk.",
         )
+        parser.add_argument(
+            "--accept-gaps",
+            action="store_true",
+            help="Stop reporting that a queue or the exchange was lost.",
+        )
 
     def handle(self, **options: Any) -> None:
         require_enabled()
         tables_by_flag = {"prune": DeferredEvent, "lower_prefetch": QueuePrefetch}
-        require_tables(QueueBinding, *(table for flag, table in tables_by_flag.items() if options[flag]))
+        require_tables(QueueBinding, Route, *(table for flag, table in tables_by_flag.items() if options[flag]))
         if not subscriptions.registry:
             self.stdout.write("No queue has a handler, so there is nothing to declare.")
-        topology.record(subscriptions.registry)
+        topology.record(subscriptions.registry, get_settings())
         for queue in sorted(subscriptions.registry):
             with _opened(queue) as link:
-                topology.declare(link)
+                routing.note(topology.declare(link), get_settings())
             self.stdout.write(f"Declared {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
             if options["lower_prefetch"] and prefetch.lower(queue):
                 self.stdout.write(f"Lowered the prefetch of {queue!r} to {prefetch.wanted(queue)}.")
@@ -49,6 +55,8 @@ class Command(Subcommand):
                     topology.unbind(link, binding)
                 DeferredTable(binding.queue).recheck_deploys()
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
+        if options["accept_gaps"]:
+            self.stdout.write(f"Accepted {counted(routing.close_gaps(), 'gap')}.")
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from flu_django.operations.readable import counted
 
 _OUT_OF_REACH = """
 Out of this command's reach:
-- The outbox, which holds {waiting} of these keys. Run this again once the relay has sent what waits.
-- The broker's queues, and events that are still in a process's memory. Those are handled and recorded as usual.
+- The outbox, which holds {waiting} of these keys. Run this again once what waits has been sent.
+- The broker's queues. Their events are handled as usual.
 - Other services, with their copies and their own tables. Run `flu forget` in each.
 - Backups, logs, and whatever events of other keys say, such as the user in their metadata."""
 

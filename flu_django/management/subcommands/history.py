@@ -9,14 +9,13 @@ from django.core.management.base import CommandError
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.printing import printable
-from flu_django.history import pruning, timeline, unrecorded
-from flu_django.history.reading import Filters, Position, Recorded, find_spelling, in_order
+from flu_django.history import pruning, timeline
+from flu_django.history.catching_up import record_all
+from flu_django.history.reading import Filters, Position, Recorded, in_order
 from flu_django.history.timeline import Entry
-from flu_django.history.unrecorded import Found, Subject
 from flu_django.management.base import Subcommand
 from flu_django.management.history import IS_OFF, KEY_HELP, add_filters, read_filters
 from flu_django.management.terminal import Progress, interruptible, positive_count, until_pipe_closes
-from flu_django.models.history import as_stored
 from flu_django.operations.readable import actor_of, counted, format_event, local_time
 
 _STATES = {"waiting": "It waits in the outbox.", "abandoned": "It was abandoned, and has not been published."}
@@ -41,6 +40,7 @@ class Command(Subcommand):
             return
         if not get_settings().keeps_history:
             self._note(IS_OFF)
+        record_all()
         rows, limit = filters.rows(), options["limit"]
         left_out = rows.order_by("-occurred_at", "-id").values_list("occurred_at", "id")[limit:].first()
         after = left_out and Position(*left_out)
@@ -50,29 +50,15 @@ class Command(Subcommand):
                     for row in run:
                         self.stdout.write(json.dumps(wire.parse(bytes(row.body)), separators=(",", ":")))
             else:
-                self._show(rows, self._find_others(filters), after, limit)
+                self._show(rows, after, limit)
         if after:
             self._note(f"These are the latest {limit:,}. For earlier ones, raise --limit or give --before.")
 
-    def _find_others(self, filters: Filters) -> list[Found]:
-        """The events of the key or the request that are not recorded yet."""
-        if not (typed := filters.key or filters.request_id):
-            return []
-        attribute: Any = "key" if filters.key else "request_id"
-        search = unrecorded.search(
-            Subject(attribute, find_spelling(attribute, typed) or typed.strip(), filters.emitter)
-        )
-        if search.is_partial:
-            self._note(unrecorded.PARTIAL)
-        return [each for each in search.found.values() if _passes(each, filters)]
-
-    def _show(self, rows: Recorded, others: list[Found], after: Position | None, limit: int) -> None:
-        is_empty = not others
+    def _show(self, rows: Recorded, after: Position | None, limit: int) -> None:
+        is_empty = True
         for run in in_order(rows, after, limit=limit):
-            end, is_empty = Position.of(run[-1]), False
-            self._write(timeline.merge(run, timeline.between(others, after, end)))
-            after = end
-        self._write(timeline.merge([], timeline.between(others, after, None)))
+            self._write(timeline.entries_of(run))
+            is_empty = False
         if is_empty:
             self.stdout.write("No recorded event matches. Give a whole key or name, as order:17 or 'update order'.")
 
@@ -105,13 +91,3 @@ class Command(Subcommand):
 
     def _note(self, text: str) -> None:
         self.stderr.write(text, style_func=str)
-
-
-def _passes(found: Found, filters: Filters) -> bool:
-    event, occurred_at = found.event, as_stored(found.event.timestamp)
-    texts = [(filters.name, event.name), (filters.request_id, event.request_id or "")]
-    return (
-        all(typed is None or typed.strip().lower() == text.lower() for typed, text in texts)
-        and not (filters.since and occurred_at < filters.since)
-        and not (filters.before and occurred_at >= filters.before)
-    )

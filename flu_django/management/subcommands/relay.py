@@ -2,13 +2,13 @@ from argparse import ArgumentParser
 from typing import Any
 
 from flu_django.conf import get_settings, require_enabled
-from flu_django.delivery.outbox.relay import make_relays
+from flu_django.delivery.relay import make_relays
 from flu_django.exceptions import ConfigurationError
 from flu_django.management.serving import WorkerCommand
 
 
 class Command(WorkerCommand):
-    """Publish the events that wait in the outbox.
+    """Publish every event that waits in the outbox, in the place of the application's own processes.
 
     Run two or more: for each database one is active, and the others stand by.
     """
@@ -26,7 +26,7 @@ class Command(WorkerCommand):
 
     def handle(self, **options: Any) -> None:
         require_enabled()
-        if get_settings().inline and not options["once"]:
+        if get_settings().in_memory and not options["once"]:
             raise ConfigurationError(
                 "Under memory:// each process relays its own events, and a relay would take them where nobody reads. "
                 "Run none, or set FLU['BROKER_URL'] to a real broker."

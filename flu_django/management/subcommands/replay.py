@@ -7,13 +7,16 @@ from typing import Any
 
 from django.core.management.base import CommandError
 from django.db import Error
+from django.utils import timezone
 
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import get_settings
+from flu_django.delivery import routing
 from flu_django.events.printing import printable
 from flu_django.events.values import format_instant
 from flu_django.exceptions import FluError
-from flu_django.history.reading import Position
+from flu_django.history.catching_up import record_all
+from flu_django.history.reading import Filters, Position
 from flu_django.history.replay import OUTLASTS_INBOX, Replay, new_replay_id, outlast_inbox
 from flu_django.management.base import Subcommand
 from flu_django.management.history import IS_OFF, KEY_HELP, add_filters, read_filters
@@ -35,6 +38,7 @@ class Command(Subcommand):
 
     def handle(self, **options: Any) -> None:
         filters, dry_run = read_filters(options), options["dry_run"]
+        record_all()
         after, replay_id = options["resume_after"] or (None, new_replay_id())
         # An age means a later time by now. The place stands for the start, and the hint gives the end as a date.
         rows = (replace(filters, since=None) if after else filters).rows()
@@ -45,6 +49,7 @@ class Command(Subcommand):
             self.stderr.write(IS_OFF, style_func=str)
         if not replay.again and outlast_inbox(replay.rows):
             self.stderr.write(OUTLASTS_INBOX, style_func=self.style.WARNING)
+        started, gaps = time.monotonic(), [] if dry_run else _gaps_covered(replay.queue, filters)
         try:
             with interruptible():
                 self._run(replay, None if dry_run else options["rate"], sends=not dry_run)
@@ -55,6 +60,8 @@ class Command(Subcommand):
             sent = counted(replay.sent, "event")
             raise CommandError(f"The replay stopped after {sent}. {why}\n{self._how_to_go_on(replay)}") from None
         self.stdout.write(printable(replay.describe(is_done=not dry_run)))
+        if gaps and routing.close_gaps(gaps, older_than=time.monotonic() - started):
+            self.stdout.write("That covers the gap that `flu status` reported.")
 
     def _run(self, replay: Replay, rate: float | None, *, sends: bool) -> None:
         size, started = min(WINDOW_EVENTS, math.ceil(rate / 10)) if rate else WINDOW_EVENTS, time.monotonic()
@@ -69,6 +76,14 @@ class Command(Subcommand):
         if replay.position is None:
             return "To go on, run it again."
         return f"To go on from there, add --resume-after={replay.position}.{replay.id}{self._end}"
+
+
+def _gaps_covered(queue: str, filters: Filters) -> list[str]:
+    """The queue, if the replay sends all that it may have missed while the broker had lost its routing."""
+    if not get_settings().keeps_history or replace(filters, since=None) != Filters():
+        return []
+    reach = (timezone.now() - filters.since).total_seconds() if filters.since else math.inf
+    return [gap.queue for gap in routing.list_gaps() if gap.queue == queue and gap.start_age <= reach + 1]
 
 
 def _place(text: str) -> tuple[Position, str]:

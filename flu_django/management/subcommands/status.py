@@ -13,7 +13,7 @@ from flu_django.management.terminal import table
 from flu_django.operations.brokers import broker_patience
 from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
 from flu_django.operations.readable import ago, counted, duration
-from flu_django.operations.status import PENDING_IS_UNKNOWN, Status, read_status
+from flu_django.operations.status import Status, read_status
 
 _LIMITS = {
     "backlog_age": ("SECONDS", "The age of an outbox's oldest event"),
@@ -50,8 +50,6 @@ class Command(Subcommand):
 
     def _show(self, status: Status, concerns: list[Concern]) -> None:
         self.stdout.write(f"Delivery: {status.delivery if status.enabled else 'none, since ENABLED is False'}")
-        if status.delivery == "direct":
-            self.stdout.write(PENDING_IS_UNKNOWN)
         self._table(
             ["broker", "state", "detail"],
             [[each.url, "up" if each.up else "down", each.detail] for each in status.brokers],

@@ -46,11 +46,6 @@ class Command(Subcommand):
         require_enabled()
         settings, queue, repair = get_settings(), options["queue"], options["repair"]
         entities = list(dict.fromkeys(map(find_entity, options["models"])))
-        if repair and settings.delivery != "outbox":
-            raise CommandError(
-                "--repair needs FLU['DELIVERY'] = 'outbox'. Without sequences it could undo a newer change. "
-                "`flu export --queue` sends rows all the same."
-            )
         require_tables(Verification)
         if not queue_exists(queue):
             raise CommandError(no_such_queue(queue))

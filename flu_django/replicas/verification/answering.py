@@ -75,7 +75,6 @@ class _Respondent:
 
     def __init__(self, replica: Replica, question: Event) -> None:
         self._replica = replica
-        self._is_ordered = question.sequence is not None
         self._translator = translator_of(replica)
         using, compared = replica.using, question.data["fields"]
         self._key_forms = [(field.attname, own_form(field, using)) for field in replica.key_fields]
@@ -176,8 +175,7 @@ class _Respondent:
             digest, *values = theirs
             own_digest = self._digest(name, own.get(name))
             if digest != own_digest and not any(self._would_store(name, value, own_digest) for value in values):
-                # With no sequences, only the source's value can show that this field is being written.
-                yield name, [sequences.fields.get(name, 0), "" if self._is_ordered else digest]
+                yield name, sequences.fields.get(name, 0)
 
     def _would_store(self, name: str, value: Any, own_digest: str) -> bool:
         if value == FILTERED:  # A text that looks like the mask, and so is never stored either.

@@ -14,7 +14,7 @@ from flu_django.capture.changes import Values
 from flu_django.capture.export import Export
 from flu_django.capture.meta import Key
 from flu_django.capture.orm.rows import chunks
-from flu_django.delivery.outbox import sequences
+from flu_django.delivery import sequences
 from flu_django.replicas.verification import results
 from flu_django.replicas.verification.conversation import Conversation, VerificationError
 from flu_django.replicas.verification.results import Result

@@ -13,7 +13,7 @@ from django.db import connections
 from flu_django.broker.protocol import Tap
 from flu_django.conf import get_settings
 from flu_django.db.tables import own_rows
-from flu_django.delivery.dispatch import dispatch
+from flu_django.delivery.pending import enqueue
 from flu_django.events import wire
 from flu_django.events.names import segment
 from flu_django.exceptions import FluError
@@ -88,7 +88,7 @@ class Conversation:
         message.queue = self.queue
         self.bytes += len(message.body)
         self._answers[message.id] = None
-        dispatch(connections[self._using], [message])
+        enqueue(connections[self._using], [message])
         return message.id
 
     def _await(self, question: str) -> Answer:
@@ -111,8 +111,8 @@ class Conversation:
     def _explain_silence(self, question: str) -> str:
         text = f"No consumer of queue {self.queue!r} answered in {self._timeout:g} s."
         outbox = own_rows(OutboxEvent, self._using)
-        if get_settings().delivery == "outbox" and outbox.filter(event_id=question).exists():
-            return f"{text} The question is still in the outbox. Run `manage.py flu relay`, or let it catch up."
+        if outbox.filter(event_id=question).exists():
+            return f"{text} The question is still in the outbox. `manage.py flu status` says what that waits for."
         return (
             f"{text} See that a @flu.replica names this queue, that `manage.py flu consume` serves it in that project, "
             "and that it is not paused. If it is far behind, raise --timeout."

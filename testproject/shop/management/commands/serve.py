@@ -6,7 +6,7 @@ from django.core.management import BaseCommand, call_command
 
 from flu_django.conf import get_settings
 from flu_django.consumers.worker.consumer import Consumer
-from flu_django.delivery.outbox.relay import make_relays
+from flu_django.delivery.relay import make_relays
 from flu_django.management.serving import WorkerCommand
 from testproject.reports.subscribers import QUEUE as SALES_QUEUE
 from testproject.storefront.models import QUEUE as STOREFRONT_QUEUE

@@ -48,7 +48,7 @@ def store(bodies: Sequence[bytes]) -> None:
         try:
             event_id, name, emitter, key, request_id, cause, sequence, timestamp = wire.identify(body)
         except InvalidEventError as error:
-            logger.error("A confirmed message is missing from the history. %s", error)
+            logger.error("A message is missing from the history. %s", error)
         else:
             ids = stored_key(key), stored_key(request_id), stored_key(cause)
             occurred_at = as_stored(timestamp) if is_naive else timestamp

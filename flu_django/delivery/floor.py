@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from django.db import ProgrammingError, connections
 
+from flu_django.db.raw import raw_query
 from flu_django.models.outbox import OutboxEvent
 
 Found = TypeVar("Found")
@@ -96,9 +97,7 @@ class Floor:
 
     def _ask(self, sql: str) -> list[Any]:
         connection = connections[self._database]
-        with connection.cursor() as cursor:
-            cursor.execute(sql, [connection.ops.quote_name(OutboxEvent._meta.db_table)])
-            return list(cursor.fetchall())
+        return raw_query(connection, sql, [connection.ops.quote_name(OutboxEvent._meta.db_table)])
 
 
 def _is_open(writer: int, snapshot: str) -> bool:

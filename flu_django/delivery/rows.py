@@ -6,17 +6,13 @@ from typing import Any, NamedTuple
 from flu_django.delivery.abandonment import describe_error
 from flu_django.events import wire
 from flu_django.events.message import Fault, Message
-from flu_django.exceptions import FluError, InvalidEventError, RefusedError
+from flu_django.exceptions import FluError, InvalidEventError, OutageError, RefusedError
 
 # Those that `to_values` fills. The database fills the rest.
-COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes")
-
-# The `reason` in the notes of a row that a trigger wrote. It has no `error` beside it, so that a relay from before
-# there were triggers fails on it, and neither sends nor deletes it.
-UNBUILT = "unbuilt"
+COLUMNS = ("event_id", "routing_key", "key", "body", "size", "notes", "origin")
 
 _SHORT_KEY = 200  # Spares the usual write an import.
-_ERRORS = {"refused": RefusedError, "oversized": InvalidEventError}
+_ERRORS = {"refused": RefusedError, "oversized": InvalidEventError, "overflow": OutageError}
 
 
 class Row(NamedTuple):
@@ -27,23 +23,25 @@ class Row(NamedTuple):
     body: bytes
     attempts: int
     notes: dict[str, Any] | None
+    is_recorded: bool = False
     # The table still has what a trigger wrote in its place.
     is_unsaved: bool = False
 
 
 def to_values(message: Message) -> tuple[Any, ...]:
     body = message.body
-    return message.id, message.routing_key, _key_of(message), body, len(body), _notes_of(message)
+    return message.id, message.routing_key, _key_of(message), body, len(body), _notes_of(message), message.origin
 
 
 def to_parameters(message: Message, body: bytes) -> tuple[Any, ...]:
     """The same for an INSERT, which takes JSON as text. `body` may be only the start of the message's."""
-    event_id, routing_key, key, _, size, notes = to_values(message)
-    return event_id, routing_key, key, body, size, notes and json.dumps(notes)
+    event_id, routing_key, key, _, size, notes, origin = to_values(message)
+    return event_id, routing_key, key, body, size, notes and json.dumps(notes), origin
 
 
 def is_unbuilt(row: Row) -> bool:
-    return row.notes is not None and row.notes.get("reason") == UNBUILT
+    """Whether it is as a trigger wrote it."""
+    return not row.event_id
 
 
 def as_built(row: Row, message: Message) -> Row:
@@ -51,7 +49,8 @@ def as_built(row: Row, message: Message) -> Row:
     notes = _notes_of(message)
     if row.notes and "sequence" in row.notes:
         notes = {"sequence": row.notes["sequence"], **(notes or {})}
-    return Row(row.id, message.id, message.routing_key, _key_of(message), message.body, 0, notes, is_unsaved=True)
+    key = _key_of(message)
+    return Row(row.id, message.id, message.routing_key, key, message.body, 0, notes, row.is_recorded, is_unsaved=True)
 
 
 def _notes_of(message: Message) -> dict[str, Any] | None:

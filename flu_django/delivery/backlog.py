@@ -1,14 +1,13 @@
 """Which databases have an outbox, and what waits in each."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from django.db import connections, router
-from django.db.models import Max, QuerySet
+from django.db.models import Max
 
 from flu_django.db.tables import has_table, own_rows
+from flu_django.delivery import origins
 from flu_django.models.clock import age_of
-from flu_django.models.history import UnrecordedEvent
 from flu_django.models.outbox import OutboxEvent
 
 COUNTED_UP_TO = 10_000
@@ -22,6 +21,9 @@ class Backlog:
     exact: bool
     # In seconds, on the database's clock. None while nothing waits.
     oldest_age: float | None
+    # What the oldest waits for, and the destination that it was written for, if any.
+    oldest_state: int = OutboxEvent.State.WAITING
+    oldest_destination: str = ""
 
 
 def outbox_databases() -> list[str]:
@@ -35,15 +37,15 @@ def outbox_databases() -> list[str]:
     ]
 
 
-def read_backlog(database: str, model: type[OutboxEvent | UnrecordedEvent] = OutboxEvent) -> Backlog | None:
+def read_backlog(database: str) -> Backlog | None:
     """At the same cost however many events wait. None if there is no such table; raises if the database is down."""
-    if not has_table(model, database):
+    if not has_table(OutboxEvent, database):
         return None
-    rows: QuerySet[Any] = own_rows(model, database).order_by("id")
-    if (oldest := rows.values_list(age_of("created_at"), flat=True).first()) is None:
+    rows = own_rows(OutboxEvent, database).order_by("id")
+    if (oldest := rows.values_list(age_of("created_at"), "state", "origin").first()) is None:
         return Backlog(database, 0, True, None)
-    age = max(0.0, oldest.total_seconds())
+    about_oldest = max(0.0, oldest[0].total_seconds()), oldest[1], oldest[2][: origins.DESTINATION]
     if (first_uncounted := rows.values_list("id", flat=True)[COUNTED_UP_TO:].first()) is None:
-        return Backlog(database, rows.values("id")[:COUNTED_UP_TO].count(), True, age)
+        return Backlog(database, rows.values("id")[:COUNTED_UP_TO].count(), True, *about_oldest)
     last = rows.aggregate(last=Max("id", default=first_uncounted))["last"]
-    return Backlog(database, COUNTED_UP_TO + 1 + last - first_uncounted, False, age)
+    return Backlog(database, COUNTED_UP_TO + 1 + last - first_uncounted, False, *about_oldest)

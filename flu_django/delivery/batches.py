@@ -6,15 +6,14 @@ from typing import NamedTuple
 from django.db import DatabaseError
 
 from flu_django.broker.publisher import WINDOW_BYTES
-from flu_django.delivery.outbox import sequences
-from flu_django.delivery.outbox.rows import Row, as_built, is_unbuilt, to_message
-from flu_django.delivery.outbox.table import Head, OutboxTable
+from flu_django.delivery.rows import Row, as_built, is_unbuilt, to_message
+from flu_django.delivery.table import Head, OutboxTable
 from flu_django.events.message import Message
 from flu_django.exceptions import FluError
 
 
 class UnknownLayoutError(FluError, DatabaseError):
-    """A trigger is newer than this relay. Like trouble with the database, it is reported and waited out."""
+    """A trigger is newer than this sender. Like trouble with the database, it is reported and waited out."""
 
 
 # Capture, which delivery cannot import, adds the one that makes events of a database's trigger rows. It answers by a
@@ -33,13 +32,13 @@ def read_oldest(table: OutboxTable, limit: int, *, besides: Collection[int] = ()
     heads = [head for head in table.heads(limit + len(besides)) if head.id not in besides][:limit]
     if not heads:
         return Batch({}, has_more=False)
-    ids = _choose(heads)
+    ids = choose(heads)
     return read(table, ids, has_more=len(ids) < len(heads) or len(heads) == limit)
 
 
 def read(table: OutboxTable, ids: Sequence[int], *, has_more: bool = False) -> Batch:
     """These rows, or none if they must be looked for again."""
-    if (offset := sequences.reserve(table.database, ids)) is None:
+    if (offset := table.sequences.reserve(ids)) is None:
         return Batch({}, has_more=True)
     rows = table.read(ids)
     if any(map(is_unbuilt, rows)):
@@ -49,7 +48,7 @@ def read(table: OutboxTable, ids: Sequence[int], *, has_more: bool = False) -> B
 
 
 def _built(table: OutboxTable, rows: list[Row]) -> list[Row]:
-    """With events in the place of what triggers wrote, up to the first that must wait for a newer relay."""
+    """With events in the place of what triggers wrote, up to the first that must wait for newer code."""
     messages = builders[-1](table.database, [row for row in rows if is_unbuilt(row)])
     built: list[Row] = []
     eventless: list[int] = []
@@ -72,7 +71,7 @@ def _built(table: OutboxTable, rows: list[Row]) -> list[Row]:
     return built
 
 
-def _choose(heads: Iterable[Head]) -> list[int]:
+def choose(heads: Iterable[Head]) -> list[int]:
     """One window. A retry goes without the unsent rows of its key, which would pass it if it were refused again."""
     ids: list[int] = []
     retried_keys = set()

@@ -1,20 +1,22 @@
-"""The work loop that carries one database's outbox to the broker."""
+"""Runs a sender in `flu relay`, for every row of one database's outbox."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.models import Max, Min
+from django.db.models import Min, QuerySet
 
 from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
 from flu_django.db.tables import has_table, require_tables
 from flu_django.db.trouble import Trouble
-from flu_django.delivery.outbox.backlog import outbox_databases
-from flu_django.delivery.outbox.forwarding import Forwarder
+from flu_django.delivery import lease
+from flu_django.delivery.backlog import outbox_databases
+from flu_django.delivery.sender import MAX_REST_SECONDS, POLL_SECONDS, Sender
 from flu_django.exceptions import ConfigurationError, FluError, OutageError
 from flu_django.models.outbox import HighestSequence, OutboxEvent
 from flu_django.models.workers import LeaseRecord
@@ -24,12 +26,9 @@ from flu_django.workers.registry import Worker
 
 logger = logging.getLogger("flu_django")
 
-POLL_SECONDS = 0.025
 TABLE_CHECK_SECONDS = 30.0
 # How long a single drain waits on a lease that it cannot get: longer than a dead relay keeps one.
 PATIENCE_SECONDS = LEASE_SECONDS + 5
-_MAX_REST_SECONDS = 1.0
-_TICK_SECONDS = 1.0
 
 
 class Relay:
@@ -40,12 +39,13 @@ class Relay:
         self.worker = Worker("relay", [database], priority)
         self._required = required
         self._lease = Leases(self.worker, [database], database=database, interval=POLL_SECONDS)
-        self._forwarder = Forwarder(database, get_settings())
+        self._sender = Sender(database, get_settings(), takes_all=True)
         self._trouble = Trouble(f"Relaying the outbox of {database!r}")
         self._stopping = threading.Event()
         self._running = threading.Lock()
         self._has_outbox = False
-        self._ticked_at = 0.0
+        # Whether the application's processes have stood back since this relay took its lease.
+        self._is_alone = False
 
     def run(self) -> None:
         with self._running:
@@ -58,11 +58,11 @@ class Relay:
         self._stopping.set()
 
     def stranded(self) -> Mapping[str, int]:
-        return {self.database: self._forwarder.in_flight}
+        return {self.database: self._sender.in_flight}
 
     def release(self) -> None:
         with self._running:  # A connection belongs to one thread at a time.
-            self._forwarder.publisher.close()
+            self._sender.stand_down()
 
     def _work(self) -> None:
         while not self._stopping.is_set():
@@ -74,7 +74,7 @@ class Relay:
         self.worker.alive_at = time.monotonic()
         with self._trouble.survived():
             return self._relay_or_stand_by() if self._find_outbox() else TABLE_CHECK_SECONDS
-        return _MAX_REST_SECONDS
+        return MAX_REST_SECONDS
 
     def _find_outbox(self) -> bool:
         if not self._has_outbox and (self._required or has_table(OutboxEvent, self.database)):
@@ -84,33 +84,23 @@ class Relay:
         return self._has_outbox
 
     def _relay_or_stand_by(self) -> float:
-        forwarder = self._forwarder
-        if not self._lease.holds(self.database):
-            forwarder.forget()
+        if not self._holds_lease():
+            self._sender.forget()
+            self._is_alone = False
         if not (active := self._lease.claim()):
             self._lease.release()
-            forwarder.stand_down()
+            self._sender.stand_down()
         self.worker.beat(self._report)
-        if not active or self._stopping.is_set():
+        self._is_alone = bool(active) and (self._is_alone or not lease.is_any_held(self.database))
+        if not self._is_alone or self._stopping.is_set():
             return STANDBY_SLOWDOWN * POLL_SECONDS
-        started, earlier_outage = time.monotonic(), forwarder.outage
-        if started >= self._ticked_at + _TICK_SECONDS:
-            self._ticked_at = started
-            forwarder.publisher.tick()
-        more = forwarder.forward_next()
-        if forwarder.history:
-            forwarder.history.catch_up()
-        if forwarder.outage:
-            if not earlier_outage:
-                logger.warning("%s Events wait in the outbox of %r.", forwarder.outage, self.database)
-            return forwarder.backoff.seconds
-        if earlier_outage:
-            logger.info("The broker answers again; relaying the outbox of %r.", self.database)
-        # Looking past many rows that wait for a retry takes time, and is done more rarely.
-        return 0.0 if more else min(max(POLL_SECONDS, 2 * forwarder.table.poll_seconds), _MAX_REST_SECONDS)
+        return self._sender.take_turn(may_go_on=self._holds_lease)
+
+    def _holds_lease(self) -> bool:
+        return self._lease.holds(self.database)
 
     def _report(self) -> dict[str, Any]:
-        outage, error = self._forwarder.outage, self._trouble.error
+        outage, error = self._sender.outage, self._trouble.error
         return {"outage": outage and str(outage), "error": error and first_line(error)}
 
 
@@ -120,14 +110,15 @@ class SingleDrain(Relay):
     def _work(self) -> None:
         if not self._find_outbox():
             return
-        rows = self._forwarder.table.rows()
-        waiting = rows.filter(id__lte=rows.aggregate(last=Max("id"))["last"] or -1)
+        table = self._sender.table
+        rows = table.rows().filter(id__lte=table.last_id())
+        waiting = rows.exclude(state=OutboxEvent.State.SETTLED)
         stuck_at, stuck_since = None, 0.0
         rest = 0.0
         while (oldest := waiting.aggregate(oldest=Min("id"))["oldest"]) is not None:
             if self._stopping.wait(rest):
                 raise FluError(f"Stopped before the outbox of {self.database!r} was drained.")
-            if oldest != stuck_at or self._lease.holds(self.database):
+            if oldest != stuck_at or self._holds_lease():
                 stuck_at, stuck_since = oldest, time.monotonic()
             elif time.monotonic() > stuck_since + PATIENCE_SECONDS:
                 raise FluError(
@@ -135,14 +126,20 @@ class SingleDrain(Relay):
                     "had. See what the active relay reports: manage.py flu status"
                 )
             rest = self._relay_or_stand_by()
-            if outage := self._forwarder.outage:
+            if outage := self._sender.outage:
                 raise OutageError(f"{outage} Events stay in the outbox of {self.database!r}.")
-            if self._forwarder.cannot_store:
+            if self._sender.cannot_store:
                 raise FluError(f"Abandoned events cannot be stored, so they stay in the outbox of {self.database!r}.")
-        if history := self._forwarder.history:
-            history.look_again()
-            while history.catch_up(get_settings().timeout) and not self._stopping.is_set():
-                pass
+        self._await_history(rows)
+
+    def _await_history(self, rows: QuerySet[OutboxEvent]) -> None:
+        """For as long as it takes some within TIMEOUT. The next sender records what is left."""
+        left, give_up_at = math.inf, math.inf
+        while (count := rows.count()) and not self._sender.history_trouble:
+            if count < left:
+                left, give_up_at = count, time.monotonic() + get_settings().timeout
+            if time.monotonic() > give_up_at or self._stopping.wait(self._relay_or_stand_by()):
+                return
 
 
 def make_relays(databases: Sequence[str] = (), priority: int = 0, *, once: bool = False) -> list[Relay]:

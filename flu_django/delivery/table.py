@@ -1,4 +1,4 @@
-"""The relay's queries. They are SQL, because the ORM takes longer over a thousand ids than the database does."""
+"""A sender's queries. They are SQL, because the ORM takes longer over a thousand ids than the database does."""
 
 import json
 import time
@@ -9,14 +9,21 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from django.db import connections
-from django.db.models import Max, Q, QuerySet
+from django.db.models import BooleanField, Count, Max, Q, QuerySet
+from django.db.models.expressions import RawSQL
+from django.db.models.functions import Left
 from django.db.models.sql import UpdateQuery
 
+from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.db.tables import own_rows
-from flu_django.delivery.outbox.floor import Floor
-from flu_django.delivery.outbox.rows import UNBUILT, Row
-from flu_django.models.clock import UtcNow
+from flu_django.delivery import origins
+from flu_django.delivery.floor import Floor
+from flu_django.delivery.rows import Row
+from flu_django.delivery.sequences import Sequences
+from flu_django.models.clock import UtcNow, age_of
 from flu_django.models.outbox import OutboxEvent
+
+State = OutboxEvent.State
 
 
 class Head(NamedTuple):
@@ -36,11 +43,16 @@ class Delay(NamedTuple):
 
 
 class OutboxTable:
-    """No statement here opens a transaction, so a relay that freezes holds no lock."""
+    """No statement here opens a transaction, so a sender that freezes holds no lock.
 
-    def __init__(self, database: str) -> None:
+    With a `destination`, the rows that were written for another are not its to send.
+    """
+
+    def __init__(self, database: str, destination: str | None = None) -> None:
         self.database = database
-        # What the last look past waiting rows took.
+        self.destination = destination
+        self.sequences = Sequences(database)
+        # What the last look for rows took.
         self.poll_seconds = 0.0
         # Whether the last look met rows that have been put off.
         self.has_put_off = False
@@ -51,9 +63,42 @@ class OutboxTable:
     def rows(self) -> QuerySet[OutboxEvent]:
         return own_rows(OutboxEvent, self.database)
 
+    def waiting(self) -> QuerySet[OutboxEvent]:
+        """Those that it has yet to send."""
+        return self._where(f"state = {State.WAITING:d}")
+
+    def oldest_age(self) -> float | None:
+        """In seconds. None if it has no rows."""
+        age = self._where("1 = 1").order_by("id").values_list(age_of("created_at"), flat=True).first()
+        return None if age is None else float(age.total_seconds())
+
+    def last_id(self) -> int:
+        return self.rows().aggregate(last=Max("id"))["last"] or 0
+
+    def has_settled(self) -> bool:
+        """Whether some rows wait only for the failure callback or the history."""
+        return self._where(f"state <> {State.WAITING:d}").exists()
+
+    def abandoned(self) -> list[Head]:
+        return _heads_of(self._where(f"state = {State.ABANDONED:d}"))
+
+    def unrecorded(self, after: int, last: int) -> list[Head]:
+        """Those that the history lacks, and those that can go since it has them."""
+        rows = self._where(f"(NOT is_recorded OR state = {State.SETTLED:d})")
+        return _heads_of(rows.filter(id__gt=after, id__lte=last))
+
+    def overflow(self, limit: int) -> list[Head]:
+        """The oldest rows of a thread that has more than `limit` waiting."""
+        rows = self.waiting().exclude(origin="").annotate(thread=Left("origin", origins.THREAD))
+        crowded = rows.values_list("thread").annotate(count=Count("*")).filter(count__gt=limit).order_by("-count")
+        for thread, count in crowded[:1]:
+            return _heads_of(rows.filter(thread=thread), min(count - limit, WINDOW_EVENTS))
+        return []
+
     def forget(self) -> None:
-        """Another relay may have been at work."""
+        """Another sender may have been at work."""
         self._last_put_off, self._floor = None, Floor(self.database)
+        self.sequences = Sequences(self.database)
 
     def heads(self, limit: int) -> list[Head]:
         """The oldest rows that need not wait.
@@ -64,13 +109,31 @@ class OutboxTable:
         return list(map(Head._make, self._floor.scan(partial(self._heads_from, limit))))
 
     def read(self, ids: Sequence[int]) -> list[Row]:
-        columns = 'id, event_id, routing_key, "key", body, attempts, notes'
+        columns = 'id, event_id, routing_key, "key", body, attempts, notes, is_recorded'
         rows = self._run(f'SELECT {columns} FROM "table" WHERE {self._among(ids)} ORDER BY id')
-        return [Row._make((*row[:-1], row[-1] and json.loads(row[-1]), False)) for row in rows]
+        return [Row._make((*row[:6], row[6] and json.loads(row[6]), bool(row[7]), False)) for row in rows]
 
-    def delete(self, ids: Sequence[int]) -> None:
+    def delete(self, ids: Sequence[int], only: str = "1 = 1") -> None:
         source, condition = self._by_id(ids)
-        self._run(f"DELETE {'outbox ' if self._vendor == 'mysql' else ''}FROM {source} WHERE {condition}")
+        self._run(f"DELETE {'outbox ' if self._vendor == 'mysql' else ''}FROM {source} WHERE {condition} AND {only}")
+
+    def delete_settled(self) -> bool:
+        """For a sender that keeps no history. Says whether more may be left."""
+        if heads := _heads_of(self._where(f"state = {State.SETTLED:d}")):
+            self.delete([head.id for head in heads])
+        return len(heads) == WINDOW_EVENTS
+
+    def set_state(self, ids: Sequence[int], state: int) -> None:
+        source, condition = self._by_id(ids)
+        self._run(f"UPDATE {source} SET state = {state:d} WHERE {condition}")
+
+    def set_recorded(self, ids: Sequence[int]) -> None:
+        """Those that waited only for that are deleted."""
+        self.delete(ids, only=f"state = {State.SETTLED:d}")
+        source, condition = self._by_id(ids)
+        if self._vendor == "postgresql":  # A sender may be writing them in another order, and the two would deadlock.
+            condition = f'id IN (SELECT id FROM "table" WHERE {condition} FOR UPDATE SKIP LOCKED)'
+        self._run(f"UPDATE {source} SET is_recorded = TRUE WHERE {condition}")
 
     def save(self, rows: Sequence[Row]) -> None:
         """Put built events in the place of what triggers wrote, so on PostgreSQL alone."""
@@ -85,8 +148,8 @@ class OutboxTable:
             ' (built.event_id, built.routing_key, built."key", built.body, length(built.body), built.notes::jsonb)'
             " FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::bytea[], %s::text[])"
             ' AS built(id, event_id, routing_key, "key", body, notes)'
-            " WHERE outbox.id = built.id AND outbox.notes->>'reason' = %s",
-            [*map(list, zip(*values, strict=True)), UNBUILT],
+            " WHERE outbox.id = built.id AND outbox.event_id = ''",
+            [*map(list, zip(*values, strict=True))],
         )
 
     def put_off(self, delays: Mapping[int, Delay]) -> None:
@@ -106,6 +169,16 @@ class OutboxTable:
             source, condition = self._by_id(ids)
             self._run(f"UPDATE {source} SET {sql.partition(' SET ')[2]} WHERE {condition}", params)
 
+    def _where(self, condition: str) -> QuerySet[OutboxEvent]:
+        return self.rows().filter(RawSQL(self._ours(condition), [], BooleanField()))
+
+    def _ours(self, condition: str) -> str:
+        if self.destination:
+            unaddressed = "" if self.destination == origins.IN_MEMORY else ", ''"
+            condition += f" AND SUBSTR(origin, 1, {origins.DESTINATION}) IN ('{self.destination}'{unaddressed})"
+        # PostgreSQL takes a <> to hold for most rows. It would otherwise sort the whole table for each batch.
+        return f"CASE WHEN {condition} THEN 1 ELSE 0 END <> 0"
+
     def _by_id(self, ids: Sequence[int]) -> tuple[str, str]:
         """The table and the condition of a statement that writes these rows, and waits for no other."""
         if self._vendor != "mysql":
@@ -122,8 +195,9 @@ class OutboxTable:
 
     def _heads_from(self, limit: int, start: int) -> tuple[int | None, list[Any]]:
         columns = 'id, "key", size, retry_at IS NOT NULL'
-        heads = self._run(f'SELECT {columns} FROM "table" WHERE id >= {start:d} ORDER BY id LIMIT {limit:d}')
-        lowest, started = heads[0][0] if heads else None, time.monotonic()
+        started, condition = time.monotonic(), f"id >= {start:d} AND {self._ours(f'state = {State.WAITING:d}')}"
+        heads = self._run(f'SELECT {columns} FROM "table" WHERE {condition} ORDER BY id LIMIT {limit:d}')
+        lowest = heads[0][0] if heads else None
         self.has_put_off = any(head[-1] for head in heads)
         if self.has_put_off:
             heads = self._heads_past_waiting_keys(limit, start)
@@ -131,7 +205,7 @@ class OutboxTable:
         return lowest, heads
 
     def _heads_past_waiting_keys(self, limit: int, start: int) -> list[Any]:
-        rows = self.rows().filter(id__gte=start)
+        rows = self.waiting().filter(id__gte=start)
         if self._last_put_off is None:  # It bounds the subquery, which would read the whole table for each batch.
             self._last_put_off = rows.filter(retry_at__isnull=False).aggregate(last=Max("id"))["last"] or -1
         waiting_keys = rows.filter(id__lte=self._last_put_off, retry_at__gt=UtcNow(), key__isnull=False).values("key")
@@ -146,3 +220,8 @@ class OutboxTable:
         with connection.cursor() as cursor:
             cursor.execute(sql, params)
             return cursor.fetchall() if cursor.description else None
+
+
+def _heads_of(rows: QuerySet[OutboxEvent], limit: int = WINDOW_EVENTS) -> list[Head]:
+    found = rows.order_by("id").values_list("id", "size")[:limit]
+    return [Head(row_id, None, size, put_off=False) for row_id, size in found]

@@ -1,0 +1,41 @@
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+    dependencies = [
+        ("flu_django", "0007_queueprefetch"),
+    ]
+
+    operations = [
+        migrations.AddField(
+            model_name="outboxevent",
+            name="origin",
+            field=models.CharField(db_default="", max_length=32),
+        ),
+        migrations.AddField(
+            model_name="outboxevent",
+            name="state",
+            field=models.SmallIntegerField(db_default=0),
+        ),
+        migrations.AddField(
+            model_name="outboxevent",
+            name="is_recorded",
+            field=models.BooleanField(db_default=False),
+        ),
+        migrations.CreateModel(
+            name="Route",
+            fields=[
+                ("digest", models.CharField(max_length=32, primary_key=True, serialize=False)),
+                ("destination", models.CharField(max_length=8)),
+                ("queue", models.CharField(blank=True, max_length=255)),
+                ("declared_at", models.DateTimeField()),
+                ("seen_at", models.DateTimeField()),
+                ("vanished", models.CharField(blank=True, max_length=16)),
+                ("lost_at", models.DateTimeField(null=True)),
+                ("gap_from", models.DateTimeField(null=True)),
+            ],
+            options={
+                "default_permissions": (),
+            },
+        ),
+    ]
