@@ -7,16 +7,11 @@ groups:
         for: 3m
         annotations:
           summary: Events cannot be published. Run manage.py flu doctor.
-      - alert: FluEventsPendingInMemory
-        expr: sum(flu_pending_events) > 100
-        for: 2m
-        annotations:
-          summary: Events wait in memory. Do not kill the application's processes.
       - alert: FluOutboxBacklog
         expr: max by (database) (flu_outbox_age_seconds) > 60
         for: 2m
         annotations:
-          summary: The outbox of {{ $labels.database }} does not drain. Is a relay running?
+          summary: The outbox of {{ $labels.database }} does not drain. Run manage.py flu status.
       - alert: FluTriggerProblem
         expr: max by (database) (flu_trigger_problems) > 0
         for: 15m

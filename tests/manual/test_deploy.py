@@ -62,16 +62,15 @@ def test_handler_is_added_and_removed(make_project):
 
 
 class Services:
-    """The source with its relay, and the replica with its consumer."""
+    """The source, and the replica with its consumer."""
 
     def __init__(self, make_project, source, replica):
         queues = ["catalogue"]
-        self.shop = make_project(PAGE, files={"shop/models.py": source}, queues=queues, flu={"DELIVERY": "outbox"})
+        self.shop = make_project(PAGE, files={"shop/models.py": source}, queues=queues)
         self.storefront = make_project(PAGE, "storefront", files={"storefront/models.py": replica}, queues=queues)
         self.shop.migrate()
         self.storefront.migrate()
         self.storefront.run("manage.py flu declare").finish()
-        self.shop.manage("flu", "relay")
         self.consumer = self.storefront.manage("flu", "consume")
 
     def migrate(self, project, code):

@@ -24,14 +24,13 @@ class Config(AppConfig):
 
 @pytest.fixture
 def projects(make_project, tmp_path):
-    """The source with its existing rows and its relay, and the replica with its consumer."""
+    """The source with its existing rows, and the replica with its consumer."""
     cache = {"BACKEND": "django.core.cache.backends.filebased.FileBasedCache", "LOCATION": str(tmp_path / "cache")}
     files = {"storefront/apps.py": STARTUP, "settings.py": f"CACHES = {{'default': {cache}}}\n"}
     shop = make_project(PAGE, files=PAGE.files("shop/", "settings.py"), queues=["catalogue"])
     storefront = make_project(PAGE, "storefront", files=PAGE.files("storefront/") | files, queues=["catalogue"])
     shop.migrate()
     shop.python(EXISTING_ROWS)
-    shop.run("flu relay")
     storefront.run("makemigrations").finish()
     storefront.run("manage.py migrate").finish()
     storefront.run("flu consume").wait_for_output("catalogue")

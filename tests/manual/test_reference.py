@@ -101,6 +101,12 @@ def test_no_flag_is_invented():
     assert set(re.findall(r"`(--[\w-]+)", page("commands"))) - known == set()
 
 
+def test_every_problem_of_the_status_is_listed():
+    problems = page("commands").partition("### Problems")[2].partition("###")[0]
+    codes = set(re.findall(r'Concern\(\s*"(\w+)"', source("operations/concerns.py")))
+    assert rows(problems).keys() - {"code"} == codes | {"abandoned", "parked"}
+
+
 def test_every_check_is_listed():
     assert rows(page("checks")).keys() == set(re.findall(r'"([EW]\d{3})"', source("**/*.py")))
 
