@@ -1,1 +1,1 @@
-"""Writers, relays and consumers under seeded faults, on servers of their own: python -m benchmarks.soak --help"""
+"""Writers, senders and consumers under seeded faults, on servers of their own: python -m benchmarks.soak --help"""

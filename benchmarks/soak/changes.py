@@ -6,6 +6,14 @@ from typing import Any, NamedTuple
 REMOVED, ADDED = 0, 1
 
 
+class Delivery(NamedTuple):
+    """One message in the checker's own queue."""
+
+    body: bytes
+    # It was sent straight to that queue, and not through the exchange.
+    is_replayed: bool
+
+
 class Change(NamedTuple):
     counter: int
     # The link's other end. None if the counter's own row changed.

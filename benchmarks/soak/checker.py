@@ -2,12 +2,12 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.soak.changes import ADDED, REMOVED, Change, changes_in
-from benchmarks.soak.replica_checker import compare_counters, compare_memos
+from benchmarks.soak.changes import ADDED, REMOVED, Change, Delivery, changes_in
+from benchmarks.soak.replica_checker import compare_counters, compare_memos, compare_memos_with_events
 from benchmarks.soak.sequences import Cell, count_miscopied, sequence_of
 from benchmarks.soak.verdict import Tally, Verdict
 from tests.support.private_database import PrivateDatabase
@@ -19,10 +19,12 @@ _FIRST_VALUES = {"version": 0, "stamp": "", "mark": ""}
 class _Evidence:
     """About counters, or about links."""
 
-    # In commit order, each with its writer.
-    committed: dict[Change, str]
+    # In commit order.
+    committed: list[Change]
+    # Those that the broker may have dropped while it had lost the exchange.
+    in_gaps: set[Change]
     handled: list[Change]
-    delivered: list[bytes]
+    delivered: list[Delivery]
     # The history, in the order of its times.
     recorded: list[bytes]
     abandoned: set[Change]
@@ -34,32 +36,34 @@ class _Evidence:
 def check(
     database: PrivateDatabase,
     replica: PrivateDatabase,
-    delivered: list[bytes],
-    delivery: str,
-    killed: Collection[str],
+    delivered: list[Delivery],
+    gaps: Collection[int],
     refused_ids: Collection[str],
     stalled: int,
 ) -> Verdict:
-    counters = _gather(database, delivered, *_read_counters(database), of_links=False)
-    links = _gather(database, delivered, *_read_links(database), of_links=True)
+    """`gaps` has the ids of the entries that were committed around the loss of an exchange."""
+    history = _read_bodies(database, "recordedevent", "occurred_at, sequence, id")
+    counters = _gather(database, delivered, history, gaps, *_read_counters(database), of_links=False)
+    links = _gather(database, delivered, history, gaps, *_read_links(database), of_links=True)
     _require_true_record(counters, links)
-    parked = sum(len(each.rows("SELECT id FROM flu_django_parkedevent")) for each in (database, replica))
-    of_counters, of_links = (_tally(evidence, delivery, killed, refused_ids) for evidence in (counters, links))
-    copied_memos = compare_memos(
-        database, replica, delivery, killed, _displaced_memos(database, delivered, refused_ids)
+    return Verdict(
+        counters=_tally(counters, refused_ids),
+        links=_tally(links, refused_ids),
+        copied_counters=compare_counters(database, replica),
+        copied_memos=compare_memos(database, replica),
+        misrecorded_memos=compare_memos_with_events(database, filter(_is_of_memo, map(json.loads, history))).wrong,
+        parked=sum(len(each.rows("SELECT id FROM flu_django_parkedevent")) for each in (database, replica)),
+        stalled=stalled,
+        events=len({each.body for each in delivered}),
     )
-    copied_counters = compare_counters(database, replica, delivery)
-    return Verdict(of_counters, of_links, copied_counters, copied_memos, parked, stalled, len(set(delivered)))
 
 
-def _displaced_memos(database: PrivateDatabase, delivered: list[bytes], refused_ids: Collection[str]) -> set[int]:
-    refused = [event for event in map(json.loads, delivered) if event["meta"]["id"] in refused_ids]
-    events = [*refused, *map(json.loads, _abandoned_bodies(database))]
-    return {event["data"]["entityId"] for event in events if _is_of_memo(event)}
+def _read_bodies(database: PrivateDatabase, table: str, order: str = "id") -> list[bytes]:
+    return [body for (body,) in database.rows(f"SELECT body FROM flu_django_{table} ORDER BY {order}")]
 
 
-def _abandoned_bodies(database: PrivateDatabase) -> list[bytes]:
-    return [body for (body,) in database.rows("SELECT body FROM flu_django_abandonedevent")]
+def _changes_of(bodies: Iterable[bytes]) -> list[Change]:
+    return [change for body in bodies for change in changes_in(json.loads(body)["data"])]
 
 
 def _is_of_memo(event: dict[str, Any]) -> bool:
@@ -78,26 +82,30 @@ def _read_links(database: PrivateDatabase) -> tuple[dict[Cell, Any], dict[Cell, 
 
 
 def _gather(
-    database: PrivateDatabase, delivered: list[bytes], start: dict[Cell, Any], end: dict[Cell, Any], *, of_links: bool
+    database: PrivateDatabase,
+    delivered: list[Delivery],
+    history: list[bytes],
+    gaps: Collection[int],
+    start: dict[Cell, Any],
+    end: dict[Cell, Any],
+    *,
+    of_links: bool,
 ) -> _Evidence:
-    def entries(kind: str) -> list[tuple[Change, str]]:
-        rows = database.rows(
-            f"SELECT counter, tag, value, stamp, process FROM app_entry WHERE kind = '{kind}' ORDER BY id"
-        )
-        return [(Change(*change), process) for *change, process in rows if (change[1] is not None) == of_links]
+    def entries(kind: str) -> list[tuple[int, Change]]:
+        rows = database.rows(f"SELECT id, counter, tag, value, stamp FROM app_entry WHERE kind = '{kind}' ORDER BY id")
+        return [(pk, Change(*change)) for pk, *change in rows if (change[1] is not None) == of_links]
 
-    def relevant(bodies: Iterable[bytes]) -> list[bytes]:
-        events = ((body, json.loads(body)) for body in bodies)
-        return [body for body, event in events if not _is_of_memo(event) and ("relations" in event["data"]) == of_links]
+    def is_relevant(body: bytes) -> bool:
+        return not _is_of_memo(event := json.loads(body)) and ("relations" in event["data"]) == of_links
 
-    abandoned = relevant(_abandoned_bodies(database))
-    history = database.rows("SELECT body FROM flu_django_recordedevent ORDER BY occurred_at, sequence, id")
+    committed = entries("committed")
     return _Evidence(
-        committed=dict(entries("committed")),
-        handled=[change for change, _ in entries("handled")],
-        delivered=relevant(delivered),
-        recorded=relevant(body for (body,) in history),
-        abandoned={change for body in abandoned for change in changes_in(json.loads(body)["data"])},
+        committed=[change for _, change in committed],
+        in_gaps={change for pk, change in committed if pk in gaps},
+        handled=[change for _, change in entries("handled")],
+        delivered=[each for each in delivered if is_relevant(each.body)],
+        recorded=list(filter(is_relevant, history)),
+        abandoned=set(_changes_of(filter(is_relevant, _read_bodies(database, "abandonedevent")))),
         start=start,
         end=end,
     )
@@ -117,59 +125,57 @@ def _require_true_record(counters: _Evidence, links: _Evidence) -> None:
     assert values == Counter(versions | present), "the writers' own record does not match their tables"
 
 
-def _tally(evidence: _Evidence, delivery: str, killed: Collection[str], refused_ids: Collection[str]) -> Tally:
-    writers, abandoned = evidence.committed, evidence.abandoned
-    events = {body: json.loads(body) for body in evidence.delivered}
-    copies = [(change, body) for body in evidence.delivered for change in changes_in(events[body]["data"])]
-    arrived, handled = Counter(change for change, _ in copies), Counter(evidence.handled)
-    recorded = [change for body in evidence.recorded for change in changes_in(json.loads(body)["data"])]
-    missing = writers.keys() - (arrived.keys() & handled.keys()) - abandoned
-    unrecorded = arrived.keys() - set(recorded) - abandoned
-    excused = {change for change, writer in writers.items() if delivery == "direct" and writer in killed}
-    # No order is promised for these: later events were on their way when the broker refused them.
-    refused = {change for change, body in copies if events[body]["meta"]["id"] in refused_ids} - abandoned
-    unordered = refused | abandoned
-    places = {change: place for place, change in enumerate(writers) if change not in unordered}
+def _tally(evidence: _Evidence, refused_ids: Collection[str]) -> Tally:
+    committed, in_gaps = set(evidence.committed), evidence.in_gaps
+    events = {body: json.loads(body) for body, _ in evidence.delivered}
+    copies = [(change, each) for each in evidence.delivered for change in changes_in(events[each.body]["data"])]
+    bodies = {(change, each.body) for change, each in copies}
+    # Whether it first came by a replay. That reaches far back, and outside a gap it must not make up for a loss.
+    arrived: dict[Change, bool] = {}
+    for change, each in copies:
+        if change in in_gaps or not each.is_replayed:
+            arrived.setdefault(change, each.is_replayed)
+    sent = Counter(change for change, each in copies if not each.is_replayed)
+    calls = Counter(evidence.handled)
+    recorded = _changes_of(evidence.recorded)
+    refused = {change for change, body in bodies if events[body]["meta"]["id"] in refused_ids}
+    places = {change: place for place, change in enumerate(evidence.committed) if change not in refused}
+    sequences = {change: sequence_of(events[body]) for change, body in bodies}
+    replayed = {change for change, is_replayed in arrived.items() if is_replayed}
+    handled_late = in_gaps.intersection(_late(calls, places))  # A handler is not told whether an event is replayed.
 
-    def lane_of(change: Change) -> object:
-        return change.subject, writers[change] if delivery == "direct" else None
-
-    def count_late(changes: Iterable[Change], how: str) -> int:
-        if late := list(_late(changes, places, lane_of)):  # A count alone gives nothing to look for in the logs.
-            print(f"The first that was {how} out of order: {late[0]}")
+    def count_late(how: str, changes: Collection[Change], apart: Collection[Change] = ()) -> int:
+        runs = [each for each in changes if each not in apart], [each for each in changes if each in apart]
+        if late := [change for run in runs for change in _late(run, places)]:
+            print(f"The first that was {how} out of order: {late[0]}")  # A count gives nothing to look for in the logs.
         return len(late)
 
-    misnumbered = miscopied = None
-    if delivery == "outbox":
-        sequences = {change: sequence_of(events[body]) for change, body in copies}
-        misnumbered = len(list(_late(writers, sequences, lambda change: change.subject)))
-        miscopied = count_miscopied(events.values(), evidence.start, evidence.end)
+    reordered = count_late("delivered", arrived, replayed) + count_late("handled", calls, handled_late)
     return Tally(
-        committed=len(writers),
-        lost=len(missing - excused),
-        phantom=len((arrived.keys() | handled.keys()) - writers.keys()),
-        reordered=count_late(arrived, "delivered") + count_late(handled, "handled") + count_late(recorded, "dated"),
-        altered=len(set(copies)) - len(arrived),
-        twice_handled=handled.total() - len(handled),
-        unrecorded=len(unrecorded - excused),
+        committed=len(committed),
+        lost=len(committed - (calls.keys() & arrived.keys())),
+        phantom=len({*sequences, *calls, *recorded} - committed),
+        reordered=reordered + count_late("dated", recorded),
+        altered=len(bodies) - len(sequences),
+        twice_handled=calls.total() - len(calls),
+        abandoned=len(evidence.abandoned),
+        unrecorded=len(committed.difference(recorded)),
         misrecorded=len(evidence.recorded) - len(events.keys() & evidence.recorded),
-        misnumbered=misnumbered,
-        miscopied=miscopied,
-        repeated=arrived.total() - len(arrived),
+        misnumbered=len(list(_late(evidence.committed, sequences))),
+        miscopied=count_miscopied(events.values(), evidence.start, evidence.end),
+        repeated=sent.total() - len(sent),
         refused_at_first=len(refused),
-        abandoned=len(abandoned),
-        lost_with_killed_writers=len(missing & excused),
-        unrecorded_by_killed_writers=len(unrecorded & excused),
+        in_gaps=len(in_gaps),
+        delivered_by_replay=len(replayed),
+        handled_late=len(handled_late),
     )
 
 
-def _late(
-    changes: Iterable[Change], numbers: Mapping[Change, int], lane_of: Callable[[Change], object]
-) -> Iterator[Change]:
-    """Those that have a number, which is not above the numbers of all earlier changes of their lane."""
+def _late(changes: Iterable[Change], numbers: Mapping[Change, int]) -> Iterator[Change]:
+    """Those that have a number, which is not above the numbers of all earlier changes of their row or link."""
     highest: dict[object, int] = {}
     for change in filter(numbers.__contains__, changes):
-        if (lane := lane_of(change)) in highest and numbers[change] <= highest[lane]:
+        if change.subject in highest and numbers[change] <= highest[change.subject]:
             yield change
         else:
-            highest[lane] = numbers[change]
+            highest[change.subject] = numbers[change]

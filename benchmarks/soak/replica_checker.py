@@ -1,13 +1,14 @@
-"""Compares the replica's tables with the source's, by SQL on each. It uses nothing of the product."""
+"""Compares the source's tables with their copies, by SQL on each. It uses nothing of the product."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from benchmarks.soak.verdict import ReplicaTally
 from tests.support.private_database import PrivateDatabase
 
 Row = tuple[Any, ...]
+
+_MEMO_FIELDS = "writer", "title", "text"
 
 
 class _Table(NamedTuple):
@@ -16,41 +17,36 @@ class _Table(NamedTuple):
     links: set[tuple[int, int]]
 
 
-def compare_counters(source: PrivateDatabase, replica: PrivateDatabase, delivery: str) -> ReplicaTally:
-    """Direct delivery does not order the writers that share a counter, so there its copy may hold earlier values."""
+def compare_counters(source: PrivateDatabase, replica: PrivateDatabase) -> ReplicaTally:
     original = _read(source, "app", "counter", "version, stamp, mark")
-    copy = _read(replica, "replica", "counter", "revision, stamp, mark")
-    stamps: dict[int, dict[int, str]] = defaultdict(lambda: {0: ""})
-    for pk, version, stamp in source.rows(
-        "SELECT counter, value, stamp FROM app_entry WHERE kind = 'committed' AND tag IS NULL"
-    ):
-        stamps[pk][version] = stamp
-
-    def was_once_true(pk: int) -> bool:
-        if pk not in original.rows or pk not in copy.rows:
-            return False
-        version, stamp, mark = copy.rows[pk]
-        return stamps[pk].get(version) == stamp and mark in stamps[pk].values()
-
-    return _compare(original, copy, lambda pk: delivery == "direct" and was_once_true(pk))
+    return _compare(original, _read(replica, "replica", "counter", "revision, stamp, mark"))
 
 
-def compare_memos(
-    source: PrivateDatabase,
-    replica: PrivateDatabase,
-    delivery: str,
-    killed: Collection[str],
-    displaced: Collection[int],
-) -> ReplicaTally:
-    """A memo has one writer, so even direct delivery must keep its copy equal, unless that writer was killed.
+def compare_memos(source: PrivateDatabase, replica: PrivateDatabase) -> ReplicaTally:
+    return _compare(_read_memos(source), _read(replica, "replica", "memo", ", ".join(_MEMO_FIELDS)))
 
-    `displaced` are the other exception: the memos with an event that was abandoned, or refused at first.
-    """
-    original = _read(source, "app", "memo", "writer, title, text")
-    copy = _read(replica, "replica", "memo", "writer, title, text")
-    assert original.rows and original.links, "the run was too short to leave memos with links"
-    excused = {pk for pk, (writer, *_) in (copy.rows | original.rows).items() if writer in killed}.union(displaced)
-    return _compare(original, copy, lambda pk: delivery == "direct" and pk in excused)
+
+def compare_memos_with_events(source: PrivateDatabase, events: Iterable[Mapping[str, Any]]) -> ReplicaTally:
+    """With the table that these events of memos lead to, taken in their order."""
+    values: dict[int, dict[str, Any]] = {}
+    tags: dict[int, set[int]] = {}
+    for event in events:
+        pk = (data := event["data"])["entityId"]
+        if event["meta"]["name"] == "destroy memo":
+            values.pop(pk, None)
+            tags.pop(pk, None)
+            continue
+        values.setdefault(pk, {}).update({field: after for field, (_, after) in data["changes"].items()})
+        for relation in data.get("relations", {}).values():
+            tags[pk] = tags.get(pk, set()).difference(relation["removed"]).union(relation["added"])
+    rows = {pk: tuple(map(fields.get, _MEMO_FIELDS)) for pk, fields in values.items()}
+    return _compare(_read_memos(source), _Table(rows, {(pk, tag) for pk in tags for tag in tags[pk]}))
+
+
+def _read_memos(source: PrivateDatabase) -> _Table:
+    memos = _read(source, "app", "memo", ", ".join(_MEMO_FIELDS))
+    assert memos.rows and memos.links, "the run was too short to leave memos with links"
+    return memos
 
 
 def _read(database: PrivateDatabase, app: str, model: str, columns: str) -> _Table:
@@ -59,12 +55,12 @@ def _read(database: PrivateDatabase, app: str, model: str, columns: str) -> _Tab
     return _Table({row[0]: row[1:] for row in rows}, set(links))
 
 
-def _compare(original: _Table, copy: _Table, is_excused: Callable[[int], bool]) -> ReplicaTally:
-    keys = {
-        "missing": original.rows.keys() - copy.rows.keys(),
-        "left_over": copy.rows.keys() - original.rows.keys(),
-        "different": [pk for pk, row in original.rows.items() if copy.rows.get(pk, row) != row],
-        "wrong_links": [pk for pk, _ in original.links ^ copy.links],
-    }
-    counts = Counter("excused" if is_excused(pk) else kind for kind, pks in keys.items() for pk in pks)
-    return ReplicaTally(len(original.rows), len(original.links), **counts)
+def _compare(original: _Table, copy: _Table) -> ReplicaTally:
+    return ReplicaTally(
+        rows=len(original.rows),
+        links=len(original.links),
+        missing=len(original.rows.keys() - copy.rows.keys()),
+        left_over=len(copy.rows.keys() - original.rows.keys()),
+        different=sum(copy.rows.get(pk, row) != row for pk, row in original.rows.items()),
+        wrong_links=len(original.links ^ copy.links),
+    )

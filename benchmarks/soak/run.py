@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.harness import wait_for
 from benchmarks.soak.checker import check
-from benchmarks.soak.faults import kill_relay
 from benchmarks.soak.stage import Stage
 from benchmarks.soak.verdict import Verdict
 
@@ -28,6 +27,7 @@ def soak(
     seed: int = 1,
     sabotage: str = "",
     capture: str = "orm",
+    longest_pause: float = 3,
 ) -> Verdict:
     # Changes a second. A short run must not outpace the handlers of a slow machine.
     rate = min(300, max(75, events / 20))
@@ -38,35 +38,29 @@ def soak(
         stage.start("replicate", "--priority", priority)
         if delivery == "outbox":
             stage.start("relay", "--priority", priority)
-    if delivery == "direct":  # With no sequences, an export that races a write may undo it.
-        _fill_replica(stage)
     for _ in range(_WRITERS):
         stage.start("write", str(rate / _WRITERS))
 
     count = stage.count
-    kinds = [kind for kind in kinds if delivery == "outbox" or kind is not kill_relay]
     wait_for(lambda: count("handled"), step=0.2)
-    if delivery == "outbox":
-        _fill_replica(stage)
+    # The counters were made with no events. This races the writers.
+    stage.finish(stage.start("export", "app.Counter", "--queue", "replica"))
     for number, fault in enumerate(itertools.islice(_shuffled(kinds, chance), faults), 1):
         print(f"{number}/{faults} {fault.__name__}: {count('committed'):,} committed, {count('handled'):,} handled")
         fault(stage, chance)
-        time.sleep(chance.uniform(0.5, 3))
+        time.sleep(chance.uniform(0, longest_pause))
         if number % 3 == 0:  # Faults overlap with recoveries, but must not keep the handlers from ever working.
             wait_for(lambda before=count("handled"): count("handled") > before, step=0.2)  # noqa: B008
     wait_for(lambda: count("committed") >= events, timeout=3600, step=0.5)
     for name in stage.named("write"):
-        stage.end(name, signal.SIGTERM)
+        stage.end(name, signal.SIGINT)
+    print(f"The writers have ended: {count('committed'):,} committed, {count('handled'):,} handled")
     stage.wait_until_done()
+    print("Nothing waits any more.")
     stage.kill_all()
     databases = stage.database, stage.replica_database
-    verdict = check(*databases, stage.delivered(), delivery, stage.killed, stage.refused_ids(), stage.stalled)
+    verdict = check(*databases, stage.delivered(), stage.gaps, stage.refused_ids(), stage.stalled)
     return dataclasses.replace(verdict, retries=stage.count_retries())
-
-
-def _fill_replica(stage: Stage) -> None:
-    """The counters were made with no events."""
-    stage.finish(stage.start("export", "app.Counter", "--queue", "replica"))
 
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:

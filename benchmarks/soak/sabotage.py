@@ -6,7 +6,7 @@ from django.db import connection
 
 
 def _lose() -> None:
-    """The relay deletes rows without having sent them."""
+    """The sender deletes rows without having sent them."""
     from flu_django.broker.amqp.publishing import AmqpPublishLink
 
     send = AmqpPublishLink.send
@@ -22,14 +22,16 @@ def _lose() -> None:
 
 def _invent() -> None:
     """Events are sent as they are made, without regard for the transaction."""
-    from flu_django.delivery.direct import process
-    from flu_django.delivery import storing
+    from flu_django.broker.publisher import Publisher
+    from flu_django.conf import get_settings
+    from flu_django.delivery import pending
 
-    storing.store = lambda connection, messages: process.send(messages)
+    publisher = Publisher(get_settings())
+    pending.interceptors.append(lambda connection, messages: publisher.publish(messages))
 
 
 def _reorder() -> None:
-    """The relay sends each batch backwards."""
+    """The sender sends each batch backwards."""
     from flu_django.broker.publisher import Publisher
 
     publish = Publisher.publish
@@ -45,13 +47,13 @@ def _overtake() -> None:
 
 
 def _handle_twice() -> None:
-    """The inbox remembers nothing, and the relay repeats itself as it would after a crash."""
+    """The inbox remembers nothing, and the sender repeats itself as it would after a crash."""
     from flu_django.consumers import inbox
     from flu_django.delivery.table import OutboxTable
 
     delete = OutboxTable.delete
     inbox.claim = lambda connection, subscription, event_ids: [True] * len(event_ids)
-    OutboxTable.delete = lambda table, ids: random.random() < 0.5 or delete(table, ids)
+    OutboxTable.delete = lambda table, ids, **only: random.random() < 0.5 or delete(table, ids, **only)
 
 
 def _misnumber() -> None:
@@ -64,34 +66,41 @@ def _misnumber() -> None:
 
 def _unrecord() -> None:
     """The history passes over the first event of each batch."""
-    from flu_django.delivery.recording import table
+    from flu_django.delivery.recording import history
 
-    store = table.store
-    table.store = lambda bodies: store(bodies[1:])
+    store = history.store
+    history.store = lambda bodies: store(bodies[1:])
 
 
 def _misrecord() -> None:
     """The history keeps other bytes than the broker got."""
-    from flu_django.delivery.recording import table
+    from flu_django.delivery.recording import history
 
-    store = table.store
-    table.store = lambda bodies: store([body + b" " for body in bodies])
+    store = history.store
+    history.store = lambda bodies: store([body + b" " for body in bodies])
 
 
 def _stall() -> None:
-    """The relay waits for a row that the long transaction holds. It shows only under that fault."""
+    """The sender waits for a row that the long transaction holds. It shows only under that fault."""
     from benchmarks.soak.app.models import Counter
     from benchmarks.soak.app.writers import LONE_COUNTER
     from flu_django.delivery.table import OutboxTable
 
     delete = OutboxTable.delete
 
-    def wait_and_delete(table, ids):
+    def wait_and_delete(table, ids, **only):
         with connection.cursor() as cursor:
             cursor.execute(f"SELECT id FROM {Counter._meta.db_table} WHERE id = {LONE_COUNTER} FOR UPDATE")
-        return delete(table, ids)
+        return delete(table, ids, **only)
 
     OutboxTable.delete = wait_and_delete
+
+
+def _unreplay() -> None:
+    """A replay passes over every event. It shows only after the loss of an exchange."""
+    from flu_django.history.replay import Replay
+
+    Replay._is_wanted = lambda replay, row: False
 
 
 def _unreplicate() -> None:
@@ -117,5 +126,6 @@ KINDS = {
     "unrecorded": _unrecord,
     "misrecorded": _misrecord,
     "stalled": _stall,
+    "unreplayed": _unreplay,
     OF_REPLICA: _unreplicate,
 }

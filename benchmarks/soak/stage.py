@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import kombu
+from amqp.exceptions import NotFound
 
 from benchmarks.harness import ROOT, wait_for, wait_while_moving
+from benchmarks.soak.changes import Delivery
 from benchmarks.soak.sabotage import OF_REPLICA
 from tests.support.private_database import PrivateDatabase
 from tests.support.private_mariadb import private_mariadb
@@ -25,8 +28,9 @@ DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 # These run in the replica's project.
 _REPLICA_ROLES = ("set-up-replica", "replicate")
 _QUEUES = ("work", "replica")
-_WAITING_TABLES = ("outbox", "unrecorded", "deferred")
+_WAITING_TABLES = ("outbox", "deferred")
 _PATIENCE = 180
+_DEFAULTS = {"DELIVERY": "direct", "CAPTURE": "orm"}
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
 
 
@@ -39,7 +43,6 @@ class Stage:
         self._database_stack = stack.enter_context(contextlib.ExitStack())
         # By name: the process, and its role with its arguments.
         self.running: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}
-        self.killed: set[str] = set()
         self._started = 0
         stack.callback(self.kill_all)
 
@@ -49,7 +52,8 @@ class Stage:
         self._database_stack.close()
         self.database, self.database_link = self._start_database(database)
         self.replica_database, self.replica_link = self._start_database(database)
-        self.killed.clear()
+        # The ids of the entries that were committed around the loss of an exchange.
+        self.gaps: set[int] = set()
         self.stalled = 0
         # Of every process of this run.
         self._names: list[str] = []
@@ -71,8 +75,8 @@ class Stage:
             flu = {"APPLICATION_NAME": "replica"}
         else:
             app, queue, server, port = "app", "work", self.database, self.database_link.port
-            flu = {"APPLICATION_NAME": "soak", "DELIVERY": self._delivery, "CAPTURE": self._capture}
-            flu["HISTORY_DAYS"] = 30
+            chosen = {"DELIVERY": self._delivery, "CAPTURE": self._capture}
+            flu = {"APPLICATION_NAME": "soak", "HISTORY_DAYS": 30, **dict(chosen.items() - _DEFAULTS.items())}
         database = {**server.settings, "PORT": port, "CONN_MAX_AGE": None}
         flu |= {
             "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
@@ -102,6 +106,29 @@ class Stage:
     def named(self, role: str) -> list[str]:
         return [name for name, (_, given) in self.running.items() if given[0] == role]
 
+    def possible_senders(self) -> list[str]:
+        return self.named("relay") or [*self.named("write"), *self.named("consume")]
+
+    def sender(self) -> str | None:
+        """The process that holds the lease on the source's outbox, if any."""
+        self.require_all_alive()
+        if self.named("relay"):
+            return self.lease_holder("relay")
+        holder = self.query(
+            "SELECT holder FROM flu_django_leaserecord WHERE digest LIKE 'sender:%' AND expires_at > now()"
+        )
+        line = f"It would send as {holder}."
+        return next((name for name in self.possible_senders() if line in self._log(name).read_text()), None)
+
+    def lease_holder(self, role: str) -> str | None:
+        """Among the relays, or the consumers of either project."""
+        pid = self.query(
+            "SELECT pid FROM flu_django_workerrecord JOIN flu_django_leaserecord ON holder = id "
+            f"WHERE role = '{'relay' if role == 'relay' else 'consumer'}' AND expires_at > now()",
+            of_replica=role == "replicate",
+        )
+        return next((name for name in self.named(role) if self.running[name][0].pid == pid), None)
+
     def send_signal(self, name: str, number: signal.Signals) -> None:
         self.running[name][0].send_signal(number)
 
@@ -112,12 +139,45 @@ class Stage:
         process, role = self.running.pop(name)
         process.send_signal(number)
         process.wait(120)
-        if number == signal.SIGKILL:
-            self.killed.add(name)
         return role
 
-    def finish(self, name: str) -> None:
-        assert self.running.pop(name)[0].wait(120) == 0, self._log(name).read_text()
+    def finish(self, name: str, timeout: float = 120) -> None:
+        assert self.running.pop(name)[0].wait(timeout) == 0, self._log(name).read_text()
+
+    def problems(self) -> dict[str, str]:
+        """The advice of the source's `flu status`, by the problem's code."""
+        self.running.pop(name := self.start("status", "--json"))[0].wait(120)
+        output = self._log(name).read_text()
+        assert "{\n" in output, output
+        report, _ = json.JSONDecoder().raw_decode(output, output.index("{\n"))
+        return {problem["code"]: problem["advice"] for problem in report["problems"]}
+
+    def replay_as_advised(self, advice: str) -> None:
+        """Run its command as it stands, and the same for the other services' queues, as it goes on to say."""
+        command = re.search("`manage.py flu (replay [^`]*)`", advice)
+        assert command, advice
+        words = shlex.split(command[1])
+        others = [[queue if word == "work" else word for word in words] for queue in ("replica", _AUDIT.name)]
+        for name in [self.start(*each) for each in (words, *others)]:
+            self.finish(name, timeout=600)
+
+    def delete_exchange(self) -> None:
+        with kombu.Connection(self.nodes[0].url) as broker:
+            broker.default_channel.exchange_delete(_AUDIT.exchange.name)
+
+    def bindings(self) -> set[tuple[str, str]]:
+        """The queue and the pattern of each binding of the exchange, but for the checker's own."""
+        columns = "source_name", "destination_name", "routing_key"
+        lines = self.nodes[0].control("list_bindings", "--no-table-headers", *columns).splitlines()
+        rows = [line.split("\t") for line in lines]
+        return {(row[1], row[2]) for row in rows if row[0] == _AUDIT.exchange.name and row[1] in _QUEUES}
+
+    def bind_own_queue(self) -> bool:
+        """False while there is no exchange, which it leaves to the product to declare."""
+        with kombu.Connection(self.nodes[0].url) as broker, contextlib.suppress(NotFound):
+            broker.default_channel.queue_bind(_AUDIT.name, _AUDIT.exchange.name, _AUDIT.routing_key)
+            return True
+        return False
 
     def kill_all(self) -> None:
         while self.running:
@@ -143,6 +203,20 @@ class Stage:
         self.require_all_alive()
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
+    def committed_ids(self) -> set[int]:
+        return {pk for (pk,) in self.database.rows("SELECT id FROM app_entry WHERE kind = 'committed'")}
+
+    def wait_until_sent(self) -> None:
+        """Until the broker has confirmed every event that is committed by now."""
+        last = self.query("SELECT max(id) FROM flu_django_outboxevent") or 0
+
+        def count_unsent() -> int:
+            self.require_all_alive()
+            return self.query(f"SELECT count(*) FROM flu_django_outboxevent WHERE state = 0 AND id <= {last}")
+
+        if not wait_while_moving(lambda: not count_unsent(), count_unsent, _PATIENCE, step=0.2):
+            raise TimeoutError(f"nobody has sent anything for {_PATIENCE} s, and {count_unsent()} events wait")
+
     def wait_until_done(self) -> None:
         """Until no event waits anywhere, and the handlers and the history have rested a while."""
 
@@ -160,16 +234,20 @@ class Stage:
     def count_retries(self) -> int:
         return len(self._find_in_logs("note failed on event"))
 
-    def delivered(self) -> list[bytes]:
-        """All that the exchange has passed on, in its order, from a queue that nobody else reads."""
-        bodies: list[str] = []  # py-amqp decodes a body that names its encoding.
+    def delivered(self) -> list[Delivery]:
+        """All that the exchange has passed on, and all replays, in their order, from a queue that nobody else reads."""
+        deliveries: list[Delivery] = []
+
+        def take(message: kombu.Message) -> None:  # py-amqp decodes a body that names its encoding.
+            deliveries.append(Delivery(message.body.encode(), is_replayed=not message.delivery_info["exchange"]))
+
         with kombu.Connection(self.nodes[0].url) as broker:
             queue = _AUDIT(channel := broker.channel())
             count = queue.queue_declare(passive=True).message_count
-            with kombu.Consumer(channel, [queue], no_ack=True, on_message=lambda each: bodies.append(each.body)):
-                while len(bodies) < count:
+            with kombu.Consumer(channel, [queue], no_ack=True, on_message=take):
+                while len(deliveries) < count:
                     broker.drain_events(timeout=60)
-        return [body.encode() for body in bodies]
+        return deliveries
 
     def _start_database(self, kind: str) -> tuple[PrivateDatabase, Proxy]:
         server = self._database_stack.enter_context(DATABASES[kind]())

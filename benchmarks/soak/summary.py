@@ -6,6 +6,12 @@ from benchmarks import harness
 from benchmarks.soak.verdict import Verdict
 
 _DATABASES = {"postgresql": "PostgreSQL", "mariadb": "MariaDB"}
+_SETTINGS = {
+    ("direct", "orm"): "Defaults",
+    ("direct", "triggers"): "Triggers",
+    ("outbox", "orm"): "Relay",
+    ("outbox", "triggers"): "Triggers and relay",
+}
 
 
 class Result(NamedTuple):
@@ -17,19 +23,17 @@ class Result(NamedTuple):
 
     @property
     def title(self) -> str:
-        kind = self.delivery if self.capture == "orm" else self.capture
-        return f"{kind.capitalize()}, {_DATABASES[self.database]}"
+        return f"{_SETTINGS[self.delivery, self.capture]}, {_DATABASES[self.database]}"
 
 
 def table(broker_version: str, results: list[Result]) -> str:
     columns = [_figures(result) for result in results]
-    rows = [[name, *("" if each[name] is None else f"{each[name]:,}" for each in columns)] for name in columns[0]]
+    rows = [[name, *(f"{each[name]:,}" for each in columns)] for name in columns[0]]
     return harness.table([f"RabbitMQ {broker_version}", *(result.title for result in results)], rows)
 
 
-def _figures(result: Result) -> dict[str, int | None]:
-    """None where a count means nothing under that delivery."""
-    verdict, is_direct = result.verdict, result.delivery == "direct"
+def _figures(result: Result) -> dict[str, int]:
+    verdict = result.verdict
     copies = verdict.copied_counters, verdict.copied_memos
 
     def total(*names: str) -> int:
@@ -43,19 +47,14 @@ def _figures(result: Result) -> dict[str, int | None]:
         "Lost, phantom, reordered, altered or handled twice": total(
             "lost", "phantom", "reordered", "altered", "twice_handled"
         ),
-        "Parked or stalled": verdict.parked + verdict.stalled,
-        "Missing or wrong in the history": total("unrecorded", "misrecorded"),
-        "With a wrong sequence, or wrong in the rebuilt tables": (
-            None if is_direct else total("misnumbered", "miscopied")
-        ),
+        "Abandoned, parked or stalled": total("abandoned") + verdict.parked + verdict.stalled,
+        "Missing or wrong in the history": total("unrecorded", "misrecorded") + verdict.misrecorded_memos,
+        "With a wrong sequence, or wrong in the rebuilt tables": total("misnumbered", "miscopied"),
         "Wrong rows and links in the replica": sum(copy.wrong for copy in copies),
         "Repeated": total("repeated"),
         "Refused by the broker, and delivered later": total("refused_at_first"),
-        "Abandoned": total("abandoned"),
-        "Lost with a killed writer": total("lost_with_killed_writers") if is_direct else None,
-        "Left out of the history by a killed writer": total("unrecorded_by_killed_writers") if is_direct else None,
-        "Differences in the replica that direct delivery allows": (
-            sum(copy.excused for copy in copies) if is_direct else None
-        ),
+        "Committed around the loss of an exchange": total("in_gaps"),
+        "Of those, brought to the checker by a replay": total("delivered_by_replay"),
+        "Of those, handled after a later change": total("handled_late"),
         "Attempts that the handler failed on purpose": verdict.retries,
     }

@@ -8,35 +8,39 @@ class Tally:
     """Of the changes of counters, or of links."""
 
     committed: int
-    # Committed, and neither delivered and handled nor abandoned.
+    # Committed, and not both delivered and handled. A replay counts as a delivery only for the changes of a gap.
     lost: int
-    # Delivered or handled, and never committed.
+    # Delivered, handled or recorded, and never committed.
     phantom: int
-    # First delivered, handled or dated after a later change of its row or link. Under direct delivery: by its process.
+    # First delivered, handled or dated after a later change of its row or link.
     reordered: int
     # Delivered again with other bytes.
     altered: int
     twice_handled: int
-    # Delivered, and not in the history.
+    abandoned: int
+    # Committed, and not in the history.
     unrecorded: int
     # In the history twice, or with bytes that were never delivered.
     misrecorded: int
-    # Under the outbox: with a sequence that is not above that of the change before, of its row or link.
-    misnumbered: int | None
-    # Under the outbox: fields, or links, that differ from the table in a copy that keeps the highest sequence.
-    miscopied: int | None
-    # These five are allowed; the last three under direct delivery alone.
+    # With a sequence that is not above that of the change before, of its row or link.
+    misnumbered: int
+    # Fields, or links, that differ from the table in a copy that keeps the highest sequence.
+    miscopied: int
+    # The rest break no promise.
     repeated: int
+    # Later events were on their way when the broker refused these, so their order is not checked.
     refused_at_first: int
-    abandoned: int
-    lost_with_killed_writers: int
-    unrecorded_by_killed_writers: int
+    # Committed around the loss of an exchange, from the last moment when all were sent until all queues were bound.
+    in_gaps: int
+    # Those of them that only a replay brought to the checker's queue, and those that were handled after a later change,
+    # as a replayed one is. The order of either kind is checked only among themselves, and in the history.
+    delivered_by_replay: int
+    handled_late: int
 
-    def is_sound(self, delivery: str) -> bool:
-        excused = self.abandoned or self.lost_with_killed_writers
-        wrong = self.lost or self.phantom or self.reordered or self.altered or self.twice_handled
-        wrong = wrong or self.unrecorded or self.misrecorded or self.misnumbered or self.miscopied
-        return not (wrong or (excused and delivery == "outbox"))
+    @property
+    def is_sound(self) -> bool:
+        wrong = self.lost or self.phantom or self.reordered or self.altered or self.twice_handled or self.abandoned
+        return not (wrong or self.unrecorded or self.misrecorded or self.misnumbered or self.miscopied)
 
 
 @dataclass
@@ -51,8 +55,6 @@ class ReplicaTally:
     different: int = 0
     # Links that only one side has.
     wrong_links: int = 0
-    # Differences of those four kinds that direct delivery allows. They are counted here alone.
-    excused: int = 0
 
     @property
     def wrong(self) -> int:
@@ -65,6 +67,8 @@ class Verdict:
     links: Tally
     copied_counters: ReplicaTally
     copied_memos: ReplicaTally
+    # Rows and links of memos that differ from the table once it is rebuilt from the history.
+    misrecorded_memos: int
     # In either project.
     parked: int
     # Long transactions during which the other writers' events stopped reaching the handlers.
@@ -74,10 +78,11 @@ class Verdict:
     # Attempts that the handler failed on purpose, each of which deferred an event and those behind it.
     retries: int = 0
 
-    def is_sound(self, delivery: str) -> bool:
-        is_delivered = self.counters.is_sound(delivery) and self.links.is_sound(delivery)
+    @property
+    def is_sound(self) -> bool:
+        is_delivered = self.counters.is_sound and self.links.is_sound
         is_copied = not (self.copied_counters.wrong or self.copied_memos.wrong)
-        return is_delivered and is_copied and not (self.parked or self.stalled)
+        return is_delivered and is_copied and not (self.misrecorded_memos or self.parked or self.stalled)
 
     def replica_rows(self) -> list[tuple[str, object, object]]:
         """For a table with a column for counters and one for memos."""
@@ -87,8 +92,8 @@ class Verdict:
     def rows(self) -> list[tuple[str, object, object]]:
         """For a table with a column for counters and one for links."""
         counters, links = asdict(self.counters), asdict(self.links)
-        tallies = [(name, counters[name], links[name]) for name in counters if counters[name] is not None]
+        totals = "events", "misrecorded_memos", "parked", "stalled", "retries"
         return [
-            *tallies,
-            *((f"{name}, in all", getattr(self, name), "") for name in ("events", "parked", "stalled", "retries")),
+            *((name, counters[name], links[name]) for name in counters),
+            *((f"{name}, in all", getattr(self, name), "") for name in totals),
         ]

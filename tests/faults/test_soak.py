@@ -1,4 +1,4 @@
-"""A short soak on one broker node, and proof that its checker can fail. `make faults` is the long one."""
+"""Short soaks on one broker node, and proof that their checker can fail. `make faults` is the long one."""
 
 import contextlib
 
@@ -8,9 +8,9 @@ from benchmarks.soak import faults, sabotage
 from benchmarks.soak.run import soak
 from benchmarks.soak.stage import Stage
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(600)]
+pytestmark = pytest.mark.timeout(900)
 
-TESTED_APART = ("overtaken", "stalled", "unreplicated")
+TESTED_APART = ("overtaken", "stalled", "unreplayed", "unreplicated")
 
 
 @pytest.fixture(scope="module")
@@ -19,49 +19,57 @@ def stage(tmp_path_factory):
         yield Stage(stack, tmp_path_factory.mktemp("soak"), nodes=1)
 
 
+def sabotaged(stage, kind, *struck_by, delivery="direct"):
+    verdict = soak(stage, "postgresql", delivery, 750, struck_by, len(struck_by), sabotage=kind)
+    print(verdict)
+    assert not verdict.is_sound
+    return verdict
+
+
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("database", "delivery", "capture"),
-    [
-        ("postgresql", "outbox", "orm"),
-        ("postgresql", "outbox", "triggers"),
-        ("postgresql", "direct", "orm"),
-        ("mariadb", "outbox", "orm"),
-    ],
+    [("postgresql", "direct", "orm"), ("postgresql", "outbox", "triggers"), ("mariadb", "direct", "orm")],
 )
 def test_every_promise_holds_through_each_kind_of_fault(stage, database, delivery, capture):
-    verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL), capture=capture)
+    verdict = soak(stage, database, delivery, 1500, faults.ALL, len(faults.ALL), capture=capture, longest_pause=0.5)
     print(verdict)
-    assert verdict.is_sound(delivery) and verdict.retries, verdict
+    assert verdict.is_sound
+    assert verdict.retries and verdict.counters.delivered_by_replay + verdict.links.delivered_by_replay
 
 
+@pytest.mark.sabotage
 @pytest.mark.parametrize("count", [kind for kind in sabotage.KINDS if kind not in TESTED_APART])
 def test_checker_catches_a_broken_product_in_counters_and_in_links(stage, count):
-    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage=count)
-    print(verdict)
+    verdict = sabotaged(stage, count)
     for tally in (verdict.counters, verdict.links):
-        assert getattr(tally, count) > 0, verdict
-        assert tally.miscopied or count != "misnumbered", verdict
-        assert not tally.is_sound("outbox")
-    assert not verdict.is_sound("outbox")
+        assert getattr(tally, count) > 0
+        assert tally.miscopied or count != "misnumbered"
+        assert not tally.is_sound
+    assert verdict.misrecorded_memos or count != "unrecorded"
 
 
+@pytest.mark.sabotage
 def test_checker_catches_events_that_pass_a_deferred_one(stage):
-    verdict = soak(stage, "postgresql", "outbox", 750, [], 0, sabotage="overtaken")
-    assert verdict.counters.reordered > 0 and not verdict.is_sound("outbox"), verdict
+    assert sabotaged(stage, "overtaken").counters.reordered > 0
 
 
-@pytest.mark.parametrize("delivery", ["outbox", "direct"])
-def test_checker_catches_each_way_in_which_a_replica_can_differ(stage, delivery):
-    verdict = soak(stage, "postgresql", delivery, 750, [], 0, sabotage="unreplicated")
-    print(verdict)
+@pytest.mark.sabotage
+def test_checker_catches_each_way_in_which_a_replica_can_differ(stage):
+    verdict = sabotaged(stage, "unreplicated")
     counters, memos = verdict.copied_counters, verdict.copied_memos
-    assert memos.missing and memos.left_over and memos.different and memos.wrong_links, verdict
-    assert counters.missing and (counters.excused if delivery == "direct" else counters.different), verdict
-    assert verdict.counters.is_sound(delivery) and verdict.links.is_sound(delivery), verdict
-    assert not verdict.is_sound(delivery)
+    assert memos.missing and memos.left_over and memos.different and memos.wrong_links
+    assert counters.missing and counters.different
+    assert verdict.counters.is_sound and verdict.links.is_sound
 
 
-def test_long_transaction_shows_a_relay_that_waits_for_it(stage):
-    verdict = soak(stage, "postgresql", "outbox", 750, [faults.hold_transaction_open], 1, sabotage="stalled")
-    assert verdict.stalled == 1
-    assert not verdict.is_sound("outbox")
+@pytest.mark.sabotage
+@pytest.mark.parametrize("delivery", ["direct", "outbox"])
+def test_long_transaction_shows_a_sender_that_waits_for_it(stage, delivery):
+    assert sabotaged(stage, "stalled", faults.hold_transaction_open, delivery=delivery).stalled == 1
+
+
+@pytest.mark.sabotage
+def test_lost_exchange_shows_a_replay_that_leaves_the_gap_open(stage):
+    verdict = sabotaged(stage, "unreplayed", faults.lose_exchange)
+    assert verdict.counters.lost + verdict.links.lost > 0

@@ -35,8 +35,8 @@ def create_rows() -> None:
 
 
 def write(name: str, rate: float) -> None:
-    """About `rate` changes a second, until SIGTERM."""
-    chance, stopping = Random(name), _sigterm()
+    """About `rate` changes a second. SIGINT ends it in order, and SIGTERM at once, as it does any script."""
+    chance, stopping = Random(name), _sigint()
     print("Writing.", flush=True)
     while not stopping.is_set():
         plan = _plan_counters if chance.random() < 0.25 else _plan_links
@@ -58,13 +58,12 @@ def write(name: str, rate: float) -> None:
 
 
 def linger(name: str) -> None:
-    """Keeps a change uncommitted until SIGTERM. Another connection changes the same row the moment it commits."""
-    chance, stopping = Random(name), _sigterm()
+    """Keeps a change uncommitted until SIGINT. Another connection changes the same row the moment it commits."""
+    chance, stopping = Random(name), _sigint()
 
     def follow() -> None:
         with transaction.atomic():
-            # Under a name of its own, since direct delivery orders only the events of one thread.
-            raise_counters([LONE_COUNTER], f"{name}-next", chance)
+            raise_counters([LONE_COUNTER], name, chance)
 
     with ThreadPoolExecutor() as pool:
         with transaction.atomic():
@@ -95,7 +94,7 @@ def _plan_links(name: str, chance: Random) -> _Plan:
     return steps, steps[-1], len(owners)
 
 
-def _sigterm() -> threading.Event:
+def _sigint() -> threading.Event:
     received = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: received.set())
+    signal.signal(signal.SIGINT, lambda *_: received.set())
     return received

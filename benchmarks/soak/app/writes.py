@@ -62,7 +62,7 @@ def change_links(counter: int, tags: list[int], process: str, chance: Random) ->
 
 def _in_raw_sql(chance: Random) -> bool:
     """Half of the writes are, where triggers see them."""
-    return settings.FLU["CAPTURE"] == "triggers" and chance.random() < 0.5
+    return settings.FLU.get("CAPTURE") == "triggers" and chance.random() < 0.5
 
 
 def _run(sql: str, params: list[Any]) -> None:
