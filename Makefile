@@ -12,7 +12,7 @@ PROJECTS ?= $(patsubst tests/ecosystem/%/settings.py,%,$(wildcard tests/ecosyste
 unexport PYTHONDONTWRITEBYTECODE
 
 .DELETE_ON_ERROR:
-.PHONY: demo serve test lint matrix ecosystem mysql bench faults faults-rabbitmq3 faults-rabbitmq4
+.PHONY: demo serve test slow sabotage lint matrix ecosystem mysql bench faults faults-rabbitmq3 faults-rabbitmq4
 
 demo: $(VENV)/.for-demo
 	$(BIN)/python manage.py demo
@@ -23,6 +23,12 @@ serve: $(VENV)/.for-demo
 
 test: lint
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
+
+slow: $(VENV)/.for-tests
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak
+
+sabotage: $(VENV)/.for-tests
+	$(BIN)/pytest --numprocesses 2 -m sabotage
 
 lint: $(VENV)/.for-tests
 	$(if $(FLOORS),$(BIN)/python .ci/floors.py check)
@@ -37,10 +43,8 @@ matrix: $(BIN)/python
 
 # Each folder is a Django project of its own, since some of these packages patch Django for the whole process.
 ecosystem: $(ECOSYSTEM)/.installed | $(PGVECTOR)
-	status=0; for project in $(PROJECTS); do \
-		PATH="$(PGVECTOR)/bin:$$PATH" $(ECOSYSTEM)/bin/pytest \
-			--ds tests.ecosystem.$$project.settings tests/ecosystem/$$project $(OPTIONS) || status=1; \
-	done; exit $$status
+	printf '%s\n' $(PROJECTS) | PATH="$(PGVECTOR)/bin:$$PATH" xargs -P 3 -I % \
+		$(ECOSYSTEM)/bin/pytest --quiet --ds tests.ecosystem.%.settings tests/ecosystem/% $(OPTIONS)
 
 # With MySQL 8 in MariaDB's place, so the tests named after MariaDB run on it.
 mysql: $(VENV)/.for-tests | $(MYSQL8)

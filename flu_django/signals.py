@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
-from django.db.models.signals import ModelSignal
+from django.db.backends.signals import connection_created
+from django.db.models.signals import ModelSignal, post_init, post_save, pre_init, pre_save
 from django.dispatch import Signal
 
 from flu_django.forks import ForkLock
@@ -24,7 +25,8 @@ handler_running = Signal()  # queue, handler, events, bodies
 migration_running = Signal()  # connection, migration
 
 # Django takes a signal's lock to send it, and background threads send these.
-for _signal in (event_abandoned, batch_published, message_abandoned):
+_DJANGOS = (connection_created, pre_init, post_init, pre_save, post_save)
+for _signal in (event_abandoned, batch_published, message_abandoned, *_DJANGOS):
     _signal.lock = ForkLock()  # type: ignore[assignment]
 
 _UNOBSERVED = nullcontext()

@@ -110,7 +110,7 @@ def configure(use_database, settings):
 
 @pytest.fixture
 def use_triggers(postgresql, configure, flu_command):
-    """Has triggers capture these models, with these options, under outbox delivery."""
+    """Has triggers capture these models, with these options, and leaves the sending to a relay."""
 
     def use(*models, capture="triggers", **options):
         configure(DELIVERY="outbox", MODELS={model._meta.label: {"capture": capture, **options} for model in models})

@@ -97,13 +97,12 @@ def test_wrong_setting_is_named_where_no_check_has_run(configure):
         flu.publish("a", {})
 
 
-def test_router_that_forbids_the_outbox(configure, settings):
+def test_router_that_forbids_the_outbox(settings):
     class Router:
         def allow_migrate(self, db, app_label, **hints):
             return app_label != "flu_django"
 
     settings.DATABASE_ROUTERS = [Router()]
-    configure(DELIVERY="outbox")
     assert [check_id for check_id, _ in problems()] == ["E008"]
 
 
@@ -118,9 +117,8 @@ def test_middleware_that_is_listed_twice(settings):
     assert [check_id for check_id, _ in problems()] == ["W011"]
 
 
-def test_sqlite_with_deferred_transactions(use_database, configure, monkeypatch):
-    monkeypatch.setitem(use_database("sqlite").settings_dict["OPTIONS"], "transaction_mode", None)
-    configure(BROKER_URL="amqp://127.0.0.1:1//")
+def test_sqlite_with_deferred_transactions(use_database, monkeypatch):
+    monkeypatch.setitem(use_database("sqlite").settings_dict["OPTIONS"], "transaction_mode", "deferred")
     assert [check_id for check_id, _ in problems()] == ["W002"]
 
 

@@ -16,6 +16,9 @@ Settle = Callable[[Message, RefusedError | None], None]
 Routes = Mapping[str, Sequence[str]]
 # Stands for the exchange among the names of queues.
 EXCHANGE = ""
+# Likewise for a mark that the broker deletes along with the exchange, where it can keep one. It tells of that loss
+# even if somebody else has made the exchange again.
+MARK = " "
 
 # The name of each temporary queue starts so.
 TAP_PREFIX = "flu.tap."
@@ -79,8 +82,8 @@ class PublishLink(Link, Protocol):
     # Whether `declare` costs so little that it can come before every batch.
     declares_cheaply: bool
 
-    def declare(self, routes: Routes) -> set[str]:
-        """Make the exchange and these queues, and bind them, as far as is needed. Returns which were missing."""
+    def declare(self, routes: Routes | None) -> set[str]:
+        """Make the exchange and, unless given None, its mark and these bound queues. Returns which were missing."""
 
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
         """Send in order. The broker's word on them may be yet to come."""

@@ -132,7 +132,7 @@ class Publisher:
     def _declare(self, link: PublishLink, *, is_needed: bool) -> None:
         """Called before each batch and at each tick. It `is_needed` on a new link, and after the exchange was lost."""
         if is_needed or link.declares_cheaply:
-            link.declare({})
+            link.declare(None)
 
     def _send(self, link: PublishLink, messages: Sequence[Message], *, redeclared: bool = False) -> None:
         try:

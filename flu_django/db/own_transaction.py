@@ -8,7 +8,7 @@ from typing import Any
 from django.db import transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from flu_django.db.raw import raw_query
+from flu_django.db.raw import binds_on_client, raw_query
 from flu_django.db.transactions import in_transaction
 
 
@@ -25,16 +25,21 @@ class OwnTransaction:
     def is_open(self) -> bool:
         return self._block is not None
 
-    def begin(self) -> None:
+    def begin(self, cursor: Any = None) -> None:
+        """Give Django's `cursor` if the very next statement is sent on it. The two may then share a round trip."""
         connection = self._connection
         if in_transaction(connection):
             return
+        has_level = connection.vendor == "postgresql" and "isolation_level" in connection.settings_dict["OPTIONS"]
         block = transaction.atomic(connection.alias)
-        block.__enter__()
+        if cursor is not None and binds_on_client(connection) and not (has_level or connection.queries_logged):
+            _enter_without_driver(block, connection)
+            cursor.cursor = _BeginningCursor(cursor)
+        else:
+            block.__enter__()
         self._block = block
         reserve_sqlite(connection)
-        # PostgreSQL runs an autocommit statement at the server's level, whatever this option says.
-        if connection.vendor == "postgresql" and "isolation_level" in connection.settings_dict["OPTIONS"]:
+        if has_level:  # PostgreSQL runs an autocommit statement at the server's level, whatever this option says.
             ((level,),) = raw_query(connection, "SHOW default_transaction_isolation")
             raw_query(connection, f"SET TRANSACTION ISOLATION LEVEL {level}")
 
@@ -43,6 +48,33 @@ class OwnTransaction:
         if block := self._block:
             self._block = None
             block.__exit__(error and type(error), error, None)  # type: ignore[arg-type]
+
+
+def _enter_without_driver(block: transaction.Atomic, connection: BaseDatabaseWrapper) -> None:
+    """The driver stays in autocommit, and so sends no BEGIN. It still commits a transaction that SQL has begun."""
+    vars(connection)["_set_autocommit"] = lambda autocommit: None
+    try:
+        block.__enter__()
+    finally:
+        del vars(connection)["_set_autocommit"]
+
+
+class _BeginningCursor:
+    """Stands in for the driver's cursor for one statement. That is beneath all wrappers, which see it unchanged."""
+
+    __slots__ = ("_cursor", "_wrapper")
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._cursor = wrapper, wrapper.cursor
+
+    def execute(self, sql: str, *args: Any) -> Any:
+        cursor = self._wrapper.cursor = self._cursor
+        result = cursor.execute("BEGIN; " + sql, *args)
+        cursor.nextset()
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
 
 
 @contextlib.contextmanager

@@ -79,7 +79,7 @@ class BackgroundSender:
         now = time.monotonic()
         if self._has_outbox is False or self.lease.is_held or now < self._asked_at + _ASK_SECONDS:
             return
-        if not (self._has_outbox and self._ask(connection, has_rows=False)) or self.lease.is_held:
+        if not self._ask(connection, has_rows=False) or self.lease.is_held:
             self._look_by(now)
         elif self.lease.is_taken:  # Perhaps by a dead process. The next sweep comes first, unless this was the last.
             if now > self._committed_at + _EAGER_SECONDS:
@@ -117,7 +117,7 @@ class BackgroundSender:
         activity.finish()
 
     def run_here(self, connection: BaseDatabaseWrapper) -> None:
-        """In the place of `note_commit` and the exit, where no thread may be started."""
+        """In the place of `note_commit` and the exit, where no thread may be left behind."""
         self.sender.use_no_threads()
         self._has_outbox, self._thread = True, threading.current_thread()
         self.stop(patient=False)

@@ -51,7 +51,7 @@ def note_commit(connection: BaseDatabaseWrapper) -> None:
         return
     if _needs_no_thread(connection, settings):
         _inline_sender(process, connection.alias, settings).send_committed()
-    elif process.is_exiting or forks_unsafely():  # No thread may be left behind here.
+    elif (process.is_exiting and connection.alias not in process.senders) or forks_unsafely():
         _new_sender(connection.alias, settings).run_here(connection)
     else:
         _sender(process, connection.alias, settings).note_commit(connection)
@@ -112,14 +112,17 @@ def shut_down(deadline: float = float("inf")) -> None:
 def stop_sending(*, patient: bool = False, deadline: float = float("inf")) -> None:
     """Until the next commit. If `patient`, it waits through an outage that is known already."""
     process = _process.get()
-    with process.lock:
-        senders, process.senders = process.senders, {}
-        inline_senders, process.inline_senders = process.inline_senders, {}
-        process.unrecorded, process.sweep_at = {}, float("-inf")
+    senders = dict(process.senders)
     for sender in senders.values():
         sender.stop(patient=patient)
-    for sender in senders.values():
-        sender.join(deadline)
+    for database, sender in senders.items():
+        try:
+            sender.join(deadline)  # Until then it takes what is committed, as by a failure callback.
+        finally:
+            process.senders.pop(database, None)
+    with process.lock:
+        inline_senders, process.inline_senders = process.inline_senders, {}
+        process.unrecorded, process.sweep_at = {}, float("-inf")
     for inline_sender in inline_senders.values():
         inline_sender.close()
 

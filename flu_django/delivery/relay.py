@@ -39,7 +39,7 @@ class Relay:
         self.worker = Worker("relay", [database], priority)
         self._required = required
         self._lease = Leases(self.worker, [database], database=database, interval=POLL_SECONDS)
-        self._sender = Sender(database, get_settings(), takes_all=True)
+        self._sender = Sender(database, get_settings(), takes_all=not get_settings().in_memory)
         self._trouble = Trouble(f"Relaying the outbox of {database!r}")
         self._stopping = threading.Event()
         self._running = threading.Lock()
@@ -111,7 +111,7 @@ class SingleDrain(Relay):
         if not self._find_outbox():
             return
         table = self._sender.table
-        rows = table.rows().filter(id__lte=table.last_id())
+        rows = table.ours().filter(id__lte=table.last_id())
         waiting = rows.exclude(state=OutboxEvent.State.SETTLED)
         stuck_at, stuck_since = None, 0.0
         rest = 0.0

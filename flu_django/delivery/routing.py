@@ -11,7 +11,7 @@ from typing import NamedTuple
 from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 
-from flu_django.broker.protocol import EXCHANGE, PublishLink, Routes
+from flu_django.broker.protocol import EXCHANGE, MARK, PublishLink, Routes
 from flu_django.broker.publisher import Outcomes, Publisher
 from flu_django.conf import Settings, get_settings
 from flu_django.db.tables import own_rows
@@ -37,7 +37,7 @@ class Check(NamedTuple):
     """One declaration of some queues."""
 
     queues: Sequence[str]
-    # Those that it had to make, and EXCHANGE if it had to make that.
+    # Those that it had to make, with EXCHANGE and MARK if it had to make those.
     missing: set[str]
     # On the monotonic clock.
     started_at: float
@@ -66,13 +66,14 @@ def is_worth_noting(check: Check, noted_at: float) -> bool:
 def note(check: Check, settings: Settings) -> None:
     """What is missing has vanished only if somebody had declared it before this check began."""
     destination = destination_of(settings)
-    digests = {name: digest(destination, name) for name in check.queues or [EXCHANGE]}
+    digests = {name: digest(destination, name) for name in {*(check.queues or [EXCHANGE]), *(check.missing & {MARK})}}
     rows = own_rows(Route).filter(destination=destination)
     earlier = rows.filter(declared_at__lt=UtcNow() - timedelta(seconds=time.monotonic() - check.started_at))
-    if EXCHANGE in check.missing:
-        has_queues = earlier.exclude(queue=EXCHANGE).exists()
-        _mark_lost(earlier.exclude(queue=EXCHANGE) if has_queues else earlier, "exchange")
-    if queues := check.missing - {EXCHANGE}:
+    if EXCHANGE in check.missing or (MARK in check.missing and earlier.filter(pk=digests[MARK]).exists()):
+        routes = earlier.exclude(pk=digest(destination, MARK))
+        queue_routes = routes.exclude(pk=digest(destination, EXCHANGE))
+        _mark_lost(queue_routes if queue_routes.exists() else routes, "exchange")
+    if queues := check.missing - {EXCHANGE, MARK}:
         _mark_lost(earlier.filter(pk__in=[digests[name] for name in queues]), "queue")
     if rows.filter(pk__in=digests.values()).update(seen_at=UtcNow()) < len(digests):
         times = {"declared_at": UtcNow(), "seen_at": UtcNow()}

@@ -158,7 +158,8 @@ class Sender:
 
     def _note(self, outage: OutageError | None, *, is_news: bool = True) -> None:
         if outage and not self.outage:
-            logger.warning("%s Events wait in the outbox of %r.", outage, self.table.database)
+            # As text, since a handler may keep the record, and the error's traceback holds the batch.
+            logger.warning("%s Events wait in the outbox of %r.", str(outage), self.table.database)
         elif self.outage and not outage and is_news:
             logger.info("The broker answers again; sending the outbox of %r.", self.table.database)
         self.outage = outage

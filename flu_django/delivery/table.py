@@ -63,13 +63,16 @@ class OutboxTable:
     def rows(self) -> QuerySet[OutboxEvent]:
         return own_rows(OutboxEvent, self.database)
 
+    def ours(self) -> QuerySet[OutboxEvent]:
+        return self._where("1 = 1")
+
     def waiting(self) -> QuerySet[OutboxEvent]:
         """Those that it has yet to send."""
         return self._where(f"state = {State.WAITING:d}")
 
     def oldest_age(self) -> float | None:
         """In seconds. None if it has no rows."""
-        age = self._where("1 = 1").order_by("id").values_list(age_of("created_at"), flat=True).first()
+        age = self.ours().order_by("id").values_list(age_of("created_at"), flat=True).first()
         return None if age is None else float(age.total_seconds())
 
     def last_id(self) -> int:
@@ -170,9 +173,9 @@ class OutboxTable:
             self._run(f"UPDATE {source} SET {sql.partition(' SET ')[2]} WHERE {condition}", params)
 
     def _where(self, condition: str) -> QuerySet[OutboxEvent]:
-        return self.rows().filter(RawSQL(self._ours(condition), [], BooleanField()))
+        return self.rows().filter(RawSQL(self._condition(condition), [], BooleanField()))
 
-    def _ours(self, condition: str) -> str:
+    def _condition(self, condition: str) -> str:
         if self.destination:
             unaddressed = "" if self.destination == origins.IN_MEMORY else ", ''"
             condition += f" AND SUBSTR(origin, 1, {origins.DESTINATION}) IN ('{self.destination}'{unaddressed})"
@@ -195,7 +198,7 @@ class OutboxTable:
 
     def _heads_from(self, limit: int, start: int) -> tuple[int | None, list[Any]]:
         columns = 'id, "key", size, retry_at IS NOT NULL'
-        started, condition = time.monotonic(), f"id >= {start:d} AND {self._ours(f'state = {State.WAITING:d}')}"
+        started, condition = time.monotonic(), f"id >= {start:d} AND {self._condition(f'state = {State.WAITING:d}')}"
         heads = self._run(f'SELECT {columns} FROM "table" WHERE {condition} ORDER BY id LIMIT {limit:d}')
         lowest = heads[0][0] if heads else None
         self.has_put_off = any(head[-1] for head in heads)

@@ -34,7 +34,7 @@ def await_events(work: Work | None, timeout: float) -> int:
 def _await_in(database: str, ours: Q, deadline: float) -> int:
     if in_test_case(connection := connections[database]) or (is_private(connection) and in_transaction(connection)):
         return 0
-    counts = OutboxTable(database).rows().filter(ours).values_list("state").annotate(Count("*")).order_by()
+    counts = OutboxTable(database).rows().filter(ours).values_list("state").annotate(count=Count("*")).order_by()
     query, pause = counts.query.get_compiler(database).as_sql(), _FIRST_POLL_SECONDS
     waiting, last_total, moved_at = 1, 0, 0.0  # At least one may wait, as long as nothing is known.
     with _outside_any_transaction(connection) as asked:

@@ -24,7 +24,8 @@ class Event:
     status: str
     timestamp: datetime
     key: str | None = None
-    sequence: int | None = None
+    # Not compared, since `publish` returns its event before the sender has given it one.
+    sequence: int | None = field(default=None, compare=False)
     request_id: str | None = None
     request_metadata: dict[str, Any] = field(default_factory=dict, hash=False, repr=False)
     causation_id: str | None = None

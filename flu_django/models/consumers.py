@@ -69,7 +69,7 @@ class Route(models.Model):
     digest = models.CharField(max_length=32, primary_key=True)
     # Stands for the broker and the exchange: see `delivery.origins`.
     destination = models.CharField(max_length=8)
-    # Empty for the exchange itself, where a process has no queue.
+    # Or `broker.protocol.EXCHANGE`, where a process has no queue, or `MARK`.
     queue = models.CharField(max_length=255, blank=True)
     # All four times are on the database's clock.
     declared_at = models.DateTimeField()

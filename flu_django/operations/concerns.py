@@ -76,18 +76,18 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
     for backlog in status.outboxes:
         name, events = repr(backlog.database), counted(backlog.events, "event")
         has_relay = bool(status.living("relay", backlog.database))
-        if not (has_relay or application_sends(get_settings())):
+        if not (has_sender := has_relay or application_sends(get_settings())):
             text = f"No relay serves the outbox of {name}, which holds {events}."
             yield Concern("no_relay", text, "Run `manage.py flu relay`.")
-        elif (age := backlog.oldest_age or 0) <= limits.backlog_age:
+        if (age := backlog.oldest_age or 0) <= limits.backlog_age:
             continue
-        elif backlog.oldest_state == OutboxEvent.State.SETTLED:
+        if backlog.oldest_state == OutboxEvent.State.SETTLED:
             yield Concern(
                 "unrecorded",
                 f"The history lacks events that wait for it in the outbox of {name}, the oldest for {duration(age)}.",
                 "They are recorded once the history's table takes writes again. The sender's log says what is wrong.",
             )
-        else:
+        elif has_sender:
             text = f"The outbox of {name} holds {events}, the oldest for {duration(age)}."
             yield Concern("backlog", text, _advice_on_backlog(backlog, has_relay=has_relay))
 
@@ -165,7 +165,7 @@ def _advice_on_lag(queue: QueueStatus) -> str:
 
 
 def _of_handlers(status: Status) -> Iterator[Concern]:
-    for call in (call for worker in status.workers if worker.state != "dead" for call in worker.slow_calls):
+    for call in (call for worker in status.workers for call in worker.slow_calls):
         yield Concern(
             "slow_handler",
             f"{call['handler']} has been at event {call['event_id']} of queue {call['queue']!r} "

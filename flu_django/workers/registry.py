@@ -135,7 +135,7 @@ class WorkerStatus:
     @property
     def slow_calls(self) -> list[dict[str, Any]]:
         """A consumer's handlers that have been running for too long."""
-        return list(self.report["slow"]) if self.role == "consumer" else []
+        return list(self.report.get("slow", ()))
 
     @property
     def state(self) -> Literal["active", "standby", "dead"]:

@@ -11,8 +11,7 @@ from django.utils import timezone
 import flu_django as flu
 from flu_django.admin import listing, replaying
 from flu_django.consumers import inbox, subscriptions
-from flu_django.delivery.recording import table
-from flu_django.history import unrecorded
+from flu_django.delivery.recording.history import store
 from flu_django.history.fates import fates_of
 from flu_django.history.reading import Position
 from flu_django.models import RecordedEvent
@@ -64,7 +63,7 @@ def test_list_is_searched_and_filtered(client, log_in):
 def test_long_list_says_where_it_ends_and_is_not_replayed(client, log_in, monkeypatch):
     for module in (listing, replaying):
         monkeypatch.setattr(module, "MAX_LISTED", 100)
-    table.store([rows.body() for _ in range(120)])
+    store([rows.body() for _ in range(120)])
     log_in("view_recordedevent", "replay_recordedevent")
     page = client.get(RECORDED, {"p": 2})
     assert "More than 100 events match" in page.text
@@ -77,7 +76,7 @@ def test_timeline_shows_each_change_with_who_and_what_has_not_left(events, confi
     with flu.scope({"user": "ada"}, request_id="request-1"):
         product = Product.objects.create(name="Beans", price="9.50")
         Product.objects.update(price=12)
-    failed.abandoned("price announced", key=f"product:{product.pk}")
+    store([bytes(failed.abandoned("price announced", key=f"product:{product.pk}").body)])
     rows.recorded("of another tenant", f"product:{product.pk}", emitter="north")
     flu.flush(30)
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
@@ -96,18 +95,17 @@ def test_timeline_shows_each_change_with_who_and_what_has_not_left(events, confi
     assert RECORDED not in ours, "it links to no page that this user cannot open"
 
 
-def test_timeline_is_paged_and_says_what_it_could_not_search(client, log_in, configure, monkeypatch):
-    monkeypatch.setattr(unrecorded, "SEARCHED_ROWS", 1)
+def test_timeline_is_paged(client, log_in, configure):
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
     product = Product.objects.create(price=1)
     Product.objects.update(price=2)
-    table.store([rows.body(f"step {n}", f"product:{product.pk}", age=timedelta(hours=70 - n)) for n in range(70)])
+    store([rows.body(f"step {n}", f"product:{product.pk}", age=timedelta(hours=70 - n)) for n in range(70)])
     log_in("view_product")
     first = client.get(timeline(product.pk))
     second = client.get(timeline(product.pk), {"before": first.context["earlier"]})
     names = [entry.event.name for page in (first, second) for entry in page.context["entries"]]
-    assert names == ["update product", *(f"step {n}" for n in reversed(range(70)))]
-    assert unrecorded.PARTIAL in first.text and "Earlier events" not in second.text
+    assert names == ["update product", "create product", *(f"step {n}" for n in reversed(range(70)))]
+    assert "Earlier events" in first.text and "Earlier events" not in second.text
 
 
 def test_long_value_is_shown_where_it_changed(client, log_in):

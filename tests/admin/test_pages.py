@@ -56,17 +56,17 @@ def test_retry_of_all_that_match_is_confirmed_and_kept_in_the_history(rabbit, cl
     log_in("view_abandonedevent", "retry_abandonedevent")
     page = act(client, f"{ABANDONED}?reason__exact=overflow", "retry_selected", matching[:1], select_across="1")
     assert "Retried 3 abandoned events" in page.text
-    assert [event.id for event in rabbit.take()] == [row.event_id for row in matching]
+    assert [event.id for event in rabbit.take(3)] == [row.event_id for row in matching]
     assert (AbandonedEvent.objects.get(), LogEntry.objects.filter(change_message="Retried.").count()) == (other, 3)
 
 
 def test_retry_in_an_outage_keeps_the_row(proxy, configure, client, log_in):
     configure(TIMEOUT=0.2)
     proxy.hang()
-    row = rows.abandoned()
-    log_in("view_abandonedevent", "retry_abandonedevent")
-    assert "Kept 1 abandoned event" in client.post(f"{ABANDONED}{row.pk}/retry/", follow=True).text
-    assert AbandonedEvent.objects.get() == row
+    row = rows.parked()
+    log_in("view_parkedevent", "retry_parkedevent")
+    assert "Kept 1 parked event" in client.post(f"{PARKED}{row.pk}/retry/", follow=True).text
+    assert ParkedEvent.objects.get() == row
     assert LogEntry.objects.get(object_id=row.pk).change_message.startswith("Retry failed: ")
 
 
@@ -139,12 +139,12 @@ def test_deferred_event_is_run_now_or_parked_and_that_is_kept_in_the_history(cli
 
 def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_in):
     configure(TIMEOUT=30)
-    row, pages = rows.abandoned(), []
-    log_in("view_abandonedevent", "retry_abandonedevent")
+    row, pages = rows.parked(rabbit.queue), []
+    log_in("view_parkedevent", "retry_parkedevent")
     proxy.delay_logins(until := threading.Event())
 
     def retry():
-        pages.append(client.post(f"{ABANDONED}{row.pk}/retry/", follow=True).text)
+        pages.append(client.post(f"{PARKED}{row.pk}/retry/", follow=True).text)
 
     def retry_meanwhile():
         wait_until(lambda: proxy.accepted)
@@ -152,7 +152,7 @@ def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_i
         until.set()
 
     run_in_threads(retry, retry_meanwhile)
-    assert "Another retry is sending it" in pages[0] and "Retried 1 abandoned event" in pages[1]
+    assert "Another retry is sending it" in pages[0] and "Retried 1 parked event" in pages[1]
     assert (rabbit.one().id, len(rabbit.messages)) == (row.event_id, 1)
 
 
@@ -254,9 +254,7 @@ def test_broker_that_is_slow_to_log_in_is_not_called_down(proxy, configure, clie
     next_time.set()
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_overview_tells_idle_from_flowing_with_history_off(rabbit, configure, client, log_in, flu_command, delivery):
-    configure(DELIVERY=delivery)
+def test_overview_tells_idle_from_flowing_with_history_off(rabbit, client, log_in):
     log_in("view_overview")
 
     def published():
@@ -265,8 +263,6 @@ def test_overview_tells_idle_from_flowing_with_history_off(rabbit, configure, cl
 
     assert published() == ("idle", 0, False)
     Book.objects.bulk_create(Book() for _ in range(3))
-    if delivery == "outbox":
-        flu_command("relay", "--once", "--database", "default")
     wait_until(lambda: sum(ActivityCount.objects.values_list("events", flat=True)) == 3)
     assert published() == ("flowing", 3, True)
     ActivityCount.objects.update(minute=F("minute") - 3 * 1440, last_at=F("last_at") - 3 * 86400)

@@ -76,7 +76,7 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     (tail := processes.manage("flu", "tail", "--limit=1")).wait_for_output("Listening")
     broker.log_in("publisher")
     flu.publish("watched", {})
-    assert "watched" in tail.finish() and broker.names() == ["watched"]
+    assert "watched" in tail.finish() and broker.names(1) == ["watched"]
 
     broker.log_in("doctor")
     assert "An event was confirmed" in flu_command("doctor")
@@ -98,6 +98,19 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     replica.wait_for_output("Serving queue")
     broker.log_in("verifier")
     assert "all equal" in flu_command("verify", "app.Author", "--queue", broker.name("copies.work"))
+
+    # A queue of the project's that a sender may not make is waited for.
+    broker.log_in("publisher")
+    configure(DELIVERY="outbox")
+    flu.subscribe(late := broker.name("late.work"))(print)
+    flu.publish("early", {})
+    with pytest.raises(CommandError, match="does not exist, and this user may not make it"):
+        flu_command("relay", "--once", "--database", "default")
+    broker.log_in("consumer")
+    flu_command("declare")
+    broker.log_in("publisher")
+    flu_command("relay", "--once", "--database", "default")
+    wait_until(lambda: broker.channel.queue_declare(late, passive=True).message_count == 1)
 
     # No event is to blame for a missing permission, so none is given up.
     broker.log_in("nobody")
@@ -128,7 +141,7 @@ def test_exchange_with_further_arguments_is_used_as_it_is(rabbit, configure, flu
     remake_exchange(rabbit, **options)
     configure(TIMEOUT=10)
     flu.publish("first", {})
-    assert (rabbit.names(), caplog.text) == (["first"], "")
+    assert (rabbit.names(1), caplog.text) == (["first"], "")
     flu.subscribe(queue := rabbit.name("work"))(print)
     flu_command("declare")
     flu.publish("second", {})

@@ -33,7 +33,7 @@ def test_trusted_certificate_for_the_right_name(rabbit, configure, tls_url, cert
     configure(BROKER_URL=tls_url.replace("127.0.0.1", "localhost"), BROKER_OPTIONS=options)
     for name in ("first", "second"):
         flu.publish(name, {})
-    assert rabbit.names() == ["first", "second"]
+    assert rabbit.names(2) == ["first", "second"]
     assert options == {"ssl": {"ca_certs": certificate}}
 
 
@@ -54,4 +54,4 @@ def test_untrusted_certificate_is_refused(rabbit, configure, tls_url, caplog):
 def test_verification_can_be_turned_off(rabbit, configure, tls_url):
     configure(BROKER_URL=tls_url, BROKER_OPTIONS={"ssl": {"cert_reqs": ssl.CERT_NONE}})
     flu.publish("unverified", {})
-    assert rabbit.names() == ["unverified"]
+    assert rabbit.names(1) == ["unverified"]

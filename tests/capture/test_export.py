@@ -68,15 +68,13 @@ def test_resuming_skips_earlier_models_and_rows(books, events):
 def test_export_to_one_queue(books, rabbit):
     queue = rabbit.bind("new-consumer", "nothing")
     export("app.Book", "--queue", queue)
+    assert rabbit.flushed() == []
     assert [decode(message.body).entity_id for message in rabbit.drain(queue)] == list(range(1, 11))
-    assert rabbit.take() == []
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
 @pytest.mark.parametrize("server", ["rabbitmq", "redis", "memory"])
-def test_export_to_a_missing_queue_is_refused_before_anything_is_sent(books, use_broker, configure, server, delivery):
+def test_export_to_a_missing_queue_is_refused_before_anything_is_sent(books, use_broker, server):
     broker = use_broker("memory://" if server == "memory" else servers.require(server))
-    configure(DELIVERY=delivery)
     flu.subscribe(broker.queue, status="replayed")(print)
     for dry_run in ([], ["--dry-run"]):
         with pytest.raises(CommandError, match=f"has no queue .* Did you mean '{broker.queue}'"):
@@ -92,11 +90,11 @@ def test_export_to_the_outbox_goes_on_with_a_warning_if_the_broker_cannot_be_ask
     assert OutboxEvent.objects.count() == 10
 
 
-def test_outage_stops_the_export_and_abandons_nothing(books, proxy, rabbit, configure):
-    configure(MODELS={"app.Book": {"when": lambda book, action: book.pk < 6 or not proxy.refuse()}})
-    with pytest.raises(CommandError, match=r"(?s)Cannot publish to .*add --resume-after=app.Book:5$"):
-        export("app.Book", "--rate", "50")
-    assert (len(rabbit.take()), AbandonedEvent.objects.count()) == (5, 0)
+def test_export_waits_out_an_outage_in_the_outbox(books, proxy, rabbit):
+    proxy.refuse()
+    assert "Exported 10 of 10" in export("app.Book")
+    proxy.heal()
+    assert [event.entity_id for event in rabbit.flushed()] == list(range(1, 11))
 
 
 def test_interrupted_export_says_where_to_resume(books, rabbit, processes):
@@ -105,6 +103,7 @@ def test_interrupted_export_says_where_to_resume(books, rabbit, processes):
     process.send_signal(signal.SIGTERM)
     last_line = process.finish(1).splitlines()[-1]
     export("app.Book", *re.findall(r"--resume-after=\S+", last_line))
+    rabbit.flushed()
     assert {event.entity_id for event in rabbit.arrived()} == set(range(1, 11))
 
 
@@ -121,8 +120,8 @@ def test_export_through_the_outbox_does_not_overtake_an_open_change(use_database
     with flu.muted():
         Book.objects.bulk_create(Book(pk=pk) for pk in (1, 2, 3))
     locked, first_row_done = threading.Event(), threading.Event()
-    dispatch = exporting.dispatch
-    monkeypatch.setattr(exporting, "dispatch", lambda *args: (dispatch(*args), first_row_done.set()))
+    enqueue = exporting.enqueue
+    monkeypatch.setattr(exporting, "enqueue", lambda *args: (enqueue(*args), first_row_done.set()))
 
     def change():
         with transaction.atomic(alias):

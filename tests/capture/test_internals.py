@@ -18,6 +18,7 @@ PARAMETERS = {
     "unapply_migration": "state migration fake",
     "loaddata": "fixture_labels",
     "deserialize_db_from_string": "data",
+    "destroy_test_db": "old_database_name verbosity keepdb suffix",
 }
 
 

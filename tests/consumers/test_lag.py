@@ -75,4 +75,4 @@ def test_standby_does_not_lower_the_age(consumers, status, monkeypatch):
     wait_until(lambda: sum(bool(worker.report["lag"]) for worker in list_workers()) == 2)
     assert wait_until(lambda: status("--json")["queues"][0]["age"]) >= 77
     (standby,) = (worker for worker in list_workers() if worker.state == "standby")
-    assert [reading["is_age_guessed"] for reading in standby.report["lag"].values()] == [True]
+    assert [reading["age"] for reading in standby.report["lag"].values()] == [None]

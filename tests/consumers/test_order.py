@@ -56,7 +56,7 @@ def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back
 
     def has_looked():
         reading = consumers.reading(process, queue)
-        return reading and (reading["ready"], reading["held"], reading["is_age_guessed"]) == (5, 0, False)
+        return reading and (reading["ready"], reading["held"], reading["age"] is None) == (5, 0, False)
 
     wait_until(has_looked)
     flu_command("resume", queue)

@@ -61,7 +61,7 @@ def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(consumers
     set_prefetch(queue, 3)
     flu_command("pause", queue)
     process = consumers.start()
-    wait_until(lambda: (reading := consumers.reading(process, queue)) and not reading["is_age_guessed"])
+    wait_until(lambda: (reading := consumers.reading(process, queue)) and reading["age"] is not None)
     consumers.open("go")
     flu_command("resume", queue)
     assert consumers.handled(8) == list(range(8))

@@ -69,6 +69,7 @@ def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, co
     def routed():
         for name in ("kept", "dropped", "by hand"):
             flu.publish(name, {})
+        assert flu.flush(30) == 0
         return [message.delivery_info["routing_key"].split(".")[-1] for message in rabbit.drain(queue)]
 
     assert "--prune would unbind" in flu_command("declare")

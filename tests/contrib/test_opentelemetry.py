@@ -25,9 +25,8 @@ def spans(output):
     return {name.split()[0]: rest for name, *rest in lines}
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_one_trace_spans_request_publication_and_handler(rabbit, configure, processes, delivery):
-    configure(DELIVERY=delivery)
+def test_one_trace_spans_request_publication_and_handler(rabbit, configure, processes):
+    configure(DELIVERY="outbox")  # So that the consumer does not send, and each span has its own process.
     consumer = processes.script(f"""{TRACING}
         flu.subscribe({rabbit.name("work")!r}, id="work")(lambda event: None)
         call_command("flu", "consume")

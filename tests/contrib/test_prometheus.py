@@ -20,7 +20,7 @@ def scrape(port, path="/metrics/"):
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
-def test_figures_add_up_over_processes_and_a_killed_one_holds_nothing(rabbit, proxy, processes, tmp_path):
+def test_figures_add_up_over_processes_and_the_outbox_outlives_a_killed_one(rabbit, proxy, processes, tmp_path):
     (folder := tmp_path / "metrics").mkdir()
     env, port = {"PROMETHEUS_MULTIPROC_DIR": str(folder)}, servers.free_port()
     server = processes.python("-m", "gunicorn", "testproject.wsgi", "-w2", "-b", f"127.0.0.1:{port}", env=env)
@@ -36,10 +36,10 @@ def test_figures_add_up_over_processes_and_a_killed_one_holds_nothing(rabbit, pr
 
     proxy.refuse()
     waiting = processes.script("flu.publish('a', {}); flu.publish('b', {}); flu.flush(100)", env=env)
-    wait_until(lambda: scrape(port)["flu_pending_events",] == 2)
+    wait_until(lambda: scrape(port)["flu_outbox_events", "default"] == 2)
     waiting.kill()
     waiting.wait()
-    assert scrape(port)["flu_pending_events",] == 0
+    assert scrape(port)["flu_outbox_events", "default"] == 2
 
 
 def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alerts(rabbit, configure, processes):
@@ -67,7 +67,7 @@ def test_example_alerts_are_valid():
     done = subprocess.run(
         [promtool, "check", "rules", ROOT / "docs/reference/alerts.yml"], capture_output=True, text=True
     )
-    assert "SUCCESS: 9 rules" in done.stdout, done.stderr
+    assert "SUCCESS: 8 rules" in done.stdout, done.stderr
 
 
 def test_client_that_is_too_old_does_not_stop_the_project(database, processes):

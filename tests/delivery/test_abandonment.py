@@ -5,9 +5,10 @@ import pytest
 
 import flu_django as flu
 from flu_django.events.wire import decode
-from flu_django.models import AbandonedEvent
+from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.signals import event_abandoned
 from tests.app.models import Book
+from tests.history.rows import missing
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -29,7 +30,7 @@ def publish_too_much(*args, **kwargs):
 
 @pytest.fixture(autouse=True, params=["events", "rabbit"])
 def broker(request, database, configure):
-    """Inline, and on the abandoning thread."""
+    """On the thread that commits, and on the sender's."""
     heard.clear()
     configure(MAX_EVENT_BYTES=1000)
     return request.getfixturevalue(request.param)
@@ -73,16 +74,27 @@ def test_storing_can_be_turned_off(configure):
     assert (AbandonedEvent.objects.count(), len(heard)) == (0, 1)
 
 
-def test_step_that_fails_stops_no_other(configure, on_signal, monkeypatch, broker, caplog):
-    monkeypatch.setattr(AbandonedEvent._meta.get_field("reason"), "column", "missing")
+def test_callback_or_receiver_that_fails_stops_no_other(configure, on_signal, broker, caplog):
     configure(ON_PUBLICATION_FAILURE=fail)
     on_signal(fail)
     on_signal(remember)
     publish_too_much()
     flu.publish("next", {})
     assert (flu.flush(30), len(heard), broker.names()) == (0, 1, ["next"])
-    assert "Storing abandoned event" in caplog.text
     assert "the callback failed" in caplog.text
+
+
+def test_event_stays_in_the_outbox_until_it_can_be_stored(configure, database, broker, caplog):
+    configure(ON_PUBLICATION_FAILURE=remember)
+    with missing(database, AbandonedEvent._meta.db_table):
+        publish_too_much()
+        flu.publish("next", {})
+        assert broker.names(1) == ["next"]
+        wait_until(OutboxEvent.objects.exclude(retry_at=None).exists)
+    assert "Storing abandoned event" in caplog.text
+    OutboxEvent.objects.update(retry_at=None)
+    flu.publish("last", {})
+    assert (flu.flush(30), len(heard), AbandonedEvent.objects.count()) == (0, 1, 1)
 
 
 def test_callback_may_save_a_tracked_model(configure, broker):
@@ -113,6 +125,7 @@ def test_slow_callback_stalls_no_delivery(configure, broker):
     configure(ON_PUBLICATION_FAILURE=lambda event, error: release.wait(60))
     publish_too_much()
     flu.publish("next", {})
-    assert (broker.names(), flu.flush(0)) == (["next"], 1)
+    assert broker.names(1) == ["next"]
+    wait_until(lambda: flu.flush(0) == 1)
     release.set()
     assert flu.flush(30) == 0

@@ -11,21 +11,15 @@ from django.test import AsyncClient, Client
 
 import flu_django as flu
 from flu_django import signals
-from flu_django.broker.amqp.publishing import AmqpPublishLink
+from flu_django.delivery import errands
 from tests.support.waiting import run_in_threads, wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
 
 
-def finishes(function):
-    (thread := threading.Thread(target=run_in_threads, args=[function], daemon=True)).start()
-    thread.join(20)
-    return not thread.is_alive()
-
-
 @pytest.mark.parametrize("client", [Client, AsyncClient])
 def test_cached_page_holds_nothing_of_ours_and_each_request_still_waits(rabbit, settings, configure, caplog, client):
-    configure(TRACK_REQUESTS=True, TIMEOUT=10)
+    configure(TRACK_REQUESTS=True, FLUSH_WAITS=True, TIMEOUT=10)
     update, fetch = (f"django.middleware.cache.{name}CacheMiddleware" for name in ("Update", "FetchFrom"))
     settings.MIDDLEWARE = [update, "flu_django.middleware.FluMiddleware", fetch]
     settings.CACHES = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache", "LOCATION": str(client)}}
@@ -34,34 +28,6 @@ def test_cached_page_holds_nothing_of_ours_and_each_request_still_waits(rabbit, 
         assert [get(f"/write/?title={number}").content for _ in range(2)] == [b"written"] * 2
         assert rabbit.names().count("create book") == 1
     assert cache._cache and not any(b"flu_django" in pickled for pickled in cache._cache.values())
-    assert caplog.text == ""
-
-
-def test_other_threads_confirms_prolong_no_wait(rabbit, configure, monkeypatch, caplog):
-    configure(TIMEOUT=0.5)
-    send, stuck, enough = AmqpPublishLink.send, threading.Event(), threading.Event()
-
-    def send_slowly(link, messages, settle):
-        """A broker that confirms steadily, but never as far as the end of a long batch."""
-        stuck.set()
-        send(link, messages, lambda *outcome: (enough.wait(0.1), settle(*outcome)))
-
-    def backlog():
-        with flu.scope():
-            for _ in range(900):
-                flu.publish("ahead", {})
-            queued.set()
-
-    monkeypatch.setattr(AmqpPublishLink, "send", send_slowly)
-    queued = threading.Event()
-    (other := threading.Thread(target=backlog)).start()
-    try:
-        assert queued.wait(30) and stuck.wait(30)
-        assert finishes(lambda: flu.publish("behind", {}))
-    finally:
-        enough.set()
-        other.join()
-    assert rabbit.names(901)[-1] == "behind"
     assert caplog.text == ""
 
 
@@ -86,13 +52,13 @@ def test_slow_log_handler_stalls_no_writer(proxy, rabbit, configure, fault, capl
     rabbit.refuse() if fault == "refusal" else proxy.refuse()
     logging.getLogger("flu_django").addHandler(handler := Slow())
     try:
-        threading.Thread(target=write, daemon=True).start()
+        threading.Thread(target=run_in_threads, args=[write], daemon=True).start()
         if fault == "recovery":
             wait_until(lambda: "Events wait" in caplog.text)
             proxy.heal()
         assert entered.wait(30)
         committed.clear()
-        threading.Thread(target=write, daemon=True).start()
+        threading.Thread(target=run_in_threads, args=[write], daemon=True).start()
         assert committed.wait(10)
     finally:
         release.set()
@@ -112,8 +78,9 @@ def test_sender_is_replaced_after_a_listener_ends_it(rabbit, caplog):
     assert "flu-sender" in caplog.text
 
 
-@pytest.mark.parametrize("name", ["flu-sender", "flu-recorder", "flu-announcer"])
-def test_thread_that_is_killed_from_outside_is_replaced(rabbit, configure, caplog, name):
+@pytest.mark.parametrize("name", ["flu-sender", "flu-announcer"])
+def test_thread_that_is_killed_from_outside_is_replaced(rabbit, configure, monkeypatch, name):
+    monkeypatch.setattr(errands, "_LINGER_SECONDS", 10)
     heard = []
     configure(MAX_EVENT_BYTES=1000, ON_PUBLICATION_FAILURE=lambda event, error: heard.append(event))
     earlier = set(threading.enumerate())
@@ -124,4 +91,4 @@ def test_thread_that_is_killed_from_outside_is_replaced(rabbit, configure, caplo
         if not round:
             (thread,) = (each for each in set(threading.enumerate()) - earlier if each.name == name)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-    assert (rabbit.names(2), len(heard)) == (["small"] * 2, 2)
+    assert (rabbit.names(2), len({event.id for event in heard})) == (["small"] * 2, 2)

@@ -8,7 +8,8 @@ import pytest
 from celery import Celery
 
 import flu_django as flu
-from flu_django.models import AbandonedEvent
+from flu_django.delivery import lease
+from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.app.tasks import work
 from tests.support import servers
 from tests.support.marks import first_only
@@ -41,7 +42,9 @@ def test_start_up_opens_no_connection_and_starts_no_thread(proxy, processes):
 def test_gunicorn_that_published_before_it_forked(rabbit, serve, tmp_path):
     config = tmp_path / "gunicorn.conf.py"
     config.write_text("def pre_fork(server, worker):\n import flu_django; flu_django.publish('forking', {})")
-    process, port = serve("gunicorn", "--preload", "--workers=2", "--max-requests=4", f"--config={config}")
+    process, port = serve(
+        "gunicorn", "--preload", "--workers=2", "--max-requests=4", f"--config={config}", flu={"TIMEOUT": 10}
+    )
     for number in range(12):
         assert fetch(port, f"/write/?title={number}") == "written"
     assert (fetch(port, "/write/?title=12&fail"), fetch(port, "/stream/")) == (500, "firstsecond")
@@ -73,9 +76,9 @@ def test_uwsgi_starts_during_an_outage(proxy, rabbit, uwsgi):
     proxy.refuse()
     process, port = uwsgi(flu={"TIMEOUT": 10})
     assert "and 0 database connections" in process.output
-    assert AbandonedEvent.objects.values_list("name", "reason").get() == ("loaded", "shutdown")
+    assert (OutboxEvent.objects.count(), AbandonedEvent.objects.count()) == (1, 0)
     proxy.heal()
-    assert (fetch(port, "/write/"), rabbit.names(1)) == ("written", ["create book"])
+    assert (fetch(port, "/write/"), rabbit.names(2)) == ("written", ["loaded", "create book"])
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -96,19 +99,21 @@ def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
     output = processes.script(
         """
         import ctypes, os, threading
+        from django.db import connections
+        from flu_django.delivery.process import stop_sending
         from flu_django.events.ids import new_id
-        from flu_django.workers import activity
 
         flu.publish("parent", {})
         with flu.scope():
             flu.publish("parent", {})
-            flu.flush()
-            activity.finish()  # Python itself hangs in such a child if a thread was waiting for its turn to run.
+            stop_sending()  # Python itself hangs in such a child if a thread was waiting for its turn to run.
+            connections.close_all()
             for _ in range(3):
                 if not ctypes.PyDLL(None).fork():
                     (thread := threading.Thread(target=new_id)).start()
                     thread.join()
                     flu.publish("child", {})
+                    stop_sending()
                     os._exit(0)
                 os.wait()
         """,
@@ -117,6 +122,20 @@ def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
     events = rabbit.take()
     assert ([event.name for event in events], output) == (["parent"] * 2 + ["child"] * 3, "")
     assert len({event.id[-8:] for event in events}) == 5  # The random end: the rest differs by the clock alone.
+
+
+@pytest.mark.parametrize(
+    "arguments", first_only("--worker-class=gevent", "--threads=4", "--max-requests=5", "--preload -kgevent")
+)
+def test_gunicorns_workers_send_each_event_once(rabbit, serve, arguments):
+    process, port = serve("gunicorn", "--workers=2", *arguments.split(), flu={"TIMEOUT": 10})
+    run_in_threads(
+        *(lambda first=first: [fetch(port, f"/write/?title={n}") for n in range(first, 40, 4)] for first in range(4))
+    )
+    assert sorted(int(event.after("title")) for event in rabbit.take(40)) == list(range(40))
+    process.terminate()
+    assert "flu_django" not in process.finish()
+    assert (len(rabbit.arrived()), len(rabbit.messages), OutboxEvent.objects.count()) == (40, 40, 0)
 
 
 @pytest.mark.parametrize("server", ["gunicorn", "uvicorn"])
@@ -142,11 +161,14 @@ def test_uvicorn_keeps_interleaved_users_apart(rabbit, serve):
 
 
 def test_exit_sends_what_is_pending(rabbit, processes):
-    processes.script("""
+    processes.script(
+        """
         flu.scope().__enter__()
         for number in range(100):
             flu.publish("counted", {"number": number})
-    """).finish()
+    """,
+        flu={"TIMEOUT": 10},
+    ).finish()
     assert [event.data["number"] for event in rabbit.take()] == list(range(100))
 
 
@@ -159,14 +181,18 @@ def test_exit_handler_that_runs_after_ours_can_still_publish(rabbit, processes):
 
 
 @pytest.mark.parametrize("fault", ["refuse", "hang"])
-def test_exit_during_an_outage_abandons_what_is_pending(proxy, processes, fault):
+def test_exit_during_an_outage_leaves_its_events_to_the_next_process(proxy, rabbit, processes, fault):
     getattr(proxy, fault)()
-    processes.script("flu.publish('a', {}); flu.publish('b', {})", flu={"TIMEOUT": 0.3}).finish()
-    assert sorted(AbandonedEvent.objects.values_list("name", "reason")) == [("a", "shutdown"), ("b", "shutdown")]
+    output = processes.script("flu.publish('a', {}); flu.publish('b', {})", flu={"TIMEOUT": 0.3}).finish()
+    assert "ends with events in the outbox" in output and not lease.is_any_held("default")
+    proxy.heal()
+    flu.publish("c", {})
+    assert (rabbit.names(3), AbandonedEvent.objects.count()) == (["a", "b", "c"], 0)
 
 
 def test_forked_child_neither_repeats_its_parents_events_nor_breaks_its_connection(proxy, rabbit, processes):
-    processes.script("""
+    processes.script(
+        """
         import multiprocessing
 
         def child():
@@ -181,9 +207,11 @@ def test_forked_child_neither_repeats_its_parents_events_nor_breaks_its_connecti
             process.start()
             process.join()
         flu.publish("parent 3", {})
-    """).finish()
+    """,
+        flu={"TIMEOUT": 10},
+    ).finish()
     assert sorted(rabbit.names()) == ["child 1", "child 2", "parent 1", "parent 2", "parent 3"]
-    assert (len(rabbit.messages), proxy.accepted) == (5, 2)
+    assert (len(rabbit.messages), proxy.accepted) == (5, 1)
 
 
 PAUSES = {
@@ -204,7 +232,8 @@ PAUSES = {
 
 @pytest.mark.parametrize("moment", PAUSES)
 def test_child_inherits_no_lock_that_the_sending_thread_held(rabbit, processes, moment):
-    output = processes.script(f"""
+    output = processes.script(
+        f"""
         import os, sys, threading
         paused, forked = threading.Event(), threading.Event()
 
@@ -219,10 +248,13 @@ def test_child_inherits_no_lock_that_the_sending_thread_held(rabbit, processes, 
             if not os.fork():
                 flu.publish("child 1", {{}})
                 flu.publish("child 2", {{}})
+                flu.flush(30)
                 os._exit(0)
             forked.set()
             os.wait()
-    """).finish()
+    """,
+        flu={"TIMEOUT": 10},
+    ).finish()
     assert sorted(rabbit.names()) == ["child 1", "child 2", "parent"]
     assert "Events wait" not in output
 
@@ -257,18 +289,22 @@ def test_celery_task_inherits_its_scope_and_flushes(rabbit, celery_worker, pool)
     assert len({event.data["pid"] for event in events}) == (4 if pool == "prefork" else 1)
 
 
-def test_recycled_celery_child_abandons_what_an_outage_left_pending(proxy, celery_worker):
+def test_next_celery_task_sends_what_a_recycled_child_left_in_an_outage(proxy, rabbit, celery_worker):
     proxy.refuse()
-    celery_worker("prefork", TIMEOUT=0.3)()
-    assert wait_until(AbandonedEvent.objects.first, 60).reason == "shutdown"
+    enqueue = celery_worker("prefork", TIMEOUT=0.3)
+    enqueue("first")
+    wait_until(lambda: proxy.accepted and not lease.is_any_held("default"), 60)
+    proxy.heal()
+    enqueue("second")
+    assert [event.data["outcome"] for event in rabbit.take(2)] == ["first", "second"]
 
 
 def test_eager_celery_task_is_a_scope_or_joins_one(rabbit):
     work.apply(["fail"])
-    assert (rabbit.take()[0].request_id is not None, flu.current_scope()) == (True, None)
+    assert (rabbit.one().request_id is not None, flu.current_scope()) == (True, None)
     with flu.scope(request_id="outer"):
         work.apply()
-    assert rabbit.take()[0].request_id == "outer"
+    assert rabbit.one().request_id == "outer"
 
 
 def _django_task(fail):
@@ -282,22 +318,19 @@ def test_django_task_is_a_scope_or_joins_one(rabbit):
     from django.tasks import task
 
     task(_django_task).enqueue(True)
-    assert (rabbit.take()[0].request_id is not None, flu.current_scope()) == (True, None)
+    assert (rabbit.one().request_id is not None, flu.current_scope()) == (True, None)
     with flu.scope(request_id="outer"):
         task(_django_task).enqueue(False)
-    assert rabbit.take()[0].request_id == "outer"
+    assert rabbit.one().request_id == "outer"
 
 
-def test_event_that_a_callback_commits_at_exit_is_abandoned_too(proxy, processes):
-    proxy.hang()
+def test_event_that_a_callback_commits_at_exit_is_sent_too(rabbit, processes):
     code = """
-        import time
-
         def on_failure(event, error):
-            time.sleep(1)  # So that the wait for its own event outlasts the time that callbacks get.
             flu.publish("from the callback", {})
 
-        flu.publish("first", {})
+        flu.publish("too much", {"text": "x" * 1000})
     """
-    processes.script(code, flu={"ON_PUBLICATION_FAILURE": "__main__.on_failure", "TIMEOUT": 3}).finish()
-    assert sorted(AbandonedEvent.objects.values_list("name", flat=True)) == ["first", "from the callback"]
+    keys = {"ON_PUBLICATION_FAILURE": "__main__.on_failure", "MAX_EVENT_BYTES": 1000, "TIMEOUT": 10}
+    processes.script(code, flu=keys).finish()
+    assert (rabbit.names(), OutboxEvent.objects.count()) == (["from the callback"], 0)

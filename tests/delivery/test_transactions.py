@@ -1,6 +1,7 @@
 """Nothing is published before a commit, or after a rollback of any kind."""
 
 import contextlib
+import gc
 import itertools
 import random
 import threading
@@ -10,10 +11,12 @@ from django.db import DatabaseError, IntegrityError, OperationalError, connectio
 from django.test import TestCase
 
 import flu_django as flu
+from flu_django.events.message import Message
 from tests.app.models import Author, Book
+from tests.history.rows import sessions
 from tests.support.databases import Router
 from tests.support.marks import across_databases
-from tests.support.waiting import run_in_threads
+from tests.support.waiting import run_in_threads, wait_until
 
 
 def write(name):
@@ -21,7 +24,7 @@ def write(name):
 
 
 def published(broker):
-    return [event.after("name") for event in broker.take()]
+    return [event.after("name") for event in broker.flushed()]
 
 
 def atomic(**options):
@@ -84,7 +87,7 @@ def test_connection_closed_in_a_transaction_publishes_nothing(each_database, rab
     assert published(rabbit) == ["b"]
 
 
-def test_commit_of_unknown_outcome_is_logged(postgresql, rabbit, caplog):
+def test_connection_that_breaks_before_its_commit_publishes_nothing(postgresql, rabbit):
     def terminate(pid):
         with connections["default"].cursor() as cursor:
             cursor.execute("SELECT pg_terminate_backend(%s, 10000)", [pid])
@@ -92,8 +95,110 @@ def test_commit_of_unknown_outcome_is_logged(postgresql, rabbit, caplog):
     with pytest.raises(OperationalError), atomic():
         write("a")
         run_in_threads(lambda: terminate(postgresql.connection.info.backend_pid))
-    assert published(rabbit) == []
-    assert "its 1 events are not published" in caplog.text
+    assert (published(rabbit), Author.objects.count()) == ([], 0)
+
+
+def execute(connection, *statements):
+    with connection.cursor() as cursor:
+        for statement in statements:
+            cursor.execute(statement)
+
+
+@pytest.mark.parametrize("block", ["transaction.atomic()", "contextlib.nullcontext()"])
+def test_commit_whose_answer_is_lost_is_published(postgresql, database_proxy, rabbit, processes, block):
+    execute(  # The commit waits for a lock, so that the link can be stopped before its answer.
+        postgresql,
+        "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql"
+        " AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END'",
+        "CREATE CONSTRAINT TRIGGER slow AFTER INSERT ON app_author INITIALLY DEFERRED"
+        " FOR EACH ROW EXECUTE FUNCTION slow()",
+        "SELECT pg_advisory_lock(1)",
+    )
+    script = f"""
+        import contextlib, time
+        from django.db import OperationalError, transaction
+        from tests.app.models import Author
+        try:
+            with {block}:
+                Author.objects.create(name="a")
+        except OperationalError:
+            print("No answer.")
+        time.sleep(100)
+    """
+    try:
+        writer = processes.script(script, DATABASES=database_proxy.databases)
+        wait_until(lambda: sessions(postgresql, "wait_event = 'advisory'"))
+        database_proxy.hang()
+        execute(postgresql, "SELECT pg_advisory_unlock_all()")
+        wait_until(Author.objects.exists)
+        database_proxy.cut()
+        database_proxy.heal()
+        writer.wait_for_output("No answer.")
+    finally:
+        execute(postgresql, "SELECT pg_advisory_unlock_all()", "DROP FUNCTION slow CASCADE")
+    assert rabbit.one().after("name") == "a"
+
+
+RAW_ENDS = {
+    "COMMIT": lambda connection: execute(connection, "COMMIT"),
+    "in lower case": lambda connection: execute(connection, "  commit"),
+    "after a query": lambda connection: execute(connection, "SELECT 1; COMMIT"),
+    "ROLLBACK": lambda connection: execute(connection, "ROLLBACK"),
+    "the driver's commit": lambda connection: connection.connection.commit(),
+    "the driver's rollback": lambda connection: connection.connection.rollback(),
+    "the driver's execute": lambda connection: connection.connection.execute("COMMIT"),
+    "the driver's cursor": lambda connection: connection.connection.cursor().execute("COMMIT"),
+}
+
+
+@pytest.mark.parametrize("rolls_back", [True, False])
+@pytest.mark.parametrize("end", RAW_ENDS)
+def test_transaction_that_is_ended_behind_djangos_back(postgresql, rabbit, end, rolls_back):
+    with atomic():
+        write("a")
+        RAW_ENDS[end](postgresql)
+        write("b")
+        transaction.set_rollback(rolls_back)
+    remaining = list(Author.objects.order_by("pk").values_list("name", flat=True))
+    assert remaining == ["a"] * ("rollback" not in end.lower()) + ["b"] * (not rolls_back)
+    assert published(rabbit) == remaining
+
+
+def test_implicit_commit_of_mysql_commits_the_events_too(use_database, rabbit):
+    connection = use_database("mariadb")
+    with atomic():
+        write("a")
+        execute(connection, "DROP TABLE IF EXISTS nothing_of_ours")
+        write("b")
+        transaction.set_rollback(True, "mariadb")
+    assert published(rabbit) == list(Author.objects.values_list("name", flat=True)) == ["a"]
+
+
+def test_savepoints_of_raw_sql_and_of_the_driver(postgresql, rabbit):
+    with atomic():
+        write("a")
+        execute(postgresql, "SAVEPOINT own")
+        write("b")
+        with pytest.raises(DatabaseError):
+            execute(postgresql, "SELECT 1 / 0")
+        execute(postgresql, "rollback to own")
+        write("c")
+        with postgresql.connection.transaction(force_rollback=True):
+            write("d")
+        write("e")
+    assert published(rabbit) == ["a", "c", "e"]
+
+
+def test_huge_transaction_holds_few_events_and_one_hook(postgresql, rabbit):
+    def in_memory():
+        return sum(type(each) is Message for each in gc.get_objects())
+
+    before = in_memory()
+    with atomic():
+        for number in range(3200):
+            flu.publish("counted", {"number": number})
+        assert (in_memory() - before <= 500, len(postgresql.run_on_commit)) == (True, 1)
+    assert [event.data["number"] for event in rabbit.flushed()] == list(range(3200))
 
 
 def test_deadlock_victim_that_carries_on_publishes_only_what_follows(use_database, events):
@@ -128,14 +233,15 @@ def test_each_database_decides_over_its_own_events(use_database, rabbit):
             flu.publish("rolled back", {}, using="sqlite")
             transaction.set_rollback(True, "sqlite")
         transaction.set_rollback(True)
-    assert rabbit.take() == []
+    assert rabbit.flushed() == []
 
 
 def test_one_on_commit_hook_releases_the_events_of_an_ordinary_commit(database, events, monkeypatch):
     run_hooks, seen = database.run_and_clear_commit_hooks, []
 
     def observe():
-        seen.append((len(database.run_on_commit), published(events)))
+        monkeypatch.undo()
+        seen.append((len(database.run_on_commit), events.take()))
         run_hooks()
         seen.append(published(events))
 
@@ -185,13 +291,16 @@ def test_return_to_autocommit_commits_what_is_open(use_database, events, kind):
 
 
 def test_captured_commit_callbacks_publish_inside_a_test_case(database, events):
-    with atomic():
+    with (block := atomic()):
+        block._from_testcase = True
+        write("outside")
         with TestCase.captureOnCommitCallbacks(execute=True):
             write("a")
             sid = database.savepoint()
             write("b")
             database.savepoint_rollback(sid)
         assert published(events) == ["a"]
+        transaction.set_rollback(True)
     assert published(events) == []
 
 

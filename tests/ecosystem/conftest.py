@@ -8,11 +8,6 @@ from jsonschema import Draft7Validator
 pytest.register_assert_rewrite("tests.ecosystem.copies")
 
 
-@pytest.fixture(params=["direct", "outbox"])
-def each_delivery(request, database, events, configure):
-    configure(DELIVERY=request.param)
-
-
 @pytest.fixture
 def track(configure):
     """Gives one model these options in place of its own."""

@@ -6,8 +6,9 @@ from django.db import transaction
 
 import flu_django as flu
 from flu_django.broker.amqp import frames
-from flu_django.models import AbandonedEvent
+from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.support.private_rabbitmq import PrivateRabbitMQ
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
 
@@ -23,7 +24,6 @@ def publish_around(name, data=None):
 def test_nacked_event_is_abandoned_after_three_attempts(rabbit):
     rabbit.refuse("*.*.*.nacked")
     guilty = publish_around("nacked")
-    assert flu.flush(0) == 1  # The commit did not wait for it.
     assert flu.flush(30) == 0
     row = AbandonedEvent.objects.get()
     assert (row.event_id, row.reason, row.attempts) == (guilty.id, "refused", 3)
@@ -35,6 +35,7 @@ def test_nacked_event_is_abandoned_after_three_attempts(rabbit):
 def test_refused_event_goes_out_once_the_broker_takes_it(rabbit):
     full = rabbit.refuse()
     flu.publish("nacked", {})
+    wait_until(OutboxEvent.objects.filter(attempts=1).exists)
     rabbit.channel.queue_delete(full)
     assert (flu.flush(30), AbandonedEvent.objects.count()) == (0, 0)
 
@@ -52,6 +53,7 @@ def test_event_that_is_nacked_while_a_queue_has_no_leader_reaches_the_next_one(u
         voter.freeze()  # So that the election cannot end before the first attempt.
         leader.kill()
         event = flu.publish("early", {})
+        flu.flush(2)
         voter.thaw()
         assert (flu.flush(90), AbandonedEvent.objects.count()) == (0, 0)
         with kombu.Connection(survivor.url) as connection:
@@ -63,6 +65,7 @@ def test_unroutable_event_is_refused_only_under_mandatory(rabbit, configure):
     for name in ("before", "after"):
         rabbit.channel.queue_bind(rabbit.queue, rabbit.exchange, f"*.*.*.{name}")
     publish_around("unwanted")
+    assert flu.flush(30) == 0
     configure(MANDATORY=True, MAX_ATTEMPTS=1)
     guilty = publish_around("unwanted")
     flu.flush(30)
@@ -73,12 +76,13 @@ def test_unroutable_event_is_refused_only_under_mandatory(rabbit, configure):
 def test_deleted_exchange_is_declared_again_and_costs_nothing(rabbit, configure):
     configure(MAX_ATTEMPTS=1)
     flu.publish("first", {})
+    assert flu.flush(30) == 0
     rabbit.channel.exchange_delete(rabbit.exchange)
     publish_around("second")
     assert (flu.flush(30), AbandonedEvent.objects.count()) == (0, 0)
     rabbit.channel.queue_bind(rabbit.queue, rabbit.exchange, "#")
     flu.publish("third", {})
-    assert rabbit.names() == ["first", "third"]
+    assert rabbit.names(2) == ["first", "third"]
 
 
 @pytest.mark.soak

@@ -1,124 +1,100 @@
-"""A long outage, in which events overflow faster than the failure callback takes them."""
+"""Events are abandoned faster than the failure callback takes them. It hears of them all, and holds up none."""
 
 import gc
 import threading
 
 import pytest
+from django.db import transaction
 
 import flu_django as flu
 from flu_django.events.message import Message
-from flu_django.models import AbandonedEvent
+from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
 
+HANGING = """
+    import threading
 
-@pytest.fixture(autouse=True)
-def outage(proxy, configure):
-    configure(MAX_PENDING_EVENTS=20, TIMEOUT=10)
-    proxy.refuse()
-    yield
-    configure(TIMEOUT=0.1)
-
-
-def count(numbers):
-    for number in numbers:
-        flu.publish("counted", {"number": number})
+    def on_failure(event, error):
+        print("Called.", flush=True)
+        threading.Event().wait()
+"""
+KEYS = {"ON_PUBLICATION_FAILURE": "__main__.on_failure", "MAX_EVENT_BYTES": 1000, "TIMEOUT": 0.5}
 
 
 def bodies_in_memory():
     return sum(type(each) is Message and b'"counted"' in each.body for each in gc.get_objects())
 
 
-def test_stored_events_wait_for_the_callback_without_their_bodies(configure):
-    release, heard = threading.Event(), []
-    configure(ON_PUBLICATION_FAILURE=lambda event, error: (release.wait(60), heard.append(event.data["number"])))
-    gc.collect()
-    before = bodies_in_memory()
-    try:
-        count(range(1000))
-        wait_until(lambda: AbandonedEvent.objects.count() == 980, 10)
-        wait_until(lambda: bodies_in_memory() - before < 100, 10)
-    finally:
-        release.set()
-    wait_until(lambda: flu.flush(0) == 20)
-    assert heard == list(range(980))
-
-
-def test_callback_that_is_the_only_record_slows_writers_and_misses_nothing(configure):
-    heard, behind = [], []
-    configure(
-        STORE_ABANDONED_EVENTS=False,
-        ON_PUBLICATION_FAILURE=lambda event, error: (threading.Event().wait(0.005), heard.append(event.data["number"])),
-    )
-    for number in range(300):
-        count([number])
-        behind.append(number - len(heard))
-    assert max(behind) <= 20 + 20
-    wait_until(lambda: len(heard) == 280)
-    assert heard == list(range(280))
-
-
 @pytest.mark.parametrize("stored", [True, False])
-def test_callback_that_hangs_neither_holds_writers_nor_fills_memory(configure, monkeypatch, caplog, stored):
-    monkeypatch.setattr("flu_django.delivery.direct.abandoner.MAX_WAITING", 50)
-    release = threading.Event()
-    configure(TIMEOUT=0.5, STORE_ABANDONED_EVENTS=stored, ON_PUBLICATION_FAILURE=lambda *_: release.wait(100))
+def test_callback_that_hangs_holds_up_no_event_fills_no_memory_and_misses_none(proxy, rabbit, configure, stored):
+    release, heard = threading.Event(), []
+    configure(MAX_PENDING_EVENTS=20, STORE_ABANDONED_EVENTS=stored)
+    configure(ON_PUBLICATION_FAILURE=lambda event, error: (release.wait(100), heard.append(event.data["number"])))
+    proxy.refuse()
     try:
-        count(range(500))
-        wait_until(lambda: caplog.text.count("Abandoned event") == 480)
-        count([500])
-        wait_until(lambda: flu.flush(0) <= 20 + 50 + 2, 10)
-        wait_until(lambda: AbandonedEvent.objects.count() == (481 if stored else 0))
-        assert "ON_PUBLICATION_FAILURE" in caplog.text
+        with transaction.atomic():
+            for number in range(1200):
+                flu.publish("counted", {"number": number})
+        wait_until(lambda: OutboxEvent.objects.filter(state=OutboxEvent.State.ABANDONED).count() == 1180)
+        assert AbandonedEvent.objects.count() == 1180 * stored
+        proxy.heal()
+        assert [event.data["number"] for event in rabbit.take(20)] == list(range(1180, 1200))
+        wait_until(lambda: (gc.collect(), bodies_in_memory())[1] <= 1000 + 20)
     finally:
         release.set()
+    assert (flu.flush(120), heard) == (0, list(range(1180)))
+    wait_until(lambda: not OutboxEvent.objects.exists())
 
 
-@pytest.mark.parametrize("seconds", [0.1, 1000])
-def test_exit_does_not_wait_for_every_callback_and_stores_every_event(processes, seconds):
-    code = f"""
-        import time
-        from django.conf import settings
-        from django.test import override_settings
+@pytest.mark.parametrize("end", ["exit", "kill"])
+def test_next_process_passes_on_what_a_hung_callback_never_finished(rabbit, configure, processes, expire_leases, end):
+    script = f"""{HANGING}
+    from flu_django.models import AbandonedEvent
+    from tests.support.waiting import wait_until
 
-        override_settings(FLU={{**settings.FLU, "ON_PUBLICATION_FAILURE": lambda *_: time.sleep({seconds})}}).enable()
-        for number in range(2000):
-            flu.publish("counted", {{"number": number}})
+    for number in range(3):
+        flu.publish("counted", {{"number": number, "text": "x" * 1000}})
+    wait_until(lambda: AbandonedEvent.objects.count() == 3)
+    flu.flush({100 if end == "kill" else 1})
     """
-    output = processes.script(code, flu={"TIMEOUT": 0.5}).finish(timeout=60)
-    assert AbandonedEvent.objects.count() == 2000
-    assert "ON_PUBLICATION_FAILURE" in output
+    process = processes.script(script, flu=KEYS)
+    process.wait_for_output("Called.")
+    process.kill() if end == "kill" else process.finish()
+    process.wait()
+    expire_leases()
+    heard = []
+    configure(ON_PUBLICATION_FAILURE=lambda event, error: heard.append((event.data["number"], "MAX_" in str(error))))
+    flu.publish("next", {})
+    wait_until(lambda: not OutboxEvent.objects.exists())
+    assert len(heard) == AbandonedEvent.objects.count() > 0
+    assert heard == [(number, True) for number in range(len(heard))]
 
 
-def test_refused_events_that_wait_for_a_hung_callback_are_bounded_too(proxy, rabbit, configure, monkeypatch, caplog):
-    monkeypatch.setattr("flu_django.delivery.direct.abandoner.MAX_WAITING", 50)
-    release = threading.Event()
-    configure(TIMEOUT=0.5, MAX_ATTEMPTS=1, STORE_ABANDONED_EVENTS=False)
-    configure(ON_PUBLICATION_FAILURE=lambda *_: release.wait(100))
-    proxy.heal()
-    rabbit.refuse()
-    try:
-        wait_until(lambda: count(range(10)) or "has been stuck" in caplog.text, 20)
-        count(range(100))
-        wait_until(lambda: count([0]) or flu.flush(0) < 60, 20)
-    finally:
-        release.set()
+def test_relay_goes_on_beside_a_callback_that_hangs(rabbit, configure, processes):
+    configure(DELIVERY="outbox", MAX_EVENT_BYTES=1000)
+    flu.publish("counted", {"text": "x" * 1000})
+    script = f"{HANGING}\n    django.core.management.call_command('flu', 'relay')"
+    relay = processes.script(script, flu={**KEYS, "TIMEOUT": 10})
+    relay.wait_for_output("Called.")
+    flu.publish("next", {})
+    assert rabbit.names(1) == ["next"]
+    relay.terminate()
+    relay.finish()
+    assert OutboxEvent.objects.get().state == OutboxEvent.State.ABANDONED
 
 
-def test_exit_is_bounded_where_no_thread_can_start_any_more(processes):
+def test_exit_is_bounded_where_no_thread_can_start_any_more(rabbit, processes):
     """As on Python 3.12."""
-    code = """
-        import threading
+    script = f"""{HANGING}
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
 
-        def on_failure(event, error):
-            threading.Event().wait()
-
-        def refuse(thread):
-            raise RuntimeError("can't create new thread at interpreter shutdown")
-
-        flu.publish("counted", {})
-        threading.Thread.start = refuse
+    flu.publish("first", {{}})
+    flu.flush(30)
+    threading.Thread.start = refuse
+    flu.publish("counted", {{"text": "x" * 1000}})
     """
-    processes.script(code, flu={"ON_PUBLICATION_FAILURE": "__main__.on_failure", "TIMEOUT": 0.5}).finish(timeout=30)
-    assert AbandonedEvent.objects.get().reason == "shutdown"
+    processes.script(script, flu={**KEYS, "TIMEOUT": 3}).finish(timeout=30)
+    assert (AbandonedEvent.objects.get().reason, OutboxEvent.objects.count()) == ("oversized", 1)

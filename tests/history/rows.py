@@ -4,7 +4,7 @@ import contextlib
 import time
 from datetime import timedelta
 
-from flu_django.delivery.recording import table
+from flu_django.delivery.recording import history
 from flu_django.events import wire
 from flu_django.events.ids import new_id
 from flu_django.models import RecordedEvent
@@ -20,7 +20,7 @@ def body(name="invoice sent", key=None, data=None, *, age=timedelta(), emitter="
 
 
 def recorded(*arguments, **options):
-    table.store([made := body(*arguments, **options)])
+    history.store([made := body(*arguments, **options)])
     return RecordedEvent.objects.get(event_id=wire.decode(made).id)
 
 

@@ -7,7 +7,7 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
-from flu_django.delivery.recording import table
+from flu_django.delivery.recording.history import store
 from flu_django.history import pruning
 from flu_django.models import RecordedEvent
 from tests.app.models import Book
@@ -20,7 +20,7 @@ def test_story_of_a_row_has_who_did_what_and_what_has_not_left(each_database, ev
     flu.subscribe("billing", entity="book", id="bill", using=each_database.alias)(print)
     with flu.scope({"ip": "::1", "user": failed.CONTROLS + "ada"}, request_id="first"):
         book = Book.objects.create(title="Emma")
-    failed.abandoned("cover drawn", key=f"book:{book.pk}")
+    store([bytes(failed.abandoned("cover drawn", key=f"book:{book.pk}").body)])
     Book.objects.update(title="Persuasion")
     flu.flush(30)
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
@@ -60,7 +60,7 @@ def test_filters_choose_and_the_limit_keeps_the_latest(database, flu_command):
 
 def test_prune_removes_what_has_expired_in_batches(each_database, flu_command, monkeypatch):
     monkeypatch.setattr(pruning, "PRUNED_TOGETHER", 3)
-    table.store([rows.body(age=timedelta(days=31)) for _ in range(10)])
+    store([rows.body(age=timedelta(days=31)) for _ in range(10)])
     kept = rows.recorded(age=timedelta(days=29))
     assert "Removed 10 events" in flu_command("history", "--prune")
     assert RecordedEvent.objects.get() == kept

@@ -8,7 +8,6 @@ from django.core.management import CommandError
 import flu_django as flu
 from flu_django.models import AbandonedEvent, ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
-from flu_django.models.history import UnrecordedEvent
 from flu_django.operations import deferred
 from flu_django.workers.registry import Worker
 from testproject.shop.models import Customer, Product
@@ -16,7 +15,7 @@ from tests.app.models import Author, Book
 from tests.history import rows
 from tests.operations import rows as failed
 
-TABLES = [RecordedEvent, UnrecordedEvent, AbandonedEvent, ParkedEvent, DeferredEvent]
+TABLES = [RecordedEvent, AbandonedEvent, ParkedEvent, DeferredEvent]
 
 
 def keys(model=RecordedEvent):
@@ -27,7 +26,6 @@ def test_key_is_erased_from_every_table_and_no_other_key_is(each_database, confi
     flu.subscribe("billing", id="bill")(print)
     for key in ("user:ada", "user:Ada", "user:adam"):
         rows.recorded(key=key)
-        UnrecordedEvent.objects.create(event_id=str(len(key)) + key[5].encode().hex(), key=key, body=rows.body(key=key))
         failed.abandoned(key=key)
         failed.parked(key=key)
         failed.deferred(key=key, wait=3600 if key == "user:ada" else None)

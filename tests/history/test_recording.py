@@ -1,6 +1,6 @@
-"""Every confirmed event is recorded once, with the bytes that were sent."""
+"""Every committed event is recorded once, with the bytes that were sent."""
 
-import threading
+import contextlib
 from datetime import timedelta
 
 import pytest
@@ -10,9 +10,8 @@ from django.test import TestCase
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.delivery.recording import table
+from flu_django.delivery.recording.history import store
 from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
-from flu_django.models.history import UnrecordedEvent
 from flu_django.workers import activity
 from tests.app.models import Book, Country, Place, Restaurant, Seat
 from tests.history import rows
@@ -21,15 +20,7 @@ from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 
 
-def deliver(delivery, flu_command, database):
-    if delivery == "outbox":
-        flu_command("relay", "--once", "--database", database.alias)
-    assert flu.flush(30) == 0
-
-
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_change_is_recorded_but_no_rollback_or_export(each_database, rabbit, configure, flu_command, delivery):
-    configure(DELIVERY=delivery)
+def test_change_is_recorded_but_no_rollback_or_export(each_database, rabbit, flu_command):
     with flu.scope({"user": "ada"}, request_id="r" * 300):
         book = Book.objects.create(title="Émile")
         Book.objects.update(pages=3)
@@ -37,7 +28,6 @@ def test_change_is_recorded_but_no_rollback_or_export(each_database, rabbit, con
             Book.objects.update(pages=4)
             transaction.set_rollback(True, each_database.alias)
     flu_command("export", "app.Book")
-    deliver(delivery, flu_command, each_database)
     created, updated, exported = rabbit.take(3)
     assert [bytes(row.body) for row in RecordedEvent.objects.of(book)] == [each.body for each in rabbit.messages[:2]]
     row = RecordedEvent.objects.of(book).last()
@@ -53,7 +43,7 @@ def test_raw_sql_under_triggers_is_recorded(postgresql, rabbit, use_triggers, fl
     with postgresql.cursor() as cursor:
         cursor.execute("UPDATE app_book SET pages = 7")
     assert "waits in the outbox" in flu_command("history", f"book:{book.pk}")
-    deliver("outbox", flu_command, postgresql)
+    flu_command("relay", "--once", "--database", "default")
     assert [row.event for row in RecordedEvent.objects.of(book)] == rabbit.take(2)
 
 
@@ -78,9 +68,7 @@ def test_with_no_broker_the_write_makes_no_query_for_the_history(each_database, 
     assert rows.ids() == [event.id for event in events.take(1500)]
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_history_in_a_test_case_is_rolled_back_with_it(database, events, configure, delivery):
-    configure(DELIVERY=delivery)
+def test_history_in_a_test_case_is_rolled_back_with_it(database, events):
     with (block := transaction.atomic()):
         block._from_testcase = True
         with TestCase.captureOnCommitCallbacks(execute=True):
@@ -90,24 +78,52 @@ def test_history_in_a_test_case_is_rolled_back_with_it(database, events, configu
     assert (flu.flush(30), rows.ids()) == (0, [])
 
 
-def test_sqlite_that_fails_on_other_writers_gets_none(use_database, events, monkeypatch):
-    monkeypatch.setitem(use_database("sqlite").settings_dict["OPTIONS"], "transaction_mode", None)
-    Book.objects.create()
-    assert len(rows.ids()) == 1
-    assert "flu-history" not in [thread.name for thread in threading.enumerate()]
+@pytest.mark.parametrize("reader", [contextlib.nullcontext, transaction.atomic])
+@pytest.mark.parametrize("keys", [{}, {"DELIVERY": "outbox"}], ids=["default", "with no relay"])
+def test_code_that_has_committed_reads_its_events_at_once_in_an_outage(each_database, proxy, configure, keys, reader):
+    configure(**keys)
+    proxy.hang()
+    book = Book.objects.create()
+    events = RecordedEvent.objects.of(book)
+    for pages in range(1, 6):
+        Book.objects.update(pages=pages)
+        with reader(each_database.alias):
+            assert (events.count(), events.last().event.after("pages")) == (1 + pages, pages)
+    proxy.close()
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_abandoned_event_is_recorded_once_its_retry_is_confirmed(database, rabbit, configure, flu_command, delivery):
-    configure(DELIVERY=delivery, MAX_ATTEMPTS=1)
+def test_reading_records_no_event_of_the_readers_own_open_transaction(postgresql, rabbit):
+    first = flu.publish("committed", {})
+    with transaction.atomic():
+        Book.objects.bulk_create(Book() for _ in range(600))  # So many are in the outbox already.
+        assert rows.ids() == [first.id]
+        transaction.set_rollback(True)
+    assert (flu.flush(30), rows.ids()) == (0, [first.id])
+
+
+def test_sender_records_in_an_outage_the_bytes_that_it_sends_later(each_database, proxy, rabbit, processes):
+    proxy.refuse()
+    writer = processes.script("""
+        from tests.app.models import Book
+        Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 1501))
+        flu.flush(100)
+    """)
+    wait_until(lambda: RecordedEvent.objects.count() == 1500)
+    proxy.heal()
+    rabbit.take(1500)
+    writer.finish()
+    assert {bytes(row.body) for row in RecordedEvent.objects.all()} == {message.body for message in rabbit.messages}
+    assert not OutboxEvent.objects.exists()
+
+
+def test_abandoned_event_is_recorded_once(database, rabbit, configure, flu_command):
+    configure(MAX_ATTEMPTS=1)
     full = rabbit.refuse()
     event = flu.publish("invoice sent", {})
-    deliver(delivery, flu_command, database)
-    assert (AbandonedEvent.objects.count(), rows.ids()) == (1, [])
+    assert (flu.flush(30), AbandonedEvent.objects.count(), rows.ids()) == (0, 1, [event.id])
     rabbit.channel.queue_delete(full)
     flu_command("abandoned", "retry", "--all")
-    deliver(delivery, flu_command, database)
-    assert rows.ids() == [event.id]
+    assert (flu.flush(30), AbandonedEvent.objects.count(), rows.ids()) == (0, 0, [event.id])
 
 
 def test_largest_event_is_recorded_whole(each_database, events):
@@ -130,8 +146,8 @@ def test_slow_clock_does_not_turn_a_rows_events_round(each_database):
     def event(sequence, seconds_ago):
         return rows.body(f"change {sequence}", "order:1", age=timedelta(seconds=seconds_ago), sequence=sequence)
 
-    table.store([event(2, 10), event(3, 20)])
-    table.store([event(4, 30), event(1, 40), event(5, 0)])  # The second is the retry of an abandoned event.
+    store([event(2, 10), event(3, 20)])
+    store([event(4, 30), event(1, 40), event(5, 0)])  # The second is the retry of an abandoned event.
     assert [row.sequence for row in RecordedEvent.objects.order_by("occurred_at", "id")] == [1, 2, 3, 4, 5]
 
 
@@ -157,11 +173,12 @@ def test_kills_of_the_relay_leave_each_confirmed_event_recorded_once(
     Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 6))
     writer = processes.script(WRITER.format(seed=1))
     # Each is killed at another step: with a batch confirmed, with it recorded, and wherever it happens to be.
-    for step in ("history.OutboxHistory.keep", "table.OutboxTable.delete", None):
+    for step in ("recorder.Recorder.finish", "table.OutboxTable.delete", None):
         relay = processes.script(f"""
             import os
             from django.core.management import call_command
-            from flu_django.delivery import history, table
+            from flu_django.delivery import table
+            from flu_django.delivery.recording import recorder
             {f"{step} = lambda *arguments: os.kill(os.getpid(), 9)" if step else ""}
             call_command("flu", "relay")
         """)
@@ -169,12 +186,12 @@ def test_kills_of_the_relay_leave_each_confirmed_event_recorded_once(
             wait_until(lambda: relay.pid in active() and len(rows.ids()) > 200)  # noqa: B023
             relay.kill()
         relay.finish(-9)
-        tables = OutboxEvent, UnrecordedEvent, RecordedEvent
+        tables = OutboxEvent, RecordedEvent
         kept = {each for table in tables for each in table.objects.values_list("event_id", flat=True)}
         assert {event.id for event in rabbit.arrived()} <= kept
         expire_leases()
     writer.kill()
     writer.wait()
-    deliver("outbox", flu_command, each_database)
+    flu_command("relay", "--once", "--database", each_database.alias)
     assert sorted(rows.ids()) == sorted(event.id for event in rabbit.arrived())
     assert len(rabbit.messages) > len(rows.ids())

@@ -8,7 +8,7 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
-from flu_django.delivery.recording import table
+from flu_django.delivery.recording.history import store
 from flu_django.history.fates import fates_of
 from flu_django.management import terminal
 from flu_django.models import ParkedEvent, RecordedEvent
@@ -25,7 +25,7 @@ def resuming(text):
 def test_replay_sends_the_same_bytes_in_order_to_one_queue(each_database, rabbit, flu_command, monkeypatch):
     monkeypatch.setattr(terminal, "PROGRESS_SECONDS", 0)
     bodies = [rows.body(key=f"order:{number % 7}", age=timedelta(seconds=2000 - number)) for number in range(1100)]
-    table.store(bodies[::-1])
+    store(bodies[::-1])
     queue = rabbit.bind("mended", "nothing")
     assert "Would send 158 events" in flu_command("replay", "--queue", queue, "--key", "order:0", "--dry-run")
     assert "Sent 1,100 events" in flu_command("replay", "--queue", queue)
@@ -56,7 +56,7 @@ def test_full_queue_stops_the_replay_where_it_can_go_on(database, rabbit, flu_co
 
 
 def test_interrupted_replay_says_how_to_resume(database, rabbit, processes, flu_command):
-    table.store([rows.body() for _ in range(300)])
+    store([rows.body() for _ in range(300)])
     queue = rabbit.bind("mended", "nothing")
     replay = processes.manage("flu", "replay", "--queue", queue, "--rate", "10", "--again")
     wait_until(lambda: rabbit.channel.queue_declare(queue, passive=True).message_count > 2)

@@ -4,10 +4,7 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
-from flu_django.delivery import history
-from flu_django.delivery.recording import recorder
 from flu_django.models import OutboxEvent
-from flu_django.models.history import UnrecordedEvent
 from flu_django.models.workers import ActivityCount
 from tests.history import rows
 from tests.support.waiting import wait_until
@@ -20,71 +17,53 @@ def publish(count, using="default"):
 
 
 @pytest.mark.parametrize(("kind", "fault"), FAULTS)
-def test_direct_delivery_goes_on(use_database, rabbit, configure, kind, fault):
+def test_delivery_goes_on_and_the_history_catches_up(use_database, rabbit, configure, kind, fault):
     configure(TIMEOUT=1)
     with fault(database := use_database(kind)):
         sent = publish(20, database.alias)
         assert flu.flush(3600) == 0
         assert [event.id for event in rabbit.take(20)] == sent
-    wait_until(lambda: rows.ids() == sent)
+    wait_until(lambda: not OutboxEvent.objects.exists())
+    assert (rows.ids(), len(rabbit.arrived()), len(rabbit.messages)) == (sent, 20, 20)
 
 
 @pytest.mark.parametrize(("kind", "fault"), FAULTS)
-def test_relay_goes_on_and_sets_events_aside(use_database, rabbit, configure, flu_command, kind, fault):
+def test_relay_that_stops_leaves_sent_events_for_the_next_to_record(
+    use_database, rabbit, configure, flu_command, kind, fault
+):
     configure(DELIVERY="outbox", TIMEOUT=2)
     with fault(database := use_database(kind)):
         sent = publish(20, database.alias)
         flu_command("relay", "--once", "--database", database.alias)
         assert [event.id for event in rabbit.take(20)] == sent
-        assert (OutboxEvent.objects.count(), UnrecordedEvent.objects.count()) == (0, 20)
+        assert OutboxEvent.objects.filter(state=OutboxEvent.State.SETTLED).count() == 20
         with pytest.raises(CommandError):
             flu_command("status", "--max-backlog-age", "0")
-        assert "The history lacks 20 published events" in flu_command.out.getvalue()
-    configure(TIMEOUT=10)  # It ends the recorder, as the end of that relay's process would.
+        assert "The history lacks events" in flu_command.out.getvalue()
+    configure(TIMEOUT=10)
     flu_command("relay", "--once", "--database", database.alias)
-    assert (rows.ids(), UnrecordedEvent.objects.count(), len(rabbit.messages)) == (sent, 0, 20)
+    assert (OutboxEvent.objects.count(), rows.ids(), len(rabbit.arrived()), len(rabbit.messages)) == (0, sent, 20, 20)
 
 
 def test_running_relay_catches_up_by_itself(postgresql, rabbit, configure, processes):
     configure(DELIVERY="outbox")
     with rows.locked(postgresql):
-        processes.script(f"""
-            import {history.__name__} as history; history.REST_SECONDS = 0.2
-            from django.core.management import call_command
-            call_command("flu", "relay")
-        """)
+        processes.manage("flu", "relay")
         sent = []
         for _ in range(3):
             sent += publish(5)
             rabbit.take(5)
-    wait_until(lambda: rows.ids() == sent and not UnrecordedEvent.objects.exists())
+    wait_until(lambda: not OutboxEvent.objects.exists())
+    assert rows.ids() == sent
     assert [message.event.id for message in rabbit.messages] == sent
 
 
-def test_relay_that_runs_before_its_migration_keeps_events_in_memory(postgresql, rabbit, configure, flu_command):
-    configure(DELIVERY="outbox", TIMEOUT=10)
-    with rows.missing(postgresql, rows.TABLE, UnrecordedEvent._meta.db_table):
-        sent = publish(3)
-        flu_command("relay", "--once", "--database", "default")
-        assert [event.id for event in rabbit.take(3)] == sent
-    wait_until(lambda: rows.ids() == sent)
-
-
-def test_memory_is_bounded_and_the_log_counts_what_the_history_lacks(postgresql, events, monkeypatch, caplog):
-    monkeypatch.setattr(recorder, "MAX_WAITING_BYTES", 1)
-    with rows.missing(postgresql):
-        kept = publish(1)
-        wait_until(lambda: "Recording events in the history failed" in caplog.text)
-        publish(5)
-    assert len(events.take(6)) == 6
-    wait_until(lambda: "5 events were delivered, but are missing from the history" in caplog.text)
-    assert rows.ids() == kept
-
-
-def test_exit_is_not_held_up_for_good_and_says_what_is_lost(postgresql, rabbit, processes):
+def test_exit_is_not_held_up_for_good_and_the_next_process_records(postgresql, rabbit, processes):
     with rows.locked(postgresql):
-        output = processes.script("flu.publish('job done', {})", flu={"TIMEOUT": 1}).finish()
-    assert "1 events were delivered, but are missing" in output and rabbit.names(1) == ["job done"]
+        output = processes.script("flu.publish('job done', {})", flu={"TIMEOUT": 3}).finish()
+    assert "ends with events in the outbox" in output and rabbit.names(1) == ["job done"]
+    processes.script("flu.publish('job done', {})").finish()
+    assert ([event.id for event in rabbit.arrived()], len(rabbit.messages)) == (rows.ids(), 2)
 
 
 def test_event_that_the_table_can_never_hold_costs_no_other(postgresql, events, caplog):

@@ -30,14 +30,14 @@ def test_refused_event_is_listed_and_its_retry_has_the_same_id_and_bytes(databas
     assert flu.flush(30) == 0
     assert event.id in flu_command("abandoned", "list")
 
-    with pytest.raises(CommandError, match="Kept 1 abandoned event"):
-        flu_command("abandoned", "retry", event.id)
-    assert "nacked" in flu_command.err.getvalue()
-    assert len(left()) == 1
+    flu_command("abandoned", "retry", event.id)
+    assert (flu.flush(30), len(left())) == (0, 1)
 
     rabbit.channel.queue_delete(full)
-    assert flu_command("abandoned", "retry", f" {event.id.upper()}\r") == "Retried 1 abandoned event.\n"
-    rabbit.arrived()
+    assert (
+        flu_command("abandoned", "retry", f" {event.id.upper()}\r") == "Retried 1 abandoned event through the outbox.\n"
+    )
+    rabbit.flushed()
     assert len(rabbit.messages) == 3
     assert {(sent.properties["message_id"], sent.body) for sent in rabbit.messages} == {
         (event.id, rabbit.messages[0].body)
@@ -69,40 +69,40 @@ def test_oversized_event_is_sent_only_once_the_limit_allows(database, events, co
 @pytest.mark.parametrize("fault", ["refuse", "hang"])
 def test_retry_in_an_outage_keeps_the_rows(database, proxy, configure, flu_command, fault):
     configure(TIMEOUT=0.3)
-    rows = [abandoned(), abandoned()]
+    rows = [parked(), parked()]
     getattr(proxy, fault)()
     with pytest.raises(CommandError, match="retry once the broker is back") as raised:
-        flu_command("abandoned", "retry", "--all")
+        flu_command("parked", "retry", "--all")
     assert "guest:guest" not in str(raised.value)
-    assert left() == rows
+    assert left(ParkedEvent) == rows
 
 
 def test_retry_does_not_wait_for_a_name_that_never_resolves(database, configure, flu_command, monkeypatch):
-    abandoned()
+    parked()
     configure(BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//", TIMEOUT=0.1)
     answer, resolve = threading.Event(), socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: answer.wait(60) and resolve(*args, **kwargs))
     started = time.monotonic()
     with pytest.raises(CommandError, match="confirmed nothing"):
-        flu_command("abandoned", "retry", "--all")
+        flu_command("parked", "retry", "--all")
     assert time.monotonic() - started < 30
     answer.set()
 
 
 def test_row_that_fails_again_during_its_retry_is_kept(database, events, flu_command, monkeypatch):
-    row, publish = abandoned(), TimedPublisher.publish
+    row, publish = parked(events.queue), TimedPublisher.publish
 
     def publish_and_fail_again(courier, messages):
-        AbandonedEvent.objects.update(abandoned_at=timezone.now())
-        abandoned("a newcomer")
+        ParkedEvent.objects.update(parked_at=timezone.now())
+        parked(events.queue, "a newcomer")
         return publish(courier, messages)
 
     monkeypatch.setattr(TimedPublisher, "publish", publish_and_fail_again)
-    flu_command("abandoned", "retry", "--all")
-    assert [kept.name for kept in left()] == [row.name, "a newcomer"]
+    flu_command("parked", "retry", "--all")
+    assert [kept.name for kept in left(ParkedEvent)] == [row.name, "a newcomer"]
 
 
-def test_retry_under_outbox_delivery_needs_no_broker(each_database, configure, flu_command, monkeypatch):
+def test_retry_of_an_abandoned_event_needs_no_broker(each_database, configure, flu_command, monkeypatch):
     configure(BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//", DELIVERY="outbox")
     monkeypatch.delattr(Publisher, "publish")
     row = abandoned(key="invoice:1")
@@ -111,11 +111,7 @@ def test_retry_under_outbox_delivery_needs_no_broker(each_database, configure, f
     assert (waiting.id, waiting.body, waiting.key, left()) == (row.event_id, bytes(row.body), "invoice:1", [])
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
-def test_parked_retry_reaches_its_queue_only_whatever_its_bytes(
-    each_database, rabbit, configure, flu_command, delivery
-):
-    configure(DELIVERY=delivery)
+def test_parked_retry_reaches_its_queue_only_whatever_its_bytes(each_database, rabbit, flu_command):
     queue = rabbit.bind("billing", "nothing")
     bodies = [b"\xff\x00not json", b"", bytes(parked(queue, event_id="é" * 255).body)]
     rows = [parked(queue, "", event_id="", routing_key="", body=body, reason="undecodable") for body in bodies[:2]]

@@ -35,10 +35,10 @@ def status(flu_command):
     return read
 
 
-def test_healthy_system_needs_nobody_and_claims_no_pending_count(rabbit, status, flu_command):
+def test_healthy_system_needs_nobody(rabbit, status, flu_command):
     shown = status()
-    assert (shown["ok"], shown["outboxes"], shown["brokers"][0]["detail"][:8]) == (True, [], "RabbitMQ")
-    assert "in each process's memory" in flu_command("status")
+    assert (shown["ok"], shown["outboxes"][0]["events"], shown["brokers"][0]["detail"][:8]) == (True, 0, "RabbitMQ")
+    assert "Nothing needs an operator" in flu_command("status")
 
 
 @pytest.mark.parametrize("fault", ["refuse", "hang"])
@@ -68,7 +68,7 @@ def test_large_backlog_is_bounded_instead_of_counted(rabbit, configure, status, 
     configure(DELIVERY="outbox")
     Book.objects.bulk_create(Book() for _ in range(10))
     configure(DELIVERY="direct")
-    shown = status()
+    shown = status("--max-backlog-age", "0")
     assert (shown["outboxes"][0]["events"], shown["outboxes"][0]["exact"]) == (10, False)
     assert "--once" in shown["problems"][0]["advice"]
 
@@ -79,7 +79,7 @@ def test_queue_without_a_consumer_has_unknown_lag(rabbit, status):
     pausing.pause("billing")
     assert status()["ok"]
     Worker("consumer", ["billing"]).beat(
-        lambda: {"lag": {"billing": {"ready": 7, "held": 0, "age": 9, "staleness": 0}}}
+        lambda: {"lag": {"billing": {"ready": 7, "held": 0, "age": 9, "staleness": 0}}, "slow": []}
     )
     assert [status(*flag)["codes"] for flag in ([], ["--max-lag=6"], ["--max-lag-age=8"])] == [[], ["lag"], ["lag"]]
 
@@ -94,7 +94,7 @@ def test_failed_events_are_counted_by_cause(rabbit, status):
 
 
 def test_control_characters_of_a_worker_do_not_reach_the_terminal(rabbit, flu_command):
-    Worker("consumer", [rows.CONTROLS]).beat(lambda: {"outage": rows.CONTROLS})
+    Worker("consumer", [rows.CONTROLS]).beat(lambda: {"outage": rows.CONTROLS, "slow": []})
     with pytest.raises(CommandError):
         flu_command("status")
     assert "reports" in (output := flu_command.out.getvalue())

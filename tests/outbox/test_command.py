@@ -27,7 +27,7 @@ def test_relay_publishes_what_waits_and_what_follows_and_stops_cleanly(each_data
     assert not list_workers()
 
 
-def test_once_drains_and_exits_after_a_switch_to_direct_delivery(database, broker, processes):
+def test_once_drains_and_exits_whoever_is_set_to_send(database, broker, processes):
     Book.objects.bulk_create(Book() for _ in range(2500))
     processes.manage("flu", "relay", "--once", flu={"DELIVERY": "direct"}).finish()
     assert len(broker.take(2500)) == len(broker.messages) == 2500

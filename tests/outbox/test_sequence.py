@@ -14,6 +14,7 @@ from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.conf import get_settings
 from flu_django.delivery import floor
 from flu_django.delivery.sender import Sender
+from flu_django.events import wire
 from flu_django.models import OutboxEvent
 from tests.app.models import Book, Label
 from tests.support.marks import across_databases
@@ -74,20 +75,20 @@ def test_running_relay_follows_a_reset(postgresql, broker, processes):
     assert sequences == sorted(set(sequences))
 
 
-def drain_with(forwarder):
-    with contextlib.closing(forwarder.publisher):
-        while forwarder.forward_next():
+def drain_with(sender):
+    with contextlib.closing(sender.publisher):
+        while sender.send_next():
             pass
-        forwarder.forward_next()
+        sender.send_next()
 
 
 def test_reset_whose_ids_pass_the_old_ones_between_two_polls(postgresql, broker, monkeypatch):
     monkeypatch.setattr(floor, "_CHECK_SECONDS", 1000)
     truncate(postgresql)
-    forwarder = Sender("default", get_settings())
+    sender = Sender("default", get_settings())
     for count in (1100, 1300):
         Book.objects.bulk_create(Book() for _ in range(count))
-        drain_with(forwarder)
+        drain_with(sender)
         reset_sequences(postgresql)
     events = broker.take(2400, timeout=10)
     assert [event.entity_id for event in events] == sorted(event.entity_id for event in events)
@@ -150,14 +151,21 @@ def test_refused_event_keeps_its_bytes_when_the_next_batch_shows_a_reset(postgre
     assert set(repeats) == {first}
 
 
+def store_as_the_first_release(connection):
+    message = wire.encode("stored", "manual", "shop", {}, {})
+    with connection.cursor() as cursor:
+        sql = "INSERT INTO flu_django_outboxevent (event_id, routing_key, body) VALUES (%s, %s, %s)"
+        cursor.execute(sql, [message.id, message.routing_key, message.body])
+
+
 def test_upgrade_keeps_sequences_and_remembers_where_they_were(each_database, broker, drain):
     alias = each_database.alias
     call_command("migrate", "flu_django", "0001", database=alias, verbosity=0)
     try:
         for _ in range(3):
-            flu.publish("stored by the first release", {}, using=alias)
+            store_as_the_first_release(each_database)
         *sent, waiting = OutboxEvent.objects.order_by("id").values_list("id", flat=True)
-        OutboxEvent.objects.filter(id__in=sent).delete()
+        OutboxEvent.objects.filter(id__in=sent)._raw_delete(alias)
     finally:
         call_command("migrate", "flu_django", database=alias, verbosity=0)
     assert drain() == [waiting]
@@ -176,6 +184,7 @@ def test_link_that_commits_late_is_kept_by_the_manuals_rule(postgresql, broker, 
         book, label = Book.objects.create(title="old"), Label.objects.create()
     with transaction.atomic():
         book.labels.add(label)
+        transaction.savepoint()  # The event is stored now, and not with the COMMIT.
         run_in_threads(lambda: (Book.objects.update(title="new"), drain()))
     drain()
     update, link = broker.arrived()

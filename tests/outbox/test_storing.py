@@ -1,10 +1,14 @@
 """The application's side of the outbox."""
 
+import re
+from unittest import mock
+
 import pytest
 from django.db import OperationalError, connection, transaction
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
+from flu_django.capture.orm import tables
 from flu_django.delivery import storing
 from flu_django.events import wire
 from flu_django.models import AbandonedEvent, OutboxEvent
@@ -28,7 +32,7 @@ def test_application_opens_no_broker_connection_and_a_rollback_leaves_no_row(eac
         Book.objects.create()
         flu.publish("rolled back", {}, using=each_database.alias)
         transaction.set_rollback(True, each_database.alias)
-    assert (OutboxEvent.objects.count(), flu.flush(), proxy.accepted) == (1, 0, 0)
+    assert (OutboxEvent.objects.count(), flu.flush(0), proxy.accepted) == (1, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -53,11 +57,45 @@ def test_write_in_autocommit_fails_with_its_outbox_row(without_outbox_table, bro
     assert list(Book.objects.values("pk", "pages", "labels")) == before
 
 
-def test_bulk_write_inserts_its_rows_in_chunks(each_database, broker):
+def test_query_log_shows_the_applications_statements_alone(each_database, broker):
     with CaptureQueriesContext(each_database) as queries:
         Book.objects.bulk_create(Book() for _ in range(1000))
     assert OutboxEvent.objects.count() == 1000
-    assert sum("outboxevent" in query["sql"] for query in queries) <= 10
+    assert queries and not any("outboxevent" in query["sql"] for query in queries)
+
+
+@pytest.fixture
+def round_trips(postgresql, tmp_path, monkeypatch):
+    """Runs a function, and gives the first word of each statement that libpq sent, by round trip."""
+    monkeypatch.setattr(tables, "FRESH_SECONDS", 1000)
+
+    def run(function):
+        libpq = postgresql.connection.pgconn
+        with (tmp_path / "trace").open("w") as trace:
+            libpq.trace(trace.fileno())
+            function()
+            libpq.untrace()
+        sent = re.findall(r'\tF\t\d+\tQuery\t "(.*)"', (tmp_path / "trace").read_text())
+        return [[statement.split()[0] for statement in each.split("; ")] for each in sent]
+
+    return run
+
+
+def test_storing_adds_one_round_trip_in_autocommit_and_none_to_a_transaction(broker, round_trips):
+    book = Book.objects.create()
+    tables.table_of(Book, connection, fresh=True)
+    book.pages = 1
+    assert round_trips(Book.objects.create) == [["BEGIN", "INSERT"], ["INSERT", "COMMIT"]]
+    assert round_trips(book.save) == [["BEGIN", "UPDATE"], ["INSERT", "COMMIT"]]
+    two_creates = transaction.atomic(lambda: (Book.objects.create(), Book.objects.create()))
+    assert round_trips(two_creates) == [["BEGIN"], ["INSERT"], ["INSERT"], ["INSERT", "COMMIT"]]
+    assert OutboxEvent.objects.count() == 5
+
+
+def test_transaction_fails_with_its_outbox_rows(without_outbox_table, each_database, broker):
+    with pytest.raises(flu.FluError, match="migrate flu_django"), transaction.atomic(each_database.alias):
+        Book.objects.create()
+    assert not Book.objects.exists()
 
 
 def test_event_of_the_largest_size_passes_through_every_database(each_database, broker, flu_command):
@@ -78,25 +116,23 @@ def test_memory_broker_needs_no_relay(each_database, events, configure):
     assert (OutboxEvent.objects.count(), AbandonedEvent.objects.get().reason) == (0, "oversized")
 
 
-def test_rows_are_stored_across_a_reconnection_and_show_in_the_query_log(postgresql, broker):
-    for _ in range(2):
+def test_rows_are_stored_across_a_reconnection(postgresql, broker):
+    for _ in range(3):
         Book.objects.create()
         postgresql.close()
-    with CaptureQueriesContext(postgresql) as queries:
-        Book.objects.create()
-    assert (OutboxEvent.objects.count(), sum("outboxevent" in query["sql"] for query in queries)) == (3, 1)
+    assert OutboxEvent.objects.count() == 3
 
 
 def stored_in_bulk(count=50):
     """Whether the rows came by COPY. They are checked against what was written."""
-    with CaptureQueriesContext(connection) as queries:
+    with mock.patch.object(storing, "copy_rows", wraps=storing.copy_rows) as copy_rows:
         books = Book.objects.bulk_create(Book(title=f"é\\\t{number}") for number in range(count))
     rows = OutboxEvent.objects.order_by("id")
     assert [(row.key, row.size, row.notes) for row in rows] == [
         (f"book:{book.pk}", len(row.body), None) for book, row in zip(books, rows, strict=True)
     ]
     assert [wire.decode(bytes(row.body)).after("title") for row in rows] == [book.title for book in books]
-    return any(query["sql"].startswith("COPY") for query in queries)
+    return copy_rows.called
 
 
 def test_many_rows_are_stored_by_copy(postgresql, broker):

@@ -369,7 +369,7 @@ def test_what_cannot_be_compared_is_said_at_once(link, library, configure, flu_c
     assert not ParkedEvent.objects.exists()
 
 
-def test_direct_delivery_is_compared_and_not_repaired(link, copies, configure):
+def test_copy_is_compared_and_repaired_with_no_relay(link, copies, configure):
     configure(DELIVERY="direct")
     _, book = copies.library()
     link.start(relay=False)
@@ -377,7 +377,8 @@ def test_direct_delivery_is_compared_and_not_repaired(link, copies, configure):
     assert link.differences(Book) == []
     book.objects.filter(pk=2).update(name="wrong")
     assert link.differences(Book) == [(2, "different", "name")]
-    assert "--repair needs FLU['DELIVERY'] = 'outbox'" in link.run("app.Book", "--repair")[1]
+    link.run("app.Book", "--repair")
+    assert (link.differences(Book), book.objects.filter(name="wrong").exists()) == ([], False)
 
 
 def test_the_two_sides_share_nothing_but_the_broker(postgresql, link, make_project, processes):

@@ -6,6 +6,7 @@ import uuid
 
 import kombu
 
+import flu_django as flu
 from flu_django.events.wire import decode
 from tests.support.waiting import wait_until
 
@@ -62,6 +63,11 @@ class Broker:
         events = self.arrived()[self._taken :]
         self._taken += len(events)
         return events
+
+    def flushed(self):
+        """The same, once all that this thread has committed is confirmed."""
+        assert flu.flush(30) == 0
+        return self.take()
 
     def names(self, count=0):
         return [event.name for event in self.take(count)]

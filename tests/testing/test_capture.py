@@ -8,7 +8,7 @@ from django.db import DatabaseError, transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase, override_settings
 
 import flu_django as flu
-from flu_django.delivery.direct import process
+from flu_django.delivery import process
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.testing import capture
 from tests.app.models import Book, Label
@@ -30,14 +30,12 @@ def rolled_back(using=None):
 
 
 class Promises:
-    delivery = "direct"
-
     def setUp(self):
         self.configure()
         self.events = self.enterContext(capture())
 
     def configure(self, **keys):
-        self.enterContext(override_settings(FLU={**NO_BROKER, "DELIVERY": self.delivery, **keys}))
+        self.enterContext(override_settings(FLU={**NO_BROKER, **keys}))
 
     def test_writes_are_captured_with_no_broker_thread_or_outbox_row(self):
         threads = set(threading.enumerate())
@@ -49,13 +47,13 @@ class Promises:
         assert self.events[1].changes == {"pages": [0, 3]}
         assert self.events[2].id == sent.id
         assert flu.flush() == 0
-        assert process.running_sender() is None and set(threading.enumerate()) <= threads
+        assert not process.running_senders(["default"]) and set(threading.enumerate()) <= threads
         assert not OutboxEvent.objects.exists()
 
-    def test_sequence_is_there_under_outbox_delivery_alone(self):
+    def test_each_event_has_a_sequence(self):
         Book.objects.bulk_create([Book(), Book()])
         first, second = (event.sequence for event in self.events)
-        assert first < second if self.delivery == "outbox" else first is second is None
+        assert first < second
 
     def test_events_appear_when_the_outermost_block_ends(self):
         with transaction.atomic():
@@ -137,10 +135,6 @@ class TestInTestCase(Promises, TestCase):
         assert names(self.events) == ["create book", "hooked"]
 
 
-class TestInTestCaseWithOutbox(TestInTestCase):
-    delivery = "outbox"
-
-
 class TestInTransactionTestCase(Promises, TransactionTestCase):
     available_apps = ["flu_django", "tests.app"]  # Far fewer tables to empty.
 
@@ -160,10 +154,6 @@ class TestInTransactionTestCase(Promises, TransactionTestCase):
         finally:
             transaction.set_autocommit(True)
         assert [event.after("title") for event in self.events] == ["kept"]
-
-
-class TestInTransactionTestCaseWithOutbox(TestInTransactionTestCase):
-    delivery = "outbox"
 
 
 class TestWithNoDatabase(SimpleTestCase):

@@ -17,16 +17,6 @@ def outbox(configure):
 
 
 @pytest.fixture
-def use_delivery(request):
-    return lambda delivery: request.getfixturevalue({"direct": "events", "outbox": "outbox"}[delivery])
-
-
-@pytest.fixture(params=["direct", "outbox"])
-def each_delivery(request, use_database, use_delivery):
-    return use_delivery(request.param)
-
-
-@pytest.fixture
 def enter(use_database):
     """Enters a context until the test ends, and leaves it before the databases are emptied."""
     with contextlib.ExitStack() as stack:

@@ -68,16 +68,11 @@ CLASHES = [
 SERVERS = [(kind, level) for kind in ("postgresql", "mariadb") for level in ("read committed", "repeatable read")]
 
 
-def on_each_server(*quick):
-    """Each of SERVERS under the delivery that is given in its place, if any, and in the soak under the rest."""
+def on_each_server(*slow):
+    """`make test` leaves out those of SERVERS that are given."""
     cases = [
-        pytest.param(
-            (kind, level, delivery),
-            id=f"{kind}-{level.replace(' ', '-')}-{delivery}",
-            marks=[] if delivery == usual else pytest.mark.soak,
-        )
-        for (kind, level), usual in zip(SERVERS, quick, strict=True)
-        for delivery in ("direct", "outbox")
+        pytest.param(each, id="-".join(each).replace(" ", "-"), marks=pytest.mark.soak if each in slow else [])
+        for each in SERVERS
     ]
     return pytest.mark.parametrize("arena", cases, indirect=True)
 
@@ -125,12 +120,12 @@ class Arena:
 
 
 @pytest.fixture
-def arena(request, use_database, use_delivery, make_rows, enter):
-    kind, level, delivery = request.param
+def arena(request, use_database, outbox, make_rows, enter):
+    kind, level = request.param
     connection = use_database(kind)
     # With a default for its key, as a UUID has, a new row is saved by an INSERT alone.
     pair = make_rows(connection, lambda: {"id": models.IntegerField(primary_key=True, default=0)})
-    arena = Arena(connection, level, use_delivery(delivery), pair)
+    arena = Arena(connection, level, outbox, pair)
     enter(sessions.isolation(connection, level))
     return arena
 
@@ -163,7 +158,7 @@ def undone(connection):
         twins.run(connection, "ROLLBACK")
 
 
-@on_each_server("direct", "outbox", "direct", "outbox")
+@on_each_server()
 def test_write_passes_the_rows_that_another_has_locked(arena, enter):
     other = enter(sessions.another(arena.connection))
     sessions.limit_lock_waits(arena.connection, 1)
@@ -180,7 +175,7 @@ def test_write_passes_the_rows_that_another_has_locked(arena, enter):
     arena.compare(play, [(write,) for write in WRITES if write not in arena.scans_wait()])
 
 
-@on_each_server("outbox", "direct", "outbox", "direct")
+@on_each_server()
 def test_write_leaves_other_rows_and_the_gaps_between_them_free(arena, enter):
     other = enter(sessions.another(arena.connection))
     sessions.limit_lock_waits(other, 1)
@@ -224,7 +219,7 @@ def overlap(arena, enter):
     return play
 
 
-@on_each_server("direct", "outbox", "direct", "outbox")
+@on_each_server()
 @pytest.mark.parametrize(
     "block",
     [pytest.param(contextlib.nullcontext, id="autocommit"), pytest.param(atomic, id="atomic", marks=pytest.mark.soak)],
@@ -233,7 +228,7 @@ def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, overlap, 
     arena.compare(partial(overlap, block=block), CLASHES)
 
 
-@on_each_server(None, "direct", "outbox", None)
+@on_each_server(SERVERS[0], SERVERS[3])
 def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untracked(arena, enter, overlap):
     submit, other = enter(sessions.thread(arena.connection))
     submit(sessions.limit_lock_waits, other, 0).result()
@@ -275,8 +270,7 @@ def in_four_threads(work):
 
 
 def on(kind, level):
-    deliveries = ["direct", "outbox"]
-    return pytest.mark.parametrize("arena", [(kind, level, each) for each in deliveries], ids=deliveries, indirect=True)
+    return pytest.mark.parametrize("arena", [(kind, level)], ids=[kind], indirect=True)
 
 
 @on("mariadb", "read committed")
@@ -326,5 +320,4 @@ def test_increments_in_autocommit_do_not_fail_to_serialize(arena):
         start = arena.reset(model)
         in_four_threads(partial(count, model))
         assert model.objects.get(pk=10).n == 40
-        # Direct delivery keeps the order of one thread only.
-        arena.check_events(model, start, sorted(arena.events.take(), key=lambda event: event.changes["n"]))
+        arena.check_events(model, start)

@@ -39,23 +39,21 @@ SETUPS = {
     "sqlite-changing-trigger": {"schema": schemas.changing_trigger},
     "sqlite-soft-delete": {"schema": schemas.soft_delete},
 }
-DELIVERIES = ["direct", "outbox"]
 
 
 def cases():
     """A short run on each plain database, and in the soak longer ones of every setup."""
     for setup in SETUPS:
-        for delivery in DELIVERIES:
-            if "-" not in setup:
-                yield pytest.param(setup, delivery, 0, 30, id=f"{setup}-{delivery}")
-            for seed in (1, 2):
-                yield pytest.param(setup, delivery, seed, 120, id=f"{setup}-{delivery}-{seed}", marks=pytest.mark.soak)
+        if "-" not in setup:
+            yield pytest.param(setup, 0, 30, id=setup)
+        for seed in (1, 2):
+            yield pytest.param(setup, seed, 120, id=f"{setup}-{seed}", marks=pytest.mark.soak)
 
 
-@pytest.mark.parametrize(("setup", "delivery", "seed", "steps"), list(cases()))
-def test_program_does_the_same_tracked_and_untracked(use_database, use_delivery, setup, delivery, seed, steps):
+@pytest.mark.parametrize(("setup", "seed", "steps"), list(cases()))
+def test_program_does_the_same_tracked_and_untracked(use_database, outbox, setup, seed, steps):
     connection = use_database(setup.partition("-")[0])
-    compare(connection, use_delivery(delivery), f"{setup} {delivery} {seed}", steps, **SETUPS[setup])
+    compare(connection, outbox, f"{setup} outbox {seed}", steps, **SETUPS[setup])
 
 
 WITH_PSYCOPG2 = """
@@ -67,19 +65,12 @@ import django
 
 django.setup()
 
-from django.conf import settings
 from django.db import connection
-from django.test import override_settings
 
-from tests.support.brokers import Broker
 from tests.transparency.copies import Outbox
 from tests.transparency.programs import compare
 
 compare(connection, Outbox(), "psycopg2 outbox", 30)
-broker = Broker("memory://")
-direct = {"DELIVERY": "direct", "BROKER_URL": broker.url, "EXCHANGE": broker.exchange}
-with override_settings(FLU={**settings.FLU, **direct}):
-    compare(connection, broker, "psycopg2 direct", 30)
 print("compared with", connection.Database.__name__)
 """
 

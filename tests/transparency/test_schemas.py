@@ -33,29 +33,29 @@ def secured(postgresql, prepare, enter):
     return pair
 
 
-def test_update_out_of_the_update_policy_is_an_update(postgresql, secured, each_delivery):
+def test_update_out_of_the_update_policy_is_an_update(postgresql, secured, outbox):
     for model in secured:
         assert model.objects.update(status="final", n=1) == 1
         assert stored(postgresql, model) == [(1, "final", 1), (2, "final", 0)]
-    assert summary(each_delivery.take(), "status") == [("update", 1, ["draft", "final"])]
+    assert summary(outbox.take(), "status") == [("update", 1, ["draft", "final"])]
 
 
-def test_insert_outside_the_update_policy_is_a_create(postgresql, secured, each_delivery):
+def test_insert_outside_the_update_policy_is_a_create(postgresql, secured, outbox):
     for model in secured:
         model.objects.bulk_create([model(pk=3, status="final")])
         assert stored(postgresql, model)[2:] == [(3, "final", 0)]
-    assert summary(each_delivery.take(), "status") == [("create", 3, [None, "final"])]
+    assert summary(outbox.take(), "status") == [("create", 3, [None, "final"])]
 
 
-def test_delete_follows_the_delete_policy(postgresql, secured, each_delivery):
+def test_delete_follows_the_delete_policy(postgresql, secured, outbox):
     for model in secured:
         fill(postgresql, model, COLUMNS, [(3, "", "sealed", 0)])
         assert model.objects.all().delete() == (2, {"transparency.Row": 2})
         assert stored(postgresql, model) == [(3, "sealed", 0)]
-    assert summary(each_delivery.take()) == [("destroy", 1), ("destroy", 2)]
+    assert summary(outbox.take()) == [("destroy", 1), ("destroy", 2)]
 
 
-def test_inserts_and_deletes_need_no_update_grant(postgresql, prepare, enter, each_delivery):
+def test_inserts_and_deletes_need_no_update_grant(postgresql, prepare, enter, outbox):
     pair = prepare(postgresql)
     enter(sessions.role(postgresql, without_update=pair))
     for model in pair:
@@ -65,16 +65,16 @@ def test_inserts_and_deletes_need_no_update_grant(postgresql, prepare, enter, ea
         assert model(pk=1).delete() == (1, {"transparency.Row": 1})
         assert model.objects.filter(status="final").delete() == (1, {"transparency.Row": 1})
         assert stored(postgresql, model, "id") == [(3,), (4,), (5,)]
-    assert summary(each_delivery.take()) == [("destroy", 1), ("destroy", 2), *(("create", pk) for pk in (3, 4, 5))]
+    assert summary(outbox.take()) == [("destroy", 1), ("destroy", 2), *(("create", pk) for pk in (3, 4, 5))]
 
 
-def test_view_with_a_left_join_can_be_written(postgresql, prepare, each_delivery):
+def test_view_with_a_left_join_can_be_written(postgresql, prepare, outbox):
     for model in prepare(postgresql, schemas.view, dict):
         model(pk=1, status="final").save()
         assert model.objects.filter(pk=1).update(status="sealed") == 1
         assert model.objects.filter(pk=2).delete() == (1, {"transparency.Row": 1})
         assert stored(postgresql, model) == [(1, "sealed", 0)]
-    assert summary(each_delivery.take(), "status") == [
+    assert summary(outbox.take(), "status") == [
         ("update", 1, ["draft", "final"]),
         ("update", 1, ["final", "sealed"]),
         ("destroy", 2, None),
@@ -108,7 +108,7 @@ def test_row_that_a_trigger_keeps_is_not_destroyed(use_database, prepare, events
     assert summary(events.take(), "status") == [("destroy", 1, None), ("update", 2, ["final", "deleted"])]
 
 
-def test_insert_that_a_trigger_routes_is_a_create(postgresql, prepare, each_delivery):
+def test_insert_that_a_trigger_routes_is_a_create(postgresql, prepare, outbox):
     for model in prepare(postgresql, schemas.routed_insert):
         model.objects.create(pk=4, n=4)
         model(pk=6, n=6).save()
@@ -118,4 +118,4 @@ def test_insert_that_a_trigger_routes_is_a_create(postgresql, prepare, each_deli
         )
         routed = run(postgresql, f"SELECT id FROM {model._meta.db_table}_even ORDER BY id")
         assert routed == [(2,), (4,), (6,), (8,), (10,)]
-    assert summary(each_delivery.take(), "n") == [("create", pk, [None, pk]) for pk in (4, 6, 7, 8, 10)]
+    assert summary(outbox.take(), "n") == [("create", pk, [None, pk]) for pk in (4, 6, 7, 8, 10)]

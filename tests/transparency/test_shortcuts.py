@@ -50,7 +50,8 @@ def test_create_on_mariadb_is_one_statement_and_shows_what_a_hidden_trigger_did(
         schemas.changing_trigger(other, model)
     with CaptureQueriesContext(connection) as queries:
         model.objects.create(n=2)
-    assert (len(queries), events.one().after("status")) == (1, "final")
+    assert [query["sql"].split()[0] for query in queries] == ["BEGIN", "INSERT", "COMMIT"]
+    assert events.one().after("status") == "final"
 
 
 @pytest.mark.parametrize("kind", ["postgresql", "mariadb"])

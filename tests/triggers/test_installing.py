@@ -71,15 +71,10 @@ def test_wrong_word_is_refused():
         flu.track(capture="trigger")
 
 
-@pytest.mark.parametrize(
-    ("kind", "delivery", "lacks"), [("sqlite", "outbox", "PostgreSQL"), ("postgresql", "direct", "outbox delivery")]
-)
-def test_orm_capture_stands_in_where_check_says_that_triggers_cannot_work(
-    use_database, events, configure, settings, kind, delivery, lacks
-):
-    connection = use_database(kind)
-    configure(DELIVERY=delivery, MODELS={"app.Note": {"capture": "triggers"}})
-    assert problems() == [("E012", f"Trigger capture of app.Note on database {connection.alias!r} needs {lacks}.")]
+def test_orm_capture_stands_in_where_check_says_that_triggers_cannot_work(use_database, events, configure, settings):
+    connection = use_database("sqlite")
+    configure(MODELS={"app.Note": {"capture": "triggers"}})
+    assert problems() == [("E012", f"Trigger capture of app.Note on database {connection.alias!r} needs PostgreSQL.")]
     settings.SILENCED_SYSTEM_CHECKS = ["flu_django.E012"]
     call_command("migrate", database=connection.alias, verbosity=0, skip_checks=False)
     Note.objects.create()

@@ -7,7 +7,7 @@ from django.core.management.base import CommandError
 
 from flu_django.capture.build import registry
 from flu_django.conf import get_settings
-from flu_django.delivery import batches, rows
+from flu_django.delivery import batches
 from flu_django.delivery.sender import Sender
 from flu_django.delivery.table import OutboxTable
 from flu_django.models import AbandonedEvent, OutboxEvent
@@ -31,20 +31,20 @@ def test_repeat_has_the_same_bytes_whatever_has_become_of_the_model(use_triggers
 def test_refused_event_holds_its_key_and_no_other(use_triggers, rabbit, configure):
     configure(MAX_ATTEMPTS=100)
     use_triggers(Country)
-    full, forwarder = rabbit.refuse("*.*.*.create country"), Sender("default", get_settings())
+    full, sender = rabbit.refuse("*.*.*.create country"), Sender("default", get_settings())
     Country.objects.create(code="be")
-    forwarder.forward_next()
+    sender.send_next()
     rabbit.take(1)  # The other queue has taken it.
     OutboxEvent.objects.update(retry_at="2100-01-01T00:00Z")
     rabbit.channel.queue_delete(full)
     Country.objects.update(name="Belgium")
     Country.objects.create(code="nl")
-    while forwarder.forward_next():
+    while sender.send_next():
         pass
     assert [event.key for event in rabbit.take(1)] == ["country:nl"]
     OutboxEvent.objects.update(retry_at=None)
-    forwarder.forward_next()
-    forwarder.publisher.close()
+    sender.send_next()
+    sender.publisher.close()
     assert rabbit.names(1) == ["update country"]
     first, _, repeat, _ = rabbit.messages
     assert repeat.body == first.body
@@ -87,7 +87,7 @@ def test_relay_waits_at_a_row_that_only_newer_code_can_build(use_triggers, relay
     Sample.objects.create(point=Point(1, 2))
     Note.objects.create()
     rewrite_layouts(old, new)
-    with pytest.raises(CommandError, match=f"{why}.*Deploy the relay"):
+    with pytest.raises(CommandError, match=f"{why}.*Deploy the code"):
         relay()
     assert (rabbit.names(), OutboxEvent.objects.count()) == (["create note"], 2)
     rewrite_layouts(new, old)
@@ -128,12 +128,3 @@ def test_row_that_nothing_can_build_any_more_is_abandoned_with_its_values(use_tr
     assert relay() == []
     body = bytes(AbandonedEvent.objects.get(name="unknown change").body)
     assert b"kept" in body and b"hunter" not in body
-
-
-def test_row_is_no_message_to_a_relay_that_does_not_build(use_triggers, outbox):
-    """The released relay hands every row straight to this function."""
-    use_triggers(Country)
-    Country.objects.create(code="be")
-    (row,) = OutboxTable("default").read([OutboxEvent.objects.get().id])
-    with pytest.raises(KeyError):
-        rows.to_message(row)

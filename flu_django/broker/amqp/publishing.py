@@ -46,7 +46,7 @@ class AmqpPublishLink(KombuLink):
         # Kept apart from kombu's wrapper, whose methods reconnect unasked.
         self._amqp = self.connection.connection
 
-    def declare(self, routes: Routes) -> set[str]:
+    def declare(self, routes: Routes | None) -> set[str]:
         self.tick()
         self._raise_if_blocked()  # It would not answer.
         missing = declare_for_publishing(self._amqp, self._settings, routes)

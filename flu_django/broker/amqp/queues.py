@@ -10,9 +10,9 @@ from amqp.exceptions import NotFound, PreconditionFailed
 
 from flu_django.broker.amqp import frames
 from flu_django.broker.amqp.deliveries import DeliveryReader
-from flu_django.broker.amqp.routes import declare_exchange, declare_queue, find_missing
+from flu_django.broker.amqp.routes import declare_mark, declare_queue, find_missing, keep_exchange
 from flu_django.broker.connections import KombuBroker
-from flu_django.broker.protocol import Delivery
+from flu_django.broker.protocol import EXCHANGE, Delivery
 from flu_django.broker.queues import KombuQueue
 from flu_django.exceptions import ConfigurationError
 
@@ -31,7 +31,7 @@ class AmqpQueue(KombuQueue):
     def declare(self, patterns: Iterable[str]) -> set[str]:
         exchange, missing = self._settings.exchange, find_missing(self._amqp, self._settings, [self.name])
         with _explained(f"Exchange {exchange!r}", "Change FLU['EXCHANGE_DURABLE'], or choose another FLU['EXCHANGE']."):
-            declare_exchange(self._amqp, self._settings)
+            keep_exchange(self._amqp, self._settings, is_missing=EXCHANGE in missing)
         with _explained(
             f"Queue {self.name!r}",
             f"If 'type' or 'ordered' in FLU['QUEUES'][{self.name!r}] has changed, change it back. Otherwise subscribe "
@@ -40,7 +40,7 @@ class AmqpQueue(KombuQueue):
             declare_queue(self._channel, self.name, self._options)
         for pattern in patterns:
             self._channel.queue_bind(self.name, exchange, pattern)
-        return missing
+        return missing | declare_mark(self._amqp, self._settings)
 
     def exists(self) -> bool:
         try:

@@ -1,13 +1,14 @@
 """Makes sure that the exchange and the queues are there, whoever made them and whatever this user may do."""
 
 import contextlib
+import hashlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from amqp.exceptions import AccessRefused, ChannelError, NotFound, PreconditionFailed
 
-from flu_django.broker.protocol import EXCHANGE, Routes
+from flu_django.broker.protocol import EXCHANGE, MARK, Routes
 from flu_django.conf import QueueOptions, Settings
 
 # RabbitMQ names the first difference, and compares the type, durable, auto_delete and internal before any other.
@@ -15,6 +16,11 @@ _HARMLESS_DIFFERENCE = re.compile(r"inequivalent arg '(?!(type|durable|internal)
 # RabbitMQ 4 drops a message after 20 deliveries unless told otherwise. Without any limit, RabbitMQ 3 puts a message
 # that is given back at the end of a quorum queue. Only 4 takes -1.
 _DELIVERY_LIMIT = 2**31 - 1
+
+
+def _done_with(amqp: Any) -> set[tuple[str, str]]:
+    """What this connection need not try again. Each refusal is an error in the broker's log."""
+    return vars(amqp).setdefault("flu_done_with", set())  # type: ignore[no-any-return]
 
 
 def find_missing(amqp: Any, settings: Settings, queues: Iterable[str]) -> set[str]:
@@ -35,11 +41,15 @@ def _is_missing(amqp: Any, kind: str, name: str) -> bool:
     return False
 
 
-def declare_for_publishing(amqp: Any, settings: Settings, routes: Routes) -> set[str]:
+def declare_for_publishing(amqp: Any, settings: Settings, routes: Routes | None) -> set[str]:
     """A queue that exists keeps its arguments. If this user may not bind it, that is left to its consumer."""
-    missing = find_missing(amqp, settings, routes)
-    declare_exchange(amqp, settings)
+    missing = set() if routes is None else find_missing(amqp, settings, routes)
+    keep_exchange(amqp, settings, is_missing=routes is None or EXCHANGE in missing)
+    if routes is None:
+        return missing
     for name, patterns in routes.items():
+        if name not in missing and ("queue", name) in _done_with(amqp):
+            continue
         try:
             with _own_channel(amqp) as channel:
                 if name in missing:
@@ -47,12 +57,30 @@ def declare_for_publishing(amqp: Any, settings: Settings, routes: Routes) -> set
                 for pattern in patterns:
                     channel.queue_bind(name, settings.exchange, pattern)
         except AccessRefused:
+            _done_with(amqp).add(("queue", name))
             if name in missing:
                 raise PermissionError(
                     f"ACCESS_REFUSED - this project's queue {name!r} does not exist, and this user may not make it. "
                     "Run `manage.py flu declare` as one who may"
                 ) from None
-    return missing
+    return missing | declare_mark(amqp, settings)
+
+
+def declare_mark(amqp: Any, settings: Settings) -> set[str]:
+    """An auto-delete exchange that is bound to ours, and gets no messages. Returns MARK if it had to be made."""
+    name = "flu.mark." + hashlib.sha256(f"{settings.application_name} {settings.exchange}".encode()).hexdigest()[:16]
+    if ("exchange", name) in _done_with(amqp) or not _is_missing(amqp, "exchange", name):
+        return set()
+    try:
+        with _own_channel(amqp) as channel:
+            channel.exchange_declare(name, "fanout", durable=settings.exchange_durable, auto_delete=True)
+            channel.exchange_bind(destination=settings.exchange, source=name)
+    except AccessRefused:
+        _done_with(amqp).add(("exchange", name))
+        with contextlib.suppress(AccessRefused), _own_channel(amqp) as channel:
+            channel.exchange_delete(name)  # Unbound, it would outlive the exchange.
+        return set()
+    return {MARK}
 
 
 def declare_queue(channel: Any, name: str, options: QueueOptions) -> None:
@@ -63,6 +91,12 @@ def declare_queue(channel: Any, name: str, options: QueueOptions) -> None:
         # A frozen worker loses its lease but keeps its prefetched events, which its successor must not pass.
         arguments["x-single-active-consumer"] = True
     channel.queue_declare(name, durable=True, auto_delete=False, arguments=arguments)
+
+
+def keep_exchange(amqp: Any, settings: Settings, *, is_missing: bool) -> None:
+    if is_missing or ("exchange", settings.exchange) not in _done_with(amqp):
+        declare_exchange(amqp, settings)
+        _done_with(amqp).add(("exchange", settings.exchange))
 
 
 def declare_exchange(amqp: Any, settings: Settings) -> None:

@@ -20,8 +20,8 @@ class VirtualPublishLink(KombuLink):
         self.connection = broker.connect(timeout)
         self._producer = kombu.Producer(self.connection.channel(), auto_declare=False)
 
-    def declare(self, routes: Routes) -> set[str]:
-        return declare_routes(self._producer.channel, self._settings, routes)
+    def declare(self, routes: Routes | None) -> set[str]:
+        return declare_routes(self._producer.channel, self._settings, routes or {})
 
     def send(self, messages: Sequence[Message], settle: Settle) -> None:
         for message in messages:

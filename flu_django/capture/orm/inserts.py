@@ -41,9 +41,11 @@ def observe(statement: Statement, plan: Plan, table: Table, own: OwnTransaction)
     vendor = statement.connection.vendor
     # SQLite returns a value without its column's type, and so does MariaDB once it has to leave large ones out.
     returns_rows = returns and not traits.rewrites and (vendor == "postgresql" or (vendor == "mysql" and is_small))
-    own.begin()
     if returns_rows and not updates:
-        return _insert_returning(statement, Reader(table, names, written), is_small=is_small)
+        reader = Reader(table, names, written)
+        own.begin(statement.cursor)
+        return _insert_returning(statement, reader, is_small=is_small)
+    own.begin()
     reader = Reader(table, names, written)
     if updates:
         returns_rows = returns_rows and is_small and vendor == "postgresql"

@@ -37,8 +37,8 @@ def observe(statement: FilteredStatement, plan: Plan, table: Table, own: OwnTran
         return None
     moves_keys = not written.isdisjoint(table.key_names)
     if not moves_keys and _can_return(statement, table, is_narrow=plan.wide.isdisjoint(names)):
-        own.begin()
         reader = Reader(table, names, written)
+        own.begin(statement.cursor)
         return _delete_returning(statement, reader) if statement.deletes else _update_returning(statement, reader)
     own.begin()
     write = _ReadAround(statement, Reader(table, names, written))

@@ -80,6 +80,8 @@ class Write:
             return self._run(statement, plan, table)
         except DatabaseError as error:
             # The table has just lost a column or a grant. In autocommit, that has cost only this attempt.
+            if not self._observed:
+                self._own.end(error)
             if (
                 not (isinstance(error, ProgrammingError) or code_of(error) in _MYSQL_NO_COLUMN)
                 or in_transaction(connection)

@@ -7,6 +7,7 @@ import contextlib
 import re
 import uuid
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
-from flu_django import conf
+from flu_django import conf, signals
 from flu_django.capture.build.registry import asks_for_triggers
 from flu_django.capture.triggers import comments
 from flu_django.capture.triggers.building import build_rows
@@ -29,14 +30,28 @@ from flu_django.models.outbox import OutboxEvent
 
 _HARMLESS = re.compile(r"\s*\(?(SELECT|BEGIN|START|SAVEPOINT|RELEASE|ROLLBACK|SET|RESET|SHOW|LOCK|LISTEN|NOTIFY)", re.I)
 _OUR_OWN = re.compile(r'(INSERT INTO|UPDATE|DELETE FROM|COPY) "flu_django_')
+_CHANGES_SCHEMA = re.compile(r"\s*(ALTER|ANALYZE|COMMENT|CREATE|DROP|GRANT|REVOKE|VACUUM)\b", re.I)
 # A second statement, or a call of a function. Django writes the calls of its own in capitals.
 _MAY_WRITE = re.compile(r'[a-z_"]\d*\(|;\s*\S')
 
+# The outbox itself may be halfway through its migrations, so what these write is left for the next process to send.
+_is_migrating = ContextVar("flu_migrating", default=False)
+
 
 def connect() -> None:
+    signals.migration_running.connect(_migrating)
     connection_created.connect(extend_cursors)
     conf.on_change(_extend_open_connections)
     _extend_open_connections()
+
+
+@contextlib.contextmanager
+def _migrating(**kwargs: Any) -> Iterator[None]:
+    token = _is_migrating.set(True)
+    try:
+        yield
+    finally:
+        _is_migrating.reset(token)
 
 
 def extend_cursors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
@@ -94,7 +109,8 @@ class _Commenting:
         else:
             mark = comments.ORIGIN + origins.stamp(self.flu_alias)
             # A trigger fires no on_commit, and nothing here tells whether one has written a row.
-            follow_up = buffer_of(connection).drain_on_commit if is_djangos else _do_nothing
+            wakes = is_djangos and not (_is_migrating.get() or _CHANGES_SCHEMA.match(text))
+            follow_up = buffer_of(connection).drain_on_commit if wakes else _do_nothing
         comment = comments.write_comment(mark)
         return text + comment, follow_up if mark in comment else _do_nothing
 

@@ -56,7 +56,9 @@ def compare(connection: BaseDatabaseWrapper, entities: Sequence[Entity] | None =
     survey = Survey(connection, entities_with_triggers(connection.alias) if entities is None else entities)
     wanted = list(survey.functions())
     differences = [*_obstacles(survey), *_of_wanted(survey, wanted)]
-    return differences if entities is not None else [*differences, *_of_surplus(survey, wanted)]
+    if entities is not None or (survey.entities and not survey.has_outbox):  # Then none can be told to be surplus.
+        return differences
+    return [*differences, *_of_surplus(survey, wanted)]
 
 
 def compare_while_migrating(

@@ -94,7 +94,9 @@ class Survey:
         models = [OutboxEvent, TriggerLayout, self._content_type, *(each for e in entities for each in models_of(e))]
         self.installed = catalog.read_functions(connection)
         self.tables = catalog.read_tables(connection, filter(None, models)) if entities else {}
-        self.has_outbox = OutboxEvent in self.tables and TriggerLayout in self.tables
+        # With its newest column, which triggers write. Until that is there, those of an earlier release stay.
+        outbox, origin = self.tables.get(OutboxEvent), OutboxEvent._meta.get_field("origin")
+        self.has_outbox = bool(outbox and outbox.column_of(origin)) and TriggerLayout in self.tables
         # Both by a trigger's place.
         own = [(each, function) for function in self.installed for each in function.triggers if not each.is_clone]
         self.triggers = {trigger.place: trigger for trigger, _ in own}

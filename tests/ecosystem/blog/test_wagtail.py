@@ -88,7 +88,7 @@ def test_blog_page_has_one_name_for_life(events):
     assert names() == {"update blog_page", "destroy blog_page"}  # Django first clears its keys to its revisions.
 
 
-def test_copy_made_from_the_events_equals_the_tables(each_delivery, events, schema, check):
+def test_copy_made_from_the_events_equals_the_tables(database, events, schema, check):
     copy = by_most_derived_model()
     for step in edit_a_blog():
         assert copy.follow(events), step
@@ -104,7 +104,7 @@ def test_export_of_page_gives_each_row_its_own_name(events, flu_command):
     assert sorted(names) == ["create blog_page"] * 2 + ["create page"] * 3
 
 
-def test_without_inherit_every_row_is_a_page(each_delivery, events, track, schema, check):
+def test_without_inherit_every_row_is_a_page(database, events, track, schema, check):
     track(Page, inherit=False)
     copy = Copy({"page": Page.objects.all()})
     for step in edit_a_blog():

@@ -13,7 +13,7 @@ DELETES = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def rows(postgresql, each_delivery, events):
+def rows(postgresql, events):
     pgtrigger.install(database=postgresql.alias)
     Account.objects.bulk_create([Account(pk=1), Account(pk=2)])
     statuses = {1: "draft", 2: "sent", 3: "void"}

@@ -129,7 +129,7 @@ def test_checkout_works_untracked(client, events):
     assert events.take() == []
 
 
-def test_copy_made_from_the_events_equals_the_tables(tracked, each_delivery, client, events, schema, check):
+def test_copy_made_from_the_events_equals_the_tables(tracked, database, client, events, schema, check):
     copy = empty_copy()
     for step in shop(client):
         assert copy.follow(events), step

@@ -50,11 +50,9 @@ def follow_commands_in(hint, manage):
         manage(*shlex.split(command)).finish()
 
 
-@pytest.mark.parametrize("delivery", ["direct", "outbox"])
 @pytest.mark.parametrize("types", [False, True])
 @pytest.mark.parametrize(("shared", "tenant"), [(NAME, NAME), ([], NAME), (NAME, CONFIG), ([], CONFIG), ([], [])])
-def test_wrong_layout_is_refused(lay_out, configure, check, shared, tenant, types, delivery):
-    configure(DELIVERY=delivery)
+def test_wrong_layout_is_refused(lay_out, check, shared, tenant, types):
     lay_out(shared, tenant, types=types)
     (problem,) = check_everything()
     names = (

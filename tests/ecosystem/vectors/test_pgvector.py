@@ -11,7 +11,7 @@ OLD_SHOWN, NEW_SHOWN = "[1.0,2.5,-3.0]", "[1.0,2.5,0.25]"
 
 
 @pytest.fixture(params=["numpy", "text"])
-def passage(request, database, each_delivery):
+def passage(request, database, events):
     """The driver gives its vector as a numpy array once `register_vector` has been called, and else as text."""
     database.ensure_connection()
     if request.param == "numpy":

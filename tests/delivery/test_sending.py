@@ -1,4 +1,4 @@
-"""Direct delivery to a healthy RabbitMQ."""
+"""The application's own process sends to a healthy broker."""
 
 import time
 
@@ -9,6 +9,7 @@ from django.db import transaction
 import flu_django as flu
 from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
+from flu_django.delivery import lease
 from flu_django.models import AbandonedEvent
 from tests.app.models import Book
 from tests.support import servers
@@ -17,9 +18,10 @@ from tests.support.waiting import run_in_threads
 pytestmark = pytest.mark.usefixtures("database")
 
 
-def test_commit_outside_a_scope_returns_once_the_broker_has_the_event(rabbit):
+def test_commit_is_sent_with_no_relay_and_no_flush(rabbit):
     Book.objects.create(title="Dune")
-    (event,) = rabbit.take()
+    event = rabbit.one()
+    assert event.sequence
     (message,) = rabbit.messages
     assert message.delivery_info["routing_key"] == "new.shop.entity_change.create book"
     assert message.properties == {
@@ -30,23 +32,25 @@ def test_commit_outside_a_scope_returns_once_the_broker_has_the_event(rabbit):
     }
 
 
-def test_end_of_a_scope_waits_for_its_events(rabbit):
+def test_end_of_a_scope_waits_for_its_events_if_asked_and_gives_up_the_lease(rabbit, configure):
+    configure(FLUSH_WAITS=True, TIMEOUT=30)
     with flu.scope():
         for number in range(50):
             flu.publish("counted", {"number": number})
     assert [event.data["number"] for event in rabbit.take()] == list(range(50))
+    assert not lease.is_any_held("default")
 
 
 def test_transaction_of_five_thousand_events_abandons_none(rabbit):
     with transaction.atomic():
         for number in range(5000):
             flu.publish("counted", {"number": number})
-    assert [event.data["number"] for event in rabbit.take()] == list(range(5000))
+    assert [event.data["number"] for event in rabbit.flushed()] == list(range(5000))
     assert len(rabbit.messages) == 5000
     assert not AbandonedEvent.objects.exists()
 
 
-def test_each_thread_keeps_its_order_through_a_small_buffer(rabbit, configure):
+def test_each_thread_keeps_its_order_and_no_limit_applies_without_an_outage(rabbit, configure):
     configure(MAX_PENDING_EVENTS=5)
 
     def count(name):
@@ -55,7 +59,7 @@ def test_each_thread_keeps_its_order_through_a_small_buffer(rabbit, configure):
                 flu.publish(name, {"number": number})
 
     run_in_threads(*(lambda name=name: count(name) for name in "abcd"))
-    events = rabbit.take()
+    events = rabbit.take(800)
     for name in "abcd":
         assert [event.data["number"] for event in events if event.name == name] == list(range(200))
 
@@ -69,7 +73,7 @@ def test_event_of_many_frames_arrives_whole(rabbit):
 def test_next_url_is_used_when_the_first_is_down(rabbit, configure):
     configure(BROKER_URL=[f"amqp://127.0.0.1:{servers.free_port()}//"] * 2 + [rabbit.url])
     flu.publish("failed over", {})
-    assert rabbit.names() == ["failed over"]
+    assert rabbit.names(1) == ["failed over"]
 
 
 def test_redis_works_as_a_broker(use_broker):
@@ -92,6 +96,7 @@ def test_filesystem_broker_keeps_order(folder_queue):
     with transaction.atomic():
         for number in range(30):
             flu.publish("counted", {"number": number})
+    assert flu.flush(30) == 0
     assert [folder_queue.get(no_ack=True).payload["data"]["number"] for _ in range(30)] == list(range(30))
 
 
