@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks.harness import wait_for
 from benchmarks.soak.checker import check
+from benchmarks.soak.faults import lose_exchange
 from benchmarks.soak.stage import Stage
 from benchmarks.soak.verdict import Verdict
 
@@ -65,5 +66,7 @@ def soak(
 
 def _shuffled(kinds: Sequence[Fault], chance: random.Random) -> Iterator[Fault]:
     """Every kind comes once before any comes again."""
+    # A replay reaches back more than a minute. At the start that is little, which keeps a short run short.
+    yield from sorted(chance.sample(kinds, len(kinds)), key=lambda kind: kind is not lose_exchange)
     while kinds:
         yield from chance.sample(kinds, len(kinds))

@@ -255,18 +255,22 @@ class Stage:
         self._database_stack.callback(link.close)
         return server, link
 
-    def _progress(self) -> tuple[int, int, int]:
+    def _progress(self) -> tuple[object, ...]:
+        """With the queues' depths, since a consumer that passes over a replay's repeats writes nothing."""
         applied = self.query("SELECT count(*) FROM flu_django_handledevent", of_replica=True)
         recorded = self.query("SELECT max(id) FROM flu_django_recordedevent")
-        return self.query("SELECT max(id) FROM app_entry"), applied, recorded
+        return self.query("SELECT max(id) FROM app_entry"), applied, recorded, self._count_ready()
+
+    def _count_ready(self) -> dict[str, int]:
+        with kombu.Connection(self.nodes[0].url) as broker:
+            declare = broker.default_channel.queue_declare
+            return {f"ready in {queue}": declare(queue, passive=True).message_count for queue in _QUEUES}
 
     def _count_waiting(self) -> dict[str, int]:
         """By place. It leaves out the places that have none."""
         counts = {table: self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in _WAITING_TABLES}
         counts["deferred in the replica"] = self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True)
-        with kombu.Connection(self.nodes[0].url) as broker:
-            for queue in _QUEUES:
-                counts[f"ready in {queue}"] = broker.default_channel.queue_declare(queue, passive=True).message_count
+        counts |= self._count_ready()
         if not any(counts.values()):  # This also counts what a consumer holds. But it is slow, and lags by seconds.
             depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
             counts = {f"listed in {queue}": int(depths[depths.index(queue) + 1]) for queue in _QUEUES}
