@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import io
 import re
 import shlex
@@ -15,24 +17,39 @@ from tests.support import servers
 from tests.support.processes import ROOT
 from tests.support.scratch import ScratchDatabase
 
-RELEASE = "d9498cf"  # Version 0.1.0.
 PROJECT = Path(__file__).parent / "project"
 PAGE = Page("how-to/upgrade.md")
 ROLES = ("relay_role", "consumer_role", "web_role")
 
 
+# What only a relay needed. The test takes it from the other roles, so that they have it from the page or not at all.
+SENDING_RIGHTS = {
+    "ALL ON flu_django_outboxevent, flu_django_highestsequence": ("web_role", "consumer_role"),
+    "ALL ON flu_django_triggerlayout, flu_django_recordedevent": ("web_role", "consumer_role"),
+    "INSERT, UPDATE ON flu_django_abandonedevent": ("web_role", "consumer_role"),
+    "ALL ON flu_django_leaserecord, flu_django_queuebinding, flu_django_activitycount": ("web_role",),
+    "UPDATE ON flu_django_queuebinding": ("relay_role", "consumer_role"),
+}
+
+
 @pytest.fixture(scope="session")
-def release_folder(tmp_path_factory):
-    try:
-        archive = subprocess.run(["git", "archive", RELEASE, "flu_django"], cwd=ROOT, capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        servers.unavailable(f"git cannot give the first release, {RELEASE}: that needs a clone with its history")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        for file in filter(tarfile.TarInfo.isfile, files):
-            (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file.name).write_bytes(files.extractfile(file).read())
-    return folder
+def folder_of(tmp_path_factory):
+    """Gives a folder with the package as it was at a commit."""
+
+    @functools.cache
+    def extract(commit):
+        try:
+            archive = subprocess.check_output(["git", "archive", commit, "flu_django"], cwd=ROOT)
+        except (OSError, subprocess.CalledProcessError):
+            servers.unavailable(f"git cannot give the release {commit}: that needs a clone with its history")
+        folder = tmp_path_factory.mktemp("release")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            for file in filter(tarfile.TarInfo.isfile, files):
+                (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / file.name).write_bytes(files.extractfile(file).read())
+        return folder
+
+    return extract
 
 
 class Database(ScratchDatabase):
@@ -63,10 +80,11 @@ class Database(ScratchDatabase):
                 self.execute(f"CREATE ROLE {self.name}_{role} LOGIN PASSWORD 'only-for-tests'")
                 self.roles[role] = name = f"{self.name}_{role}"
                 self.execute(f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA public TO {name}")
-                self.execute(f"REVOKE UPDATE ON flu_django_queuebinding FROM {name}")  # The release never needed it.
 
     def grant_as_the_page_says(self):
         if self.roles:
+            for rights, roles in SENDING_RIGHTS.items():
+                self.execute(f"REVOKE {rights} FROM {', '.join(map(self.roles.get, roles))}")
             self.execute(re.sub("|".join(ROLES), lambda role: self.roles[role[0]], PAGE.block("GRANT", "sql")))
 
     def settings_for(self, arguments):
@@ -85,9 +103,9 @@ class Database(ScratchDatabase):
 class Version:
     """Runs the project's `manage.py` on the package in a folder. Keywords change keys of FLU."""
 
-    def __init__(self, folder, processes, database, flu, *, is_mended):
+    def __init__(self, folder, processes, database, flu, **settings):
         self._folder, self._processes, self._database = folder, processes, database
-        self._flu, self._is_mended = flu, is_mended
+        self._flu, self._settings = flu, settings
 
     def start(self, *arguments, **flu):
         return self._processes.python(
@@ -96,7 +114,7 @@ class Version:
             env={"PYTHONPATH": str(self._folder), "DJANGO_SETTINGS_MODULE": "settings"},
             flu={**self._flu, **flu},
             DATABASES={"default": self._database.settings_for(arguments)},
-            IS_MENDED=self._is_mended,
+            **self._settings,
         )
 
     def start_step(self, text):
@@ -118,23 +136,32 @@ class Version:
     def run(self, *arguments, code=0, **flu):
         return self.finish(self.start(*arguments, **flu), code)
 
+    def start_act(self, code, **flu):
+        return self.start("shell", "--verbosity", "0", "--command", f"from shop.acts import *\n{code}", **flu)
+
     def act(self, code, **flu):
-        return self.run("shell", "--verbosity", "0", "--command", f"from shop.acts import *\n{code}", **flu)
+        return self.finish(self.start_act(code, **flu))
 
 
 @pytest.fixture
-def shop(request, release_folder, rabbit, processes):
-    """A project that the release has set up."""
-    servers.require(kind := getattr(request, "param", "postgresql"))
-    database, queue = Database(kind), rabbit.name("orders")
-    flu = {"DELIVERY": "outbox", "MAX_ATTEMPTS": 1, "QUEUES": {queue: {"max_attempts": 1}}}
-    release = Version(release_folder, processes, database, {**flu, "MAX_EVENT_BYTES": 2000}, is_mended=False)
-    present = Version(ROOT, processes, database, flu, is_mended=True)
-    try:
-        release.run("migrate", "--run-syncdb")
-        release.run("flu", "declare")
-        database.grant_by_table()
-        yield SimpleNamespace(release=release, present=present, database=database, broker=rabbit, queue=queue)
-    finally:
-        processes.end_all()
-        database.remove()
+def open_shop(folder_of, rabbit, processes):
+    """Gives a project that a release has set up. The release has a relay, and the present code only if asked."""
+    with contextlib.ExitStack() as stack:
+
+        def set_up(commit, kind, *, has_relay=False, has_replica=False, max_attempts=1, **flu):
+            servers.require(kind)
+            database, queue = Database(kind), rabbit.name("orders")
+            stack.callback(database.remove)
+            stack.callback(processes.end_all)
+            flu |= {"MAX_ATTEMPTS": 1, "QUEUES": {queue: {"max_attempts": max_attempts}}}
+            relayed, copies = {**flu, "DELIVERY": "outbox"}, has_replica and rabbit.name("copies")
+            version = functools.partial(Version, processes=processes, database=database, REPLICA_QUEUE=copies)
+            release = version(folder_of(commit), flu={**relayed, "MAX_EVENT_BYTES": 2000}, IS_MENDED=False)
+            present = version(ROOT, flu=relayed if has_relay else flu, IS_MENDED=True)
+            release.run("migrate", "--run-syncdb")
+            release.run("flu", "declare")
+            database.grant_by_table()
+            parts = {"database": database, "broker": rabbit, "queue": queue, "replica_queue": copies}
+            return SimpleNamespace(release=release, present=present, has_relay=has_relay, **parts)
+
+        yield set_up

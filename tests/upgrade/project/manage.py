@@ -1,4 +1,4 @@
-"""A project that runs on the first release and on the present code alike, whichever PYTHONPATH names."""
+"""A project that runs on the releases and on the present code alike, whichever PYTHONPATH names."""
 
 import atexit
 

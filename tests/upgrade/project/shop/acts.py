@@ -1,5 +1,8 @@
 """What the shop's customers and staff do."""
 
+import signal
+import threading
+
 from django.apps import apps
 from django.contrib.auth.models import User
 from django.test import Client
@@ -20,9 +23,25 @@ def amend():
     first.save()
 
 
+def change(note, new_note):
+    Order.objects.filter(note=note).update(note=new_note)
+
+
+def cancel(note):
+    Order.objects.get(note=note).delete()
+
+
 def announce(*names):
     for name in names:
         flu.publish(name, {"city": "Zürich"})
+
+
+def browse():
+    """Requests that write nothing, until SIGTERM."""
+    client, stopping = Client(), threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    while not stopping.wait(0.2):
+        assert client.get("/admin/").status_code == 302
 
 
 def open_admin():

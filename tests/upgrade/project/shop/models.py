@@ -1,3 +1,4 @@
+from django.conf import settings
 from django.db import models
 
 import flu_django as flu
@@ -9,9 +10,16 @@ def describe(order):
     return {}
 
 
-@flu.track(metadata=describe)
+@flu.track(metadata=None if settings.FLU.get("CAPTURE") == "triggers" else describe)
 class Order(models.Model):
     note = models.TextField()
+
+
+if settings.REPLICA_QUEUE:
+
+    @flu.replica(settings.REPLICA_QUEUE, emitter=settings.FLU["APPLICATION_NAME"], entity="order")
+    class Copy(models.Model):
+        note = models.TextField()
 
 
 class Receipt(models.Model):

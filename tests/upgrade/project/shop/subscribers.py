@@ -27,4 +27,6 @@ def bill(event):
     if not settings.IS_MENDED and event.after("note") == "fatal":
         tell_origin()
         os._exit(9)
+    if not settings.IS_MENDED and event.after("note") == "delayed":
+        raise flu.Retry(1)
     note("bill", event)
