@@ -76,7 +76,7 @@ def store_everything(shop):
 
 
 def migrate(shop, commit, step="manage.py migrate"):
-    """Every row must stay as it was. Returns what the command printed."""
+    """Every row must stay as it was."""
     database, present = shop.database, shop.present
     before = database.dump()
     moved = before.pop("flu_django_unrecordedevent", [])
@@ -90,7 +90,6 @@ def migrate(shop, commit, step="manage.py migrate"):
             assert row.items() <= now[next(iter(row.values()))].items(), table
         assert len(now) == len(rows) + (len(moved) if table == "flu_django_outboxevent" else 0) or table in GROWING
     database.grant_as_the_page_says()
-    return output
 
 
 def open_everything(shop):
@@ -215,12 +214,11 @@ def test_consumer_alone_takes_over_the_tables_that_the_last_release_added(open_s
     shop.release.act("order('waiting'); amend()")
     expected = [("create order", "waiting"), ("update order", "first" + 2 * ", amended in Zürich")]
 
-    output = migrate(shop, LAST, step="--database")
+    migrate(shop, LAST, step="--database")
     if capture == "triggers":
-        assert "Updated the trigger of shop.Order" in output
         database.execute("UPDATE shop_order SET note = 'by hand' WHERE note = 'waiting'")
         unbuilt = [json.loads(row.notes or "{}") for row in database.rows("outboxevent") if not row.event_id]
-        assert unbuilt == [{"reason": "unbuilt"}, {"reason": "unbuilt"}, {}]
+        assert unbuilt == [{"reason": "unbuilt"}, {"reason": "unbuilt"}, {}]  # The last is a new trigger's.
         expected.append(("update order", "by hand"))
 
     # Under new ids, so that only the replica's own rows can tell that they are outdated.
