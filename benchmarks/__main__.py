@@ -5,8 +5,8 @@ from importlib import import_module
 
 from benchmarks import harness
 
-NAMES = ["writes", "workloads", "triggers", "peers", "relay", "consumers", "crowds", "growth", "extremes", "admin"]
-NAMES += ["history", "replicas"]
+NAMES = ["writes", "workloads", "triggers", "peers", "relay", "sending", "consumers", "crowds", "growth"]
+NAMES += ["extremes", "admin", "history", "replicas"]
 
 
 def run(name: str, quick: bool) -> None:

@@ -36,7 +36,8 @@ def documents(count: int) -> models.Manager:
         editor.create_model(Document)
         rows = "SELECT 0, repeat('x', %s) FROM generate_series(1, %s)"
         editor.execute(f"INSERT INTO shop_document (views, body) {rows}", [WIDTH, count])
-    flu.publish("connected", {})  # So that the connection to the broker is not counted.
+    flu.publish("connected", {})
+    flu.flush()  # So that the connection to the broker is not counted.
     return Document.objects
 
 

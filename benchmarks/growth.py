@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from django.conf import settings
 from django.core.management import call_command
 from django.db import connection, models, transaction
 from django.db.models import F
@@ -21,7 +22,7 @@ Figures = tuple[float, float, int]
 def observed(work: Callable[[], object], events: int) -> Figures:
     """Seconds, the megabytes by which the process's peak rose, and the events that must have been made."""
     before = memory_mb(peak=True)
-    seconds = harness.timed(work)
+    seconds = harness.timed(lambda: (work(), settings.FLU.get("DELIVERY") == "outbox" or flu.flush(3600)))
     return seconds, memory_mb(peak=True) - before, events
 
 
@@ -42,6 +43,7 @@ def export(rows: int) -> Figures:
 def publish(count: int) -> None:
     for number in range(count):
         flu.publish("counted", {"number": number})
+    connection.close()
 
 
 def events(count: int) -> Figures:
@@ -83,12 +85,12 @@ def tracked_models(count: int) -> Figures:
 
 
 CASES = [
-    ("`update()`, outbox: rows", update, 100_000, "outbox"),
-    ("`update()`, direct: rows", update, 100_000, "direct"),
-    ("`delete()`, outbox: rows", delete, 100_000, "outbox"),
-    ("`flu export`, direct: rows", export, 100_000, "direct"),
-    ("`publish()` in one scope: events", events, 100_000, "direct"),
-    ("500 events on each of many threads", threads, 20, "direct"),
+    ("`update()`, storing alone: rows", update, 100_000, "outbox"),
+    ("`update()`: rows", update, 100_000, "direct"),
+    ("`delete()`, storing alone: rows", delete, 100_000, "outbox"),
+    ("`flu export`: rows", export, 100_000, "direct"),
+    ("`publish()` in one scope: events", events, 10_000, "direct"),
+    ("500 events on each of many threads", threads, 5, "direct"),
     ("Tracking, `check` and a first create: models", tracked_models, 100, "direct"),
 ]
 
@@ -149,7 +151,4 @@ def measure(quick: bool) -> dict[str, str]:
             (few, small), (many, large) = (run(sink, case, each, delivery) for each in (size, 10 * size))
             sizes, times = f"{size:,} and {10 * size:,}", f"{few:.1f} and {many:.1f}"
             rows.append([title, sizes, times, f"{many / few:.1f}", f"{small:z,.0f} and {large:z,.0f}"])
-            if (case, delivery) == (update, "direct"):
-                held = (large - small) * 2**20 / (9 * size)
-    table = harness.table(["Work", "Sizes", "Seconds", "Ratio", "Memory added, MB"], rows)
-    return {"growth": f"{table}\n\nUnder direct delivery, that update holds {held:,.0f} bytes for each event."}
+    return {"growth": harness.table(["Work", "Sizes", "Seconds", "Ratio", "Memory added, MB"], rows)}

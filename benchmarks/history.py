@@ -20,13 +20,12 @@ from benchmarks.contenders.running import PEERS, contenders
 from benchmarks.memory import memory_mb
 from benchmarks.writes import JOBS, WRITES
 from flu_django.models import OutboxEvent, RecordedEvent
-from flu_django.models.history import UnrecordedEvent
 from testproject.shop.models import Product
 
 LABELS = {
     "flu memory history": "**flu_django with history, no broker**",
-    "flu direct history": "**flu_django with history, direct**",
-    "flu outbox history": "**flu_django with history, outbox**",
+    "flu direct history": "**flu_django with history, by default**",
+    "flu outbox history": "**flu_django with history, storing alone**",
     "flu triggers history": "**flu_django with history, triggers**",
     "django-simple-history": "django-simple-history",
     "django-auditlog": "django-auditlog",
@@ -104,8 +103,8 @@ def relay_rate(sink: harness.Sink, days: int) -> float:
         cursor.execute("CHECKPOINT")
     with harness.child(relay.run_relay, **KEYS | {"HISTORY_DAYS": days}):
         rate = sink.rate(PRODUCTS)
-        if UnrecordedEvent.objects.exists():
-            raise AssertionError("the relay set events aside, so its rate leaves out their recording")
+        if OutboxEvent.objects.filter(state=OutboxEvent.State.SETTLED).exists():
+            raise AssertionError("the history fell behind the relay, so its rate leaves out some recording")
         harness.wait_for(lambda: not OutboxEvent.objects.exists())
     sink.expect(PRODUCTS)
     if (added := RecordedEvent.objects.count() - recorded) != (PRODUCTS if days else 0):

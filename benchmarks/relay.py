@@ -166,9 +166,9 @@ def takeover_seconds(sink: harness.Sink, number: signal.Signals) -> float:
 
 def batch_milliseconds(sink: harness.Sink, backlog: int) -> float:
     fill(backlog)
-    forwarder = Sender("default", get_settings())
-    with contextlib.closing(forwarder.publisher):
-        batches = [harness.timed(forwarder.forward_next) for _ in range(20)]
+    sender = Sender("default", get_settings())
+    with contextlib.closing(sender.publisher):
+        batches = [harness.timed(sender.send_next) for _ in range(20)]
     sink.expect(20 * WINDOW_EVENTS)
     return 1000 * statistics.median(batches)
 

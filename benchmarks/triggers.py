@@ -18,7 +18,7 @@ from testproject.shop.models import Product
 LABELS = {
     "flu triggers": "**flu_django, triggers**",
     "django-pghistory": "django-pghistory",
-    "flu outbox": "flu_django, ORM capture with the outbox",
+    "flu outbox": "flu_django, ORM capture",
 }
 # By workload: its title, and how many rows it writes.
 JOBS = {

@@ -1,4 +1,4 @@
-"""What ORM capture adds to each kind of write, under both deliveries, on PostgreSQL and on MariaDB."""
+"""What ORM capture adds to each kind of write, with sending and without, on PostgreSQL and on MariaDB."""
 
 import statistics
 from functools import partial
@@ -21,9 +21,7 @@ JOBS = {
     "one_update": ("`update()` of 50,000 rows", 50_000, 5),
     "one_delete": ("`delete()` of 200,000 rows", 200_000, 3),
 }
-# The floor is an outbox that builds no event. It is measured for the writes of one row.
-FLOOR, BULK = "flu floor", {"bulk_creates", "one_update", "one_delete"}
-NAMES = {"untracked": "Untracked, µs a row", "flu outbox": "Outbox", FLOOR: "Floor", "flu direct": "Direct"}
+NAMES = {"untracked": "Untracked, µs a row", "flu outbox": "Storing alone", "flu direct": "By default, with sending"}
 PROFILED = ["commits", "transactions", "hot_row"]
 DATABASES = {"postgresql": "", "mariadb": ON_MARIADB}
 
@@ -33,18 +31,17 @@ def costs(suffix: str, quick: bool) -> str:
     with contenders(*(name + suffix for name in NAMES)) as running:
         for workload, (title, size, rounds) in JOBS.items():
             size, rounds = (min(size, 20_000), 3) if quick else (size, rounds)
-            names = [name for name in NAMES if name != FLOOR or workload not in BULK]
-            jobs = {name: partial(running[name + suffix].write, workload, size) for name in names}
+            jobs = {name: partial(running[name + suffix].write, workload, size) for name in NAMES}
             times = harness.paired(jobs, rounds)
             untracked = times.pop("untracked")
             cells = {name: harness.summary(harness.ratios(each, untracked)) for name, each in times.items()}
             cells["untracked"] = f"{1e6 * statistics.median(untracked) / size:,.1f}"
-            rows.append([title, *(cells.get(name, "") for name in NAMES)])
+            rows.append([title, *(cells[name] for name in NAMES)])
     return harness.table(["", *NAMES.values()], rows)
 
 
 def profiles(quick: bool) -> str:
-    names = {"untracked": "Untracked", "flu outbox": "Outbox", "flu direct": "Direct"}
+    names = {"untracked": "Untracked", "flu outbox": "Storing alone", "flu direct": "By default"}
     tables = []
     with contenders(*names) as running:
         for workload in PROFILED:

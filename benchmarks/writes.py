@@ -11,11 +11,11 @@ from benchmarks.contenders.running import PEERS, Contender, contenders
 from tests.support.servers import free_port
 
 LABELS = {
-    "flu direct": "**flu_django, direct** (confirms)",
+    "flu direct": "**flu_django by default** (outbox, sending, confirms)",
     "on_commit": "`on_commit` and kombu, no confirms",
     "on_commit confirmed": "`on_commit` and kombu, confirms",
     "django-cqrs": "django-cqrs (no confirms)",
-    "flu outbox": "**flu_django, outbox**",
+    "flu outbox": "**flu_django, storing alone**",
     "django-jaiminho": "django-jaiminho (outbox)",
     "django-celery-outbox": "django-celery-outbox",
     "flu idle": "flu_django, a model that is not tracked",
@@ -44,7 +44,7 @@ def get(port: int) -> float:
 
 
 def requests(contender: Contender, port: int) -> float:
-    """The median on a server that is not saturated. The back-to-back figure counts the worker's wait as well."""
+    """The median on a server that is not saturated."""
     latencies = [(get(port), time.sleep(0.005))[0] for _ in range(REQUESTS)]
     contender.expect(REQUESTS)
     return statistics.median(latencies)

@@ -28,7 +28,7 @@ RELAYS = {
     "django-celery-outbox": ["celery_outbox_relay"],
 }
 # A word of its name tells whether a contender stores a row with each write, or sends nothing to the broker.
-STORING = {"outbox", "triggers", "floor", *PEERS} - {"django-cqrs"}
+STORING = {"outbox", "triggers", *PEERS} - {"django-cqrs"}
 SILENT = {"untracked", "idle", "memory"}
 
 

@@ -31,7 +31,7 @@ if CONTENDER.startswith("flu"):
     FLU["CAPTURE"] = "triggers" if "triggers" in _words else "orm"
     FLU["HISTORY_DAYS"] = 30 if "history" in _words else 0
     FLU["BROKER_URL"] = "memory://" if "memory" in _words else BROKER_URL
-    FLU["MODELS"] = {} if _words & {"idle", "floor"} else {"app.Item": {}}
+    FLU["MODELS"] = {} if "idle" in _words else {"app.Item": {}}
 elif CONTENDER == "django-cqrs":
     INSTALLED_APPS += ["dj_cqrs"]
     CQRS = {"transport": "dj_cqrs.transport.rabbit_mq.RabbitMQTransport", "url": BROKER_URL, "exchange": EXCHANGE}

@@ -1,5 +1,6 @@
 """Splits the time of a job on PostgreSQL into parts, with timers around the driver's calls."""
 
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -8,10 +9,9 @@ from unittest import mock
 
 import psycopg
 
-STATEMENT, OUTBOX, COMMIT, PYTHON, WAITING = PARTS = (
+STATEMENT, OUTBOX, PYTHON, WAITING = PARTS = (
     "Django's statement, with any `BEGIN` and `RETURNING`",
-    "The outbox's insert",
-    "A separate `COMMIT`",
+    "The outbox's insert, and any `COMMIT`",
     "Python in the writing thread, outside the driver",
     "Other waits, such as for the sender's thread or a confirm",
 )
@@ -20,12 +20,17 @@ STATEMENT, OUTBOX, COMMIT, PYTHON, WAITING = PARTS = (
 def parts_of(job: Callable[[], float]) -> dict[str, float]:
     """The seconds of each part. The job returns its own, and the parts add up to those."""
     parts: Counter[str] = Counter(dict.fromkeys(PARTS, 0))
+    # A commit stores its events, and those calls are inside its own time.
+    is_timing: list[str] = []
 
     def timed(call: Callable[..., Any]) -> Callable[..., Any]:
         def run(owner: object, *query: Any, **options: Any) -> Any:
-            part = COMMIT if not query else OUTBOX if "outboxevent" in query[0] else STATEMENT
+            if is_timing or threading.current_thread() is not threading.main_thread():
+                return call(owner, *query, **options)
+            is_timing.append(part := STATEMENT if query and "flu_django_" not in query[0] else OUTBOX)
             started_cpu, started = time.thread_time(), time.perf_counter()
             result = call(owner, *query, **options)
+            is_timing.clear()
             parts[part] += time.perf_counter() - started
             parts[PYTHON] -= time.thread_time() - started_cpu
             return result

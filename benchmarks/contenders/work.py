@@ -1,7 +1,6 @@
 """Runs in a contender's own process: reads a workload's name and size, and answers with what it measured."""
 
 import contextlib
-import functools
 import json
 import multiprocessing
 import sys
@@ -23,30 +22,16 @@ def items() -> models.Manager:
     return apps.get_model("app.Item").objects
 
 
-_outbox_cursor = functools.cache(lambda: connection.cursor())
-
-
-def store_a_ready_event(execute: Callable[..., object], sql: str, *arguments: object) -> object:
-    """All that storing adds to a write of one row: a transaction, and an insert. It builds no event."""
-    if not sql.startswith(("INSERT", "UPDATE")) or "app_item" not in sql:
-        return execute(sql, *arguments)
-    with contextlib.nullcontext() if connection.in_atomic_block else transaction.atomic():
-        result = execute(sql, *arguments)
-        _outbox_cursor().execute(
-            "INSERT INTO flu_django_outboxevent (event_id, routing_key, body) VALUES (%s, %s, %s)",
-            ["0" * 36, "new.shop.entity_change.create item", b"0" * 500],
-        )
-    return result
-
-
-def timed_job(work: Callable[[], object]) -> float:
-    """Under flu, a job is a scope as a task is, and its end waits for every confirm."""
+def timed_job(work: Callable[[], object], *, until_sent: bool = True) -> float:
+    """Under flu, a job is a scope as a task is. Where this process sends, the time includes every confirm."""
     started = time.perf_counter()
     if settings.CONTENDER.startswith("flu"):
         import flu_django
 
         with flu_django.scope():
             work()
+            if until_sent and settings.FLU["DELIVERY"] == "direct" and flu_django.flush(600):
+                raise AssertionError("events still wait")
     elif settings.CONTENDER == "django-pghistory":
         import pghistory
 
@@ -132,7 +117,6 @@ def contended_row(count: int) -> float:
     _fill(1)
     pk, forking = items().get().pk, multiprocessing.get_context("fork")
     connection.close()
-    _outbox_cursor.cache_clear()
     ready = forking.Barrier(WRITERS)
     with forking.Pool(WRITERS, lambda: (connection.ensure_connection(), ready.wait())) as pool:
         return max(pool.starmap(_raise_stock, [(pk, count // WRITERS)] * WRITERS, chunksize=1))
@@ -169,7 +153,7 @@ def requests(count: int) -> dict[str, float]:
     for _ in range(count):
         started = time.perf_counter()
         try:
-            timed_job(items().create)
+            timed_job(items().create, until_sent=False)
         except Exception:
             errors += 1
         longest = max(longest, time.perf_counter() - started)
@@ -216,8 +200,6 @@ if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
         django.setup()
         call_command("migrate", run_syncdb=True, verbosity=0)
-        if "floor" in settings.CONTENDER:
-            connection.execute_wrappers.append(store_a_ready_event)
         print("null", file=answers, flush=True)
         for line in sys.stdin:
             *names, size = line.split()  # Such as "commits 400", or "profile commits 400".

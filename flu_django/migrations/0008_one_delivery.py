@@ -1,4 +1,16 @@
+from typing import Any
+
 from django.db import migrations, models
+
+
+def restore_the_last_id(apps: Any, schema_editor: Any) -> None:
+    """On SQLite a table is made anew for a new column, and forgets the ids of the rows that it no longer has."""
+    if schema_editor.connection.vendor == "sqlite":
+        schema_editor.execute("DELETE FROM sqlite_sequence WHERE name = 'flu_django_outboxevent'")
+        schema_editor.execute(
+            "INSERT INTO sqlite_sequence"
+            " SELECT 'flu_django_outboxevent', COALESCE(MAX(sequence - \"offset\"), 0) FROM flu_django_highestsequence"
+        )
 
 
 class Migration(migrations.Migration):
@@ -21,6 +33,9 @@ class Migration(migrations.Migration):
             model_name="outboxevent",
             name="is_recorded",
             field=models.BooleanField(db_default=False),
+        ),
+        migrations.RunPython(
+            restore_the_last_id, migrations.RunPython.noop, atomic=False, hints={"model_name": "outboxevent"}
         ),
         migrations.CreateModel(
             name="Route",

@@ -97,14 +97,15 @@ def test_timeline_shows_each_change_with_who_and_what_has_not_left(events, confi
 
 def test_timeline_is_paged(client, log_in, configure):
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
-    product = Product.objects.create(price=1)
+    with flu.muted():
+        product = Product.objects.create(price=1)
     Product.objects.update(price=2)
     store([rows.body(f"step {n}", f"product:{product.pk}", age=timedelta(hours=70 - n)) for n in range(70)])
     log_in("view_product")
     first = client.get(timeline(product.pk))
     second = client.get(timeline(product.pk), {"before": first.context["earlier"]})
     names = [entry.event.name for page in (first, second) for entry in page.context["entries"]]
-    assert names == ["update product", "create product", *(f"step {n}" for n in reversed(range(70)))]
+    assert names == ["update product", *(f"step {n}" for n in reversed(range(70)))]
     assert "Earlier events" in first.text and "Earlier events" not in second.text
 
 
@@ -148,7 +149,7 @@ def test_events_page_shows_its_request_its_cause_its_effects_and_each_queue(data
     flu.flush(30)
     row = RecordedEvent.objects.of(customer).get()
     rows.recorded("welcome sent", causationId=row.event_id)
-    failed.abandoned("voucher sent", body=rows.body("voucher sent", causationId=row.event_id))
+    failed.abandoned("voucher sent", event_id=rows.recorded("voucher sent", causationId=row.event_id).event_id)
     inbox.claim(database, subscriptions.registry["billing"][0], [row.event_id])
     parked = failed.parked("mail", event_id=row.event_id, handler="run")
     deferred = failed.deferred("search", wait=7300)

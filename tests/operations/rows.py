@@ -24,7 +24,7 @@ def message(name="invoice sent", data=None, key=None, kind="manual"):
 def abandoned(name="invoice sent", data=None, key=None, kind="manual", reason="refused", error="Nacked.", **fields):
     sent = message(name, data, key, kind)
     abandonment.store([abandonment.Abandoned(sent, Fault(reason, RefusedError(error)), 3)])
-    rows = AbandonedEvent.objects.filter(event_id=sent.id)
+    rows = AbandonedEvent.objects.filter(pk=AbandonedEvent.objects.get(event_id=sent.id).pk)
     rows.update(**fields)
     return rows.get()
 

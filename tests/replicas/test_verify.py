@@ -350,7 +350,8 @@ def test_rate_paces_the_rows_and_progress_is_shown(link, library, monkeypatch, f
 
 
 @pytest.mark.parametrize(
-    ("running", "text"), [({"consumer": False}, "`manage.py flu consume` serves it"), ({"relay": False}, "flu relay")]
+    ("running", "text"),
+    [({"consumer": False}, "`manage.py flu consume` serves it"), ({"relay": False}, "still in the outbox")],
 )
 def test_silence_ends_in_a_message_that_says_what_to_start(link, copies, running, text):
     copies.library()

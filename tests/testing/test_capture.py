@@ -165,7 +165,7 @@ class TestWithNoDatabase(SimpleTestCase):
             self.assertEqual([first, second], events)
             assert events != [second, first]
             assert (len(events), events[-1], events[:1], events.index(second)) == (2, second, [first], 1)
-            assert first in events and repr(events) == repr([first, second])
+            assert first in events and repr(events) == repr(list(events))
             events.clear()
             third = flu.publish("third", {})
         (only,) = events
