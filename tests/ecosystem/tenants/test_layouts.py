@@ -106,7 +106,7 @@ def test_advice_brings_hidden_events_back(lay_out, deploy, configure, rabbit, ma
     lay_out(NAME, [])
     follow_commands_in(problem.hint, manage)
     assert not OutboxEvent.objects.exists()
-    assert f"no relay reads: {', '.join(TENANTS)}." in manage("flu", "doctor").finish(1)
+    assert f"no sender reads: {', '.join(TENANTS)}." in manage("flu", "doctor").finish(1)
     with connection.cursor() as cursor:
         cursor.execute(MOVE_ROWS)
     assert list(examine_tenants()) == []
