@@ -8,6 +8,7 @@ import multiprocessing.util
 import threading
 import time
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from django.db import connections
@@ -23,6 +24,9 @@ from flu_django.forks import PerProcess, forks_unsafely
 if TYPE_CHECKING:
     from flu_django.delivery.background import BackgroundSender
     from flu_django.delivery.inline import InlineSender
+
+# Set during `migrate`. The outbox may be out of date, so what triggers write then is left for the next process to send.
+is_migrating = ContextVar("flu_migrating", default=False)
 
 
 class _Process:

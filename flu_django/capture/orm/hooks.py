@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from django.core.management.commands import loaddata
+from django.core.management.commands import loaddata, migrate
 from django.db.backends.base.creation import BaseDatabaseCreation
 from django.db.migrations import Migration
 from django.db.migrations.executor import MigrationExecutor
@@ -18,7 +18,7 @@ from django.db.models.sql import DeleteQuery, InsertQuery, UpdateQuery
 
 from flu_django.capture.muting import muted, muted_models
 from flu_django.capture.orm import compilers, deletes, saves
-from flu_django.delivery.process import stop_sending
+from flu_django.delivery.process import is_migrating, stop_sending
 from flu_django.signals import around, migration_running
 
 # The newest feature release that the tests run on.
@@ -34,6 +34,14 @@ def _migrate(original: Callable[..., Any], executor: Any, state: Any, migration:
     """Around a migration's transaction, and the record that it is applied."""
     with around(migration_running, connection=executor.connection, migration=migration):
         return original(executor, state, migration, *args, **kwargs)
+
+
+def _migrate_all(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    token = is_migrating.set(True)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        is_migrating.reset(token)
 
 
 def _restore(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -59,6 +67,7 @@ HOOKS: list[tuple[type, str, Callable[..., Any]]] = [
     (Migration, "unapply", _unobserved),
     (MigrationExecutor, "apply_migration", _migrate),
     (MigrationExecutor, "unapply_migration", _migrate),
+    (migrate.Command, "handle", _migrate_all),
     (loaddata.Command, "loaddata", _unobserved),
     (BaseDatabaseCreation, "deserialize_db_from_string", _restore),
     (BaseDatabaseCreation, "destroy_test_db", _destroy),

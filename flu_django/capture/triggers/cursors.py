@@ -7,7 +7,6 @@ import contextlib
 import re
 import uuid
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 
-from flu_django import conf, signals
+from flu_django import conf
 from flu_django.capture.build.registry import asks_for_triggers
 from flu_django.capture.triggers import comments
 from flu_django.capture.triggers.building import build_rows
@@ -23,6 +22,7 @@ from flu_django.db.raw import is_bookkeeping, raw_query
 from flu_django.db.transactions import in_test_case
 from flu_django.delivery import origins
 from flu_django.delivery.pending import buffer_of, enqueue, interceptors
+from flu_django.delivery.process import is_migrating
 from flu_django.delivery.rows import Row
 from flu_django.events.message import Message
 from flu_django.exceptions import ConfigurationError
@@ -34,24 +34,11 @@ _CHANGES_SCHEMA = re.compile(r"\s*(ALTER|ANALYZE|COMMENT|CREATE|DROP|GRANT|REVOK
 # A second statement, or a call of a function. Django writes the calls of its own in capitals.
 _MAY_WRITE = re.compile(r'[a-z_"]\d*\(|;\s*\S')
 
-# The outbox itself may be halfway through its migrations, so what these write is left for the next process to send.
-_is_migrating = ContextVar("flu_migrating", default=False)
-
 
 def connect() -> None:
-    signals.migration_running.connect(_migrating)
     connection_created.connect(extend_cursors)
     conf.on_change(_extend_open_connections)
     _extend_open_connections()
-
-
-@contextlib.contextmanager
-def _migrating(**kwargs: Any) -> Iterator[None]:
-    token = _is_migrating.set(True)
-    try:
-        yield
-    finally:
-        _is_migrating.reset(token)
 
 
 def extend_cursors(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
@@ -109,7 +96,7 @@ class _Commenting:
         else:
             mark = comments.ORIGIN + origins.stamp(self.flu_alias)
             # A trigger fires no on_commit, and nothing here tells whether one has written a row.
-            wakes = is_djangos and not (_is_migrating.get() or _CHANGES_SCHEMA.match(text))
+            wakes = is_djangos and not (is_migrating.get() or _CHANGES_SCHEMA.match(text))
             follow_up = buffer_of(connection).drain_on_commit if wakes else _do_nothing
         comment = comments.write_comment(mark)
         return text + comment, follow_up if mark in comment else _do_nothing
