@@ -16,7 +16,7 @@ PARAMETERS = {
     "unapply": "project_state schema_editor collect_sql",
     "apply_migration": "state migration fake fake_initial",
     "unapply_migration": "state migration fake",
-    "handle": "args options",
+    "handle": "kwargs",  # All that its decorator shows.
     "loaddata": "fixture_labels",
     "deserialize_db_from_string": "data",
     "destroy_test_db": "old_database_name verbosity keepdb suffix",
