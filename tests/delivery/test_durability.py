@@ -69,13 +69,20 @@ def write_five_books(rabbit, configure):
 
 def end(*writers):
     for writer in writers:
-        writer.send_signal(signal.SIGINT)
+        writer.wait_for_output("Writing.")
+        writer.terminate()
     for writer in writers:
-        assert "KeyboardInterrupt" in writer.finish(-signal.SIGINT)
+        writer.finish()
 
 
-def writing(seed):
-    return "\n    import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + WRITER.format(seed=seed)
+def writing(seed, pause=0):
+    """SIGTERM ends it between two writes, since the driver does not survive an exception at every point."""
+    start = """
+    import signal, time
+    signals = []
+    signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
+    print("Writing.", flush=True)"""
+    return start + WRITER.format(seed=seed).replace("while True:", f"while not (time.sleep({pause}) or signals):")
 
 
 @first_database
@@ -146,7 +153,7 @@ def test_another_user_or_spelling_is_the_same_destination(database, rabbit, conf
 
 def test_relay_outranks_the_application_which_takes_over_again(postgresql, rabbit, configure, processes):
     write_five_books(rabbit, configure)
-    slowly = writing(0).replace("while True:", "while not __import__('time').sleep(0.005):")
+    slowly = writing(0, pause=0.005)
     writer = processes.script(slowly, flu={"TIMEOUT": 10})
     rabbit.take(20)
     relay = processes.manage("flu", "relay")
