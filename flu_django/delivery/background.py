@@ -187,7 +187,9 @@ class BackgroundSender:
                 self._busy_at = time.monotonic()
             rest = self.sender.take_turn(may_go_on=lambda: self.lease.is_held)
             activity.save_soon()
-            if not self.sender.is_idle:
+            if "ACCESS_REFUSED" in str(self.sender.outage) and time.monotonic() > self._committed_at + _EAGER_SECONDS:
+                self._make_way()
+            elif not self.sender.is_idle:
                 self._busy_at = time.monotonic()
             elif time.monotonic() > self._busy_at + LINGER_SECONDS:
                 self.lease.release()
@@ -195,6 +197,11 @@ class BackgroundSender:
         if self._exit:
             self._exit.count() if self._has_outbox else self._exit.expect_none()
         return rest
+
+    def _make_way(self) -> None:
+        """A process that writes nothing, such as a consumer, may log in as a user who may not publish."""
+        self._asked_at = self._look_at = time.monotonic() + 2 * SWEEP_SECONDS
+        self.lease.release()
 
     def _look(self) -> None:
         with self._lock:

@@ -61,7 +61,7 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     consumers = Consumers(broker, processes, configure, tmp_path)
     broker.log_in("consumer")
     queue = consumers.queue()
-    consumers.start()
+    consumer = consumers.start()
 
     broker.log_in("publisher")
     consumers.send()
@@ -69,7 +69,13 @@ def test_each_role_works_with_its_own_permissions(broker, processes, configure, 
     consumers.send()
     flu_command("relay", "--once", "--database", "default")
     assert (consumers.handled(2), broker.names(2), caplog.text) == ([0, 1], ["work", "work"], "")
+
+    # The consumer's user may not publish, so that process must not keep the sending to itself.
+    flu.publish("left over", {})
+    consumer.wait_for_output("ACCESS_REFUSED")
     configure(DELIVERY="direct")
+    flu.publish("next", {})
+    assert broker.names(2) == ["left over", "next"]
     assert "flu.tap" in flu_command("doctor")
 
     broker.log_in("tail")

@@ -69,7 +69,8 @@ class Consumers:
                 )
                 for number in itertools.islice(self._numbers, count)
             ]
-        assert flu.flush(30) == 0
+        if get_settings().delivery == "direct":  # Otherwise the test has yet to start a relay.
+            assert flu.flush(30) == 0
         return events
 
     def messages(self, queue):

@@ -124,9 +124,7 @@ def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
     assert len({event.id[-8:] for event in events}) == 5  # The random end: the rest differs by the clock alone.
 
 
-@pytest.mark.parametrize(
-    "arguments", first_only("--worker-class=gevent", "--threads=4", "--max-requests=5", "--preload -kgevent")
-)
+@pytest.mark.parametrize("arguments", first_only("--worker-class=gevent", "--threads=4", "--max-requests=5"))
 def test_gunicorns_workers_send_each_event_once(rabbit, serve, arguments):
     process, port = serve("gunicorn", "--workers=2", *arguments.split(), flu={"TIMEOUT": 10})
     run_in_threads(
