@@ -184,7 +184,7 @@ def test_link_that_commits_late_is_kept_by_the_manuals_rule(postgresql, broker, 
         book, label = Book.objects.create(title="old"), Label.objects.create()
     with transaction.atomic():
         book.labels.add(label)
-        transaction.savepoint()  # The event is stored now, and not with the COMMIT.
+        postgresql.savepoint()  # The event is stored now, and not with the COMMIT.
         run_in_threads(lambda: (Book.objects.update(title="new"), drain()))
     drain()
     update, link = broker.arrived()
