@@ -93,7 +93,7 @@ def test_transaction_that_commits_long_after_later_ones_is_not_missed(postgresql
     def commit_late():
         with transaction.atomic():
             Book.objects.create(title="late")
-            postgresql.savepoint()  # The event is stored now, and not with the COMMIT.
+            transaction.get_connection().savepoint()  # The event is stored now, and not with the COMMIT.
             written.set()
             broker.take(20)
 
