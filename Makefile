@@ -25,7 +25,8 @@ test: lint
 	$(BIN)/pytest --numprocesses 4 --dist worksteal
 
 slow: $(VENV)/.for-tests
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak
+	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak --ignore tests/faults/test_soak.py
+	$(BIN)/pytest -m soak tests/faults/test_soak.py # One soak keeps two cores busy.
 
 sabotage: $(VENV)/.for-tests
 	$(BIN)/pytest --numprocesses 2 -m sabotage

@@ -92,4 +92,5 @@ def measure(quick: bool) -> dict[str, str]:
     rows = [[LABELS[name], *(harness.summary(ratios[title][name]) for title in times)] for name in names[1:]]
     loading = harness.summary(harness.ratios(loads["flu direct"], loads["untracked"]))
     table = harness.table(["", *times], [["Untracked", *baseline], *rows])
-    return {"writes": f"{table}\n\nLoading rows of a tracked model: {loading}."}
+    picture = "![Time over untracked writes, for each contender](../images/cost.svg)"
+    return {"writes": f"{picture}\n\n{table}\n\nLoading rows of a tracked model: {loading}."}

@@ -192,8 +192,3 @@ def flu_command():
         return run.out.getvalue()
 
     return run
-
-
-def pytest_collection_modifyitems(items):
-    """The soaks take minutes each, so they start first, and the other processes take the rest meanwhile."""
-    items.sort(key=lambda item: item.path.name != "test_soak.py")

@@ -182,6 +182,7 @@ class BackgroundSender:
             self._look()
         rest = 0.0
         if self.lease.is_held:
+            self._look_by(time.monotonic())  # Should the lease run out in a slow turn, the thread must not just end.
             if self.lease.take_is_new():
                 self.sender.forget()
                 self._busy_at = time.monotonic()

@@ -9,6 +9,8 @@ from django.test import Client
 
 import flu_django as flu
 from flu_django.delivery import lease
+from flu_django.delivery.background import BackgroundSender
+from flu_django.delivery.sender import Sender
 from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
 from tests.app.models import Book
 from tests.app.tasks import work
@@ -186,3 +188,18 @@ def test_triggers_need_no_relay(postgresql, rabbit, configure, use_triggers):
         cursor.execute("UPDATE app_book SET pages = 7")
         cursor.execute("COMMIT")
     assert [(event.entity_id, event.after("pages")) for event in rabbit.flushed()] == [(book.pk, 0), (book.pk, 7)]
+
+
+def test_sender_goes_on_after_a_turn_that_outlasts_its_lease(postgresql, rabbit, monkeypatch):
+    take_turn, slow_turns = Sender.take_turn, []
+
+    def outlast(sender, may_go_on):
+        if slow_turns:
+            return take_turn(sender, may_go_on)
+        slow_turns.append(wait_until(lambda: not may_go_on()))
+        return 0.0
+
+    monkeypatch.setattr(Sender, "take_turn", outlast)
+    monkeypatch.setattr(BackgroundSender, "_ask", lambda *arguments, **options: False)  # The thread takes the lease.
+    flu.publish("left", {})
+    assert rabbit.names(1) == ["left"]
