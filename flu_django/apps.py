@@ -65,12 +65,12 @@ def _start_delivery() -> None:
     from flu_django.consumers import topology
     from flu_django.db import sqlite
     from flu_django.delivery import process
+    from flu_django.signals import connect_first
 
     topology.connect()
     connection_created.connect(sqlite.wait_for_writers)
-    request_finished.connect(process.sweep)  # For a project without the middleware.
-    with request_finished.lock:  # Ahead of Django's own receiver, which closes the connection that it would ask on.
-        request_finished.receivers.insert(0, request_finished.receivers.pop())
+    # For a project without the middleware. Django's own receiver closes the connection that it would ask on.
+    connect_first(request_finished, process.sweep)
 
 
 @cache

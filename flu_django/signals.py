@@ -1,5 +1,6 @@
 """What the package announces. Metrics and traces listen; delivery and consumers know nothing of them."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 from django.db.backends.signals import connection_created
@@ -30,6 +31,13 @@ for _signal in (event_abandoned, batch_published, message_abandoned, *_DJANGOS):
     _signal.lock = ForkLock()  # type: ignore[assignment]
 
 _UNOBSERVED = nullcontext()
+
+
+def connect_first(signal: Signal, receiver: Callable[..., object]) -> None:
+    """Ahead of the receivers that it has already."""
+    signal.connect(receiver)
+    with signal.lock:
+        signal.receivers.insert(0, signal.receivers.pop())
 
 
 def notify(signal: Signal, **details: object) -> None:

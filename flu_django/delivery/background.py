@@ -47,11 +47,11 @@ _inside_sqlite = ForkLock()
 class BackgroundSender:
     """For one database. Instants are on the monotonic clock, and no method raises over the database or the broker."""
 
-    def __init__(self, database: str, settings: Settings) -> None:
+    def __init__(self, database: str, settings: Settings, *, has_threads: bool = True) -> None:
         self._database = database
         self._settings = settings
         self._database_name = aside.database_name(database)
-        self.sender = Sender(database, settings)
+        self.sender = Sender(database, settings, has_threads=has_threads)
         self.lease = SenderLease(database, self.sender.table.destination or "")
         self._trouble = Trouble(f"Sending the outbox of {database!r}")
         # Reentrant, because a signal handler may publish or exit on a thread that holds it.
@@ -118,7 +118,6 @@ class BackgroundSender:
 
     def run_here(self, connection: BaseDatabaseWrapper) -> None:
         """In the place of `note_commit` and the exit, where no thread may be left behind."""
-        self.sender.use_no_threads()
         self._has_outbox, self._thread = True, threading.current_thread()
         self.stop(patient=False)
         with unlogged(connection):

@@ -56,7 +56,7 @@ def note_commit(connection: BaseDatabaseWrapper) -> None:
     if _needs_no_thread(connection, settings):
         _inline_sender(process, connection.alias, settings).send_committed()
     elif (process.is_exiting and connection.alias not in process.senders) or forks_unsafely():
-        _new_sender(connection.alias, settings).run_here(connection)
+        _new_sender(connection.alias, settings, has_threads=False).run_here(connection)
     else:
         _sender(process, connection.alias, settings).note_commit(connection)
         sweep()
@@ -149,10 +149,10 @@ def _sender(process: _Process, database: str, settings: conf.Settings) -> "Backg
     return process.senders.get(database) or process.senders.setdefault(database, _new_sender(database, settings))
 
 
-def _new_sender(database: str, settings: conf.Settings) -> "BackgroundSender":
+def _new_sender(database: str, settings: conf.Settings, *, has_threads: bool = True) -> "BackgroundSender":
     from flu_django.delivery.background import BackgroundSender
 
-    return BackgroundSender(database, settings)
+    return BackgroundSender(database, settings, has_threads=has_threads)
 
 
 def _inline_sender(process: _Process, database: str, settings: conf.Settings) -> "InlineSender":

@@ -124,9 +124,6 @@ class Sender:
         self._announcer.rest(POLL_SECONDS)
         self._recorder.rest(POLL_SECONDS)
 
-    def use_no_threads(self) -> None:
-        self._recorder, self._announcer = Recorder(self.table, self._settings, has_thread=False), Runner(None)
-
     def _send(self, batch: Batch) -> None:
         rows = batch.rows
         faulty = {message: row for message, row in rows.items() if message.fault}

@@ -79,7 +79,7 @@ def test_queue_without_a_consumer_has_unknown_lag(rabbit, status):
     pausing.pause("billing")
     assert status()["ok"]
     Worker("consumer", ["billing"]).beat(
-        lambda: {"lag": {"billing": {"ready": 7, "held": 0, "age": 9, "staleness": 0}}, "slow": []}
+        lambda: {"lag": {"billing": {"ready": 7, "held": 0, "age": 9, "staleness": 0}}}
     )
     assert [status(*flag)["codes"] for flag in ([], ["--max-lag=6"], ["--max-lag-age=8"])] == [[], ["lag"], ["lag"]]
 
@@ -94,7 +94,7 @@ def test_failed_events_are_counted_by_cause(rabbit, status):
 
 
 def test_control_characters_of_a_worker_do_not_reach_the_terminal(rabbit, flu_command):
-    Worker("consumer", [rows.CONTROLS]).beat(lambda: {"outage": rows.CONTROLS, "slow": []})
+    Worker("consumer", [rows.CONTROLS]).beat(lambda: {"outage": rows.CONTROLS})
     with pytest.raises(CommandError):
         flu_command("status")
     assert "reports" in (output := flu_command.out.getvalue())

@@ -9,7 +9,7 @@ from flu_django.capture.build.events import build_events, draft_event
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.changes import Change
 from flu_django.delivery.pending import enqueue
-from flu_django.signals import rows_changed, rows_deleting
+from flu_django.signals import connect_first, rows_changed, rows_deleting
 
 
 def enqueue_events(sender: type[Model], using: str, changes: list[Change], **kwargs: Any) -> None:
@@ -26,7 +26,5 @@ def draft_ahead(sender: type[Model], using: str, changes: list[Change], **kwargs
 
 def connect() -> None:
     rows_deleting.connect(draft_ahead)
-    rows_changed.connect(enqueue_events)
     # Ahead of receivers that were connected as the models loaded: what those write must follow its cause.
-    with rows_changed.lock:
-        rows_changed.receivers.insert(0, rows_changed.receivers.pop())
+    connect_first(rows_changed, enqueue_events)
