@@ -1,7 +1,7 @@
 """Observes an UPDATE or a DELETE: from `save()`, `update()`, `bulk_update()`, `delete()` and its cascades."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache
 
 from django.db.models import Value
 
@@ -14,7 +14,6 @@ from flu_django.capture.orm.rows import (
     Raw,
     Reader,
     Row,
-    Selection,
     chunks,
     in_order,
     match_sql,
@@ -89,23 +88,20 @@ def _is_better_spooled(statement: FilteredStatement, table: Table) -> bool:
 def _update_returning(statement: FilteredStatement, reader: Reader) -> list[list[Row]]:
     """Join the row's former self to the update. The subquery waits for other writers, and then sees their values."""
     (head, head_params), (where, params), _ = statement.parts
-    named, same_row, both = _former_self(reader.selection)
-    sql = (
-        f"{head} FROM (SELECT {named} FROM {reader.table.sql} WHERE {where} FOR NO KEY UPDATE) flu_old"
-        f" WHERE ({where}) AND {same_row}"
-    )
-    raws = statement.run((sql, [*head_params, *params, *params]), returning=both)
-    return [[Row(reader.values(raw), reader.values(raw[len(both) // 2 :])) for raw in raws]] if raws else []
+    selection = reader.selection
+    alias, former = _former_names(width := len(selection.columns))
+    # The filter names one key, so each side has one row at most, and the join needs no condition to plan.
+    locked = f"SELECT {selection.sql} FROM {reader.table.sql} WHERE {where} FOR NO KEY UPDATE"
+    clause = f"{head} FROM ({locked}) {alias} WHERE {where}", [*head_params, *params, *params]
+    raws = statement.run(clause, returning=former + selection.columns)
+    return [[Row(reader.values(raw), reader.values(raw[width:])) for raw in raws]] if raws else []
 
 
-@lru_cache(maxsize=4096)
-def _former_self(selection: Selection) -> tuple[str, str, list[str]]:
-    """The columns of the subquery, the condition that joins it, and the columns to return: former, then present."""
-    columns = selection.columns
-    former = [f"flu_old.flu_{index}" for index in range(len(columns))]
-    named = ", ".join(f"{column} AS flu_{index}" for index, column in enumerate(columns))
-    same_row = " AND ".join(f"{columns[index]} = {former[index]}" for index in range(len(selection.key_fields)))
-    return named, same_row, former + columns
+@cache
+def _former_names(width: int) -> tuple[str, list[str]]:
+    """The subquery's alias, and its columns. Under their own names, they would make those in a `RawSQL` ambiguous."""
+    names = [f"flu_{index}" for index in range(width)]
+    return f"flu_old ({', '.join(names)})", [f"flu_old.{name}" for name in names]
 
 
 def _delete_returning(statement: FilteredStatement, reader: Reader) -> Iterable[list[Row]]:
