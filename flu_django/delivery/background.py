@@ -58,6 +58,7 @@ class BackgroundSender:
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._has_news, self._is_hurried = threading.Event(), threading.Event()
+        self._turn_ended = threading.Event()
         self._committed_at = self._asked_at = self._busy_at = -math.inf
         self._look_at = math.inf
         # None until that is known. A sweep also meets databases that were never meant to have one.
@@ -89,10 +90,11 @@ class BackgroundSender:
     def follow_up(self) -> None:
         self._look_by(time.monotonic() + _FOLLOW_UP_SECONDS)
 
-    def hurry(self) -> None:
-        """Somebody waits, so the next batch is not held back to let it grow."""
+    def hurry(self) -> threading.Event:
+        """Somebody waits, so the next batch is not held back to let it grow. Returns what the end of a turn sets."""
         if not self._is_hurried.is_set():
             self._is_hurried.set()
+        return self._turn_ended
 
     def pause(self) -> None:
         """Give the lease up, since the process may be frozen from now on. A commit takes it again."""
@@ -162,6 +164,8 @@ class BackgroundSender:
             except BaseException:
                 self.sender.publisher.drop()  # It may be halfway through a batch.
                 raise
+            ended, self._turn_ended = self._turn_ended, threading.Event()
+            ended.set()
             if self._trouble.error:
                 self._look_by(time.monotonic() + rest)
         if is_over or (self._exit and self._exit.is_over(has_failed=self._trouble.error is not None)):

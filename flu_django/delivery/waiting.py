@@ -39,8 +39,7 @@ def _await_in(database: str, ours: Q, deadline: float) -> int:
     waiting, last_total, moved_at = 1, 0, 0.0  # At least one may wait, as long as nothing is known.
     with _outside_any_transaction(connection) as asked:
         while True:
-            for sender in process.running_senders([database]):
-                sender.hurry()
+            turns = [sender.hurry() for sender in process.running_senders([database])]
             started, total = time.monotonic(), None
             try:
                 by_state = dict(raw_query(asked, *query))
@@ -54,7 +53,8 @@ def _await_in(database: str, ours: Q, deadline: float) -> int:
             is_history_stuck = not waiting and now > moved_at + 2 * PATIENCE_SECONDS
             if total == 0 or is_history_stuck or now >= deadline:
                 return waiting
-            time.sleep(min(max(pause, now - started), deadline - now))
+            time.sleep(rest := min(now - started, deadline - now))  # Counting takes half of the time at most.
+            (turns[0].wait if turns else time.sleep)(max(min(pause, deadline - now) - rest, 0))
             pause = min(1.5 * pause, _MAX_POLL_SECONDS)
 
 
