@@ -1,7 +1,6 @@
 """Which of the application's processes sends one destination's rows. It stands back while a relay has its own lease."""
 
 import contextlib
-import hashlib
 import logging
 import math
 import time
@@ -18,6 +17,7 @@ from flu_django.db.raw import raw_query, unlogged
 from flu_django.db.tables import own_rows
 from flu_django.models.clock import UtcNow
 from flu_django.models.workers import LeaseRecord
+from flu_django.workers.lease import digest_of
 
 logger = logging.getLogger("flu_django")
 
@@ -28,7 +28,6 @@ _RENEW_SECONDS = 1.0
 _MARGIN_SECONDS = 0.5
 
 _PREFIX = "sender:"
-_RELAYS = hashlib.sha256(b"relay:").hexdigest()
 
 
 def is_any_held(database: str) -> bool:
@@ -108,5 +107,5 @@ def _living(database: str) -> QuerySet[LeaseRecord]:
 @lru_cache(maxsize=64)  # Commits ask this, and the ORM takes longer to write it than the database to answer.
 def _look_sql(database: str, digest: str) -> Any:
     is_fresh = Q(expires_at__gt=UtcNow() + timedelta(seconds=LEASE_SECONDS - 2 * _RENEW_SECONDS))
-    leases = _living(database).filter(digest__in=[digest, _RELAYS]).annotate(is_fresh=is_fresh)
+    leases = _living(database).filter(digest__in=[digest, digest_of("relay")]).annotate(is_fresh=is_fresh)
     return leases.values_list("holder", "is_fresh").query.get_compiler(database).as_sql()

@@ -26,6 +26,11 @@ _MARGIN_SECONDS = 1.0
 _NEVER = float("-inf")
 
 
+def digest_of(role: str, name: str = "") -> str:
+    """The key of a lease's row. That on an outbox needs no name, since it is kept in the outbox's own database."""
+    return hashlib.sha256(f"{role}:{name}".encode()).hexdigest()
+
+
 class Leases:
     """The right to work on each of `names`, which `worker` serves. However many they are, one query renews them all.
 
@@ -39,9 +44,7 @@ class Leases:
     ) -> None:
         self._worker = worker
         self._database = database
-        self._digests = {
-            name: hashlib.sha256(f"{worker.role}:{'' if database else name}".encode()).hexdigest() for name in names
-        }
+        self._digests = {name: digest_of(worker.role, "" if database else name) for name in names}
         self._standby_interval = STANDBY_SLOWDOWN * interval
         self._precedence = Precedence(worker)
         # A name is listed from the moment an UPDATE is sent: one whose answer was lost may have taken the lease.
