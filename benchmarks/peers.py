@@ -8,12 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from benchmarks import harness
+from benchmarks import harness, writes
 from benchmarks.contenders.running import PEERS, RELAYS, Contender, contenders
 from benchmarks.servers import BROKER_URL
-from benchmarks.writes import LABELS
 from tests.support.proxy import Proxy
 
+LABELS = writes.LABELS | {"flu outbox": "**flu_django with a relay**"}
 FAULTS = ("refuse", "hang")
 OUTAGE_SECONDS, SAVES = 10, 50
 # Long enough for django-celery-outbox, which by default rests 30 s after an outage and 120 s after a failed send.

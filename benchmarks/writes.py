@@ -11,7 +11,7 @@ from benchmarks.contenders.running import PEERS, Contender, contenders
 from tests.support.servers import free_port
 
 LABELS = {
-    "flu direct": "**flu_django by default** (outbox, sending, confirms)",
+    "flu direct": "**flu_django by default**",
     "on_commit": "`on_commit` and kombu, no confirms",
     "on_commit confirmed": "`on_commit` and kombu, confirms",
     "django-cqrs": "django-cqrs (no confirms)",

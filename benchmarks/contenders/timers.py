@@ -9,6 +9,8 @@ from unittest import mock
 
 import psycopg
 
+from flu_django.delivery import storing
+
 STATEMENT, OUTBOX, PYTHON, WAITING = PARTS = (
     "Django's statement, with any `BEGIN` and `RETURNING`",
     "The outbox's insert, and any `COMMIT`",
@@ -20,29 +22,30 @@ STATEMENT, OUTBOX, PYTHON, WAITING = PARTS = (
 def parts_of(job: Callable[[], float]) -> dict[str, float]:
     """The seconds of each part. The job returns its own, and the parts add up to those."""
     parts: Counter[str] = Counter(dict.fromkeys(PARTS, 0))
-    # A commit stores its events, and those calls are inside its own time.
-    is_timing: list[str] = []
 
-    def timed(call: Callable[..., Any]) -> Callable[..., Any]:
-        def run(owner: object, *query: Any, **options: Any) -> Any:
-            if is_timing or threading.current_thread() is not threading.main_thread():
-                return call(owner, *query, **options)
-            is_timing.append(part := STATEMENT if query and "flu_django_" not in query[0] else OUTBOX)
+    def timed(call: Callable[..., Any], part_of: Callable[..., str] = lambda *_: OUTBOX) -> Callable[..., Any]:
+        def run(*arguments: Any, **options: Any) -> Any:
+            if threading.current_thread() is not threading.main_thread():
+                return call(*arguments, **options)
             started_cpu, started = time.thread_time(), time.perf_counter()
-            result = call(owner, *query, **options)
-            is_timing.clear()
-            parts[part] += time.perf_counter() - started
+            result = call(*arguments, **options)
+            parts[part_of(*arguments)] += time.perf_counter() - started
             parts[PYTHON] -= time.thread_time() - started_cpu
             return result
 
         return run
 
     with (
-        mock.patch.object(psycopg.Cursor, "execute", timed(psycopg.Cursor.execute)),
+        mock.patch.object(psycopg.Cursor, "execute", timed(psycopg.Cursor.execute, _part_of_statement)),
         mock.patch.object(psycopg.Connection, "commit", timed(psycopg.Connection.commit)),
+        mock.patch.object(storing, "copy_rows", timed(storing.copy_rows)),
     ):
         started_cpu = time.thread_time()
         seconds = job()
         parts[PYTHON] += time.thread_time() - started_cpu
     parts[WAITING] = seconds - parts.total()
     return parts
+
+
+def _part_of_statement(cursor: object, query: str, *parameters: Any) -> str:
+    return OUTBOX if "flu_django_" in query else STATEMENT
