@@ -26,7 +26,7 @@ test: lint
 
 slow: $(VENV)/.for-tests
 	$(BIN)/pytest --numprocesses 4 --dist worksteal -m soak --ignore tests/faults/test_soak.py
-	$(BIN)/pytest -m soak tests/faults/test_soak.py # One soak keeps two cores busy.
+	$(BIN)/pytest -m soak tests/faults/test_soak.py # Side by side, soaks can time out on two busy cores.
 
 sabotage: $(VENV)/.for-tests
 	$(BIN)/pytest --numprocesses 2 -m sabotage
