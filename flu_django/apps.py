@@ -24,7 +24,9 @@ class FluConfig(AppConfig):
 
     def ready(self) -> None:
         from flu_django import checks
+        from flu_django.conf import passwords
 
+        passwords.hide()
         checks.register()
         _start_capture()
         _start_delivery()

@@ -36,6 +36,13 @@ def test_sound_project_has_no_problem():
         ({"BROKER_URL": "user:s3cret@localhost"}, "E003", "a URL such as"),
         ({"BROKER_URL": ["amqp://user:s3cret/x@localhost//"]}, "E003", "percent-encoded"),
         ({"BROKER_URL": "amqp://user:12#s3cret@localhost//"}, "E003", "percent-encoded"),
+        *(
+            ({"BROKER_URL": url}, "E003", "amqp, amqps")
+            for url in ("sqla+postgresql://u:s3cret@h/db", "sqs://", "confluentkafka://h", "postgresql://u:s3cret@h/db")
+        ),
+        ({"BROKER_URL": "amqp://localhost;mongodb://localhost"}, "E003", "amqp, amqps"),
+        ({"BROKER_URL": ["amqp://localhost", "memory://"]}, "E003", "memory:// with other"),
+        ({"BROKER_OPTIONS": {"transport": "sqs"}}, "E003", "without 'transport'"),
         ({"ON_PUBLICATION_FAILURE": "tests.missing"}, "E004", "does not define"),
         ({"REQUEST_METADATA": "tests.settings.FLU"}, "E004", "not callable"),
         ({"MODELS": {"auth.Users": {}}}, "E005", "Did you mean 'auth.User'?"),

@@ -15,7 +15,7 @@ from flu_django.exceptions import OutageError
 
 Opened = TypeVar("Opened")
 
-# Any other scheme is left to kombu's virtual transports.
+# The other schemes that the settings accept are kombu's virtual transports.
 _FAMILIES: dict[str, Callable[[str, Settings], Broker]] = dict.fromkeys(["amqp", "amqps", "pyamqp"], AmqpBroker)
 
 

@@ -4,14 +4,14 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from flu_django.capture.build.entities import Entity, looks_secret
+from flu_django.capture.build.entities import Entity, holds_secret
 from flu_django.capture.build.options import emitter_of, is_path
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.meta import concrete, is_named, pk_fields
 from flu_django.conf import resolve
 from flu_django.conf.rules import Problem, suggest
 from flu_django.events.event import ACTIONS
-from flu_django.events.names import segment
+from flu_django.events.names import is_masked, segment
 
 
 def check_options(entity: Entity) -> Iterator[Problem]:
@@ -44,7 +44,7 @@ def _check_unmask(entity: Entity) -> Iterator[Problem]:
     for name in entity.options.unmask:
         if not (fields := [field for field in shown if is_named(field, [name])]):
             why = "events leave that field out"
-        elif not any(map(looks_secret, fields)):
+        elif not any(holds_secret(each) or entity.points_at_secret(each) or is_masked(each.attname) for each in fields):
             why = "neither its name nor its type masks that field"
         elif all(map(entity.masks, fields)):
             why = "mask names that field too"

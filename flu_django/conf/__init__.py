@@ -10,7 +10,7 @@ from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.utils.module_loading import import_string
 
-from flu_django.conf import rules
+from flu_django.conf import passwords, rules
 from flu_django.exceptions import ConfigurationError
 
 
@@ -20,7 +20,7 @@ class QueueOptions:
     ordered: bool = True
     concurrency: int = 1
     prefetch: int = 64
-    max_attempts: int = 5
+    max_attempts: int | None = None
     retry_delay: float = 1.0
     max_retry_delay: float = 300.0
     timeout: float | None = None
@@ -96,7 +96,7 @@ def resolve(function: Callable[..., Any] | str) -> Callable[..., Any]:
     return import_string(function) if isinstance(function, str) else function
 
 
-_resets: list[Callable[[], object]] = [get_settings.cache_clear]
+_resets: list[Callable[[], object]] = [passwords.hide, get_settings.cache_clear]
 
 
 def on_change(reset: Callable[[], object]) -> None:

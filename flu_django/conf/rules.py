@@ -9,6 +9,9 @@ from urllib.parse import urlsplit
 
 from django.views.decorators.debug import sensitive_variables
 
+# With kombu's other transports, the bindings live in one process's memory, so a sender would drop every event.
+TRANSPORTS = ("amqp", "amqps", "pyamqp", "redis", "rediss", "sentinel", "filesystem", "memory")
+
 
 class Problem(NamedTuple):
     id: str
@@ -22,7 +25,8 @@ class Rule(NamedTuple):
 
 
 def split_urls(value: str | Iterable[str]) -> list[str]:
-    return [url.strip() for url in (value.split(";") if isinstance(value, str) else value)]
+    parts = (url.strip().partition(":") for url in (value.split(";") if isinstance(value, str) else value))
+    return [scheme.lower() + colon + rest for scheme, colon, rest in parts]
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
@@ -52,7 +56,7 @@ def _is_url(url: str) -> bool:
         return False
     if parts.scheme == "filesystem":
         return url != "filesystem://"
-    return bool(parts.scheme) and "://" in url and "@" not in parts.path + parts.query + parts.fragment
+    return parts.scheme in TRANSPORTS and "://" in url and "@" not in parts.path + parts.query + parts.fragment
 
 
 def _is_urls(value: Any) -> bool:
@@ -76,6 +80,7 @@ FLAG = Rule(lambda value: isinstance(value, bool), "True or False")
 NAME = Rule(_is_short_text, "a string of 1 to 255 bytes")
 STRINGS = Rule(_is_strings, "a list of strings")
 _COUNT = Rule(lambda value: type(value) is int and value > 0, "a whole number above 0")
+_LIMIT = Rule(lambda value: value is None or _COUNT.accepts(value), f"{_COUNT.wanted}, or None")
 _POSITIVE = Rule(lambda value: _is_number(value) and value > 0, "a number above 0")
 _SECONDS = Rule(lambda value: _is_number(value) and value >= 0, "a number of seconds")
 _PATTERNS = Rule(_is_patterns, "a list of valid regular expressions")
@@ -96,9 +101,12 @@ _SETTINGS = {
     "BROKER_URL": Rule(
         _is_urls,
         "a URL such as 'amqp://guest:guest@localhost//', or a list of them, with any / ? or # in the password "
-        "percent-encoded",
+        f"percent-encoded. Its scheme is one of: {', '.join(TRANSPORTS)}",
     ),
-    "BROKER_OPTIONS": Rule(lambda value: isinstance(value, Mapping), "a dict of arguments for kombu.Connection"),
+    "BROKER_OPTIONS": Rule(
+        lambda value: isinstance(value, Mapping) and "transport" not in value,
+        "a dict of arguments for kombu.Connection, without 'transport', which BROKER_URL chooses",
+    ),
     "ENABLED": FLAG,
     "EXCHANGE": NAME,
     "EXCHANGE_DURABLE": FLAG,
@@ -107,7 +115,7 @@ _SETTINGS = {
     "TIMEOUT": _POSITIVE,
     "MAX_ATTEMPTS": _COUNT,
     "FLUSH_WAITS": FLAG,
-    "MAX_PENDING_EVENTS": Rule(lambda value: value is None or _COUNT.accepts(value), f"{_COUNT.wanted}, or None"),
+    "MAX_PENDING_EVENTS": _LIMIT,
     "MAX_EVENT_BYTES": _COUNT,
     "MANDATORY": FLAG,
     "ON_PUBLICATION_FAILURE": _FUNCTION,
@@ -134,7 +142,7 @@ _QUEUE_OPTIONS = {
     "ordered": FLAG,
     "concurrency": _COUNT,
     "prefetch": Rule(lambda value: type(value) is int and 0 < value < 2**16, "a whole number from 1 to 65535"),
-    "max_attempts": _COUNT,
+    "max_attempts": _LIMIT,
     "retry_delay": _SECONDS,
     "max_retry_delay": _SECONDS,
     "timeout": Rule(lambda value: value is None or _POSITIVE.accepts(value), "a number of seconds above 0, or None"),
@@ -159,6 +167,9 @@ def find_problems(raw: object) -> Iterator[Problem]:
     for key in ("APPLICATION_NAME", "BROKER_URL"):
         if key not in raw and raw.get("ENABLED", True):
             yield Problem("E001", f"FLU lacks the required key {key!r}.", f"Write: {example}")
+    if _is_urls(urls := raw.get("BROKER_URL", "")) and len({url.startswith("memory:") for url in split_urls(urls)}) > 1:
+        message = "FLU['BROKER_URL'] lists memory:// with other brokers, so an outage would lose events."
+        yield Problem("E003", message, "Take memory:// out of the list.")
     if _SECTIONS.accepts(queues := raw.get("QUEUES")) and queues:
         for name, options in queues.items():
             yield from apply_rules(f"FLU['QUEUES'][{name!r}]", options, _QUEUE_OPTIONS)

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flu_django import conf
 
@@ -14,13 +15,14 @@ FILTERED = "[FILTERED]"
 # Matched against a name's snake-case form, so that one pattern covers apiKey, api_key and API-KEY.
 _SECRET_NAMES = re.compile(
     r"""
-    pass_?(word|wd|phrase)
+    pass_?(word|wd|phrase|code)
     | secret(?!ar)
     | token_?\d*$ | (access|refresh|auth|api)_?tokens$
     | (api|private|access|signing|encryption|session)_?keys?(?![a-z])
     | (authorization|credentials?|card_?number)$
-    | ^sessionid$
-    | (^|_)(pwd|otp|cvv|cvc|ssn)\d*$
+    | (^|_)(session_?id|cookies?)$
+    | (^|_)(pwd|pin|[th]?otp|jwt|cvv|cvc|ssn)(_(code|number|hash))?_?\d*$
+    | (^|_)(recovery|backup|verification|security|reset|one_time|two_factor|mfa|2_?fa)_?codes?_?\d*$
     """,
     re.VERBOSE,
 )
@@ -53,18 +55,45 @@ def spell_keys(mapping: dict[str, Value]) -> dict[str, Value]:
 
 
 def is_masked(name: str) -> bool:
+    return any(_judge(name))
+
+
+def looks_secret(name: str) -> bool:
+    """By the built-in names alone."""
+    return _judge(name)[0]
+
+
+def is_listed(name: str) -> bool:
+    """By FLU["MASKED_NAMES"] alone."""
+    return _judge(name)[1]
+
+
+def hides(name: str, value: object) -> bool:
+    """Whether this value of a key is masked. A boolean holds no secret, whatever its name."""
+    return value is not None and (is_listed(name) if type(value) is bool else is_masked(name))
+
+
+def mask_keys(value: Any, is_hidden: Callable[[str, Any], bool] = hides, text: Callable[[str], str] = str) -> Any:
+    """A copy of parsed JSON without the values of hidden keys, at any depth. Other strings go through `text`."""
+    if isinstance(value, dict):
+        return {
+            key: FILTERED if is_hidden(key, item) else mask_keys(item, is_hidden, text) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [mask_keys(item, is_hidden, text) for item in value]
+    return text(value) if isinstance(value, str) else value
+
+
+def _judge(name: str) -> tuple[bool, bool]:
     # Long names come from outside, as parameters do, and must not fill the cache.
-    return _is_masked(name) if len(name) <= 100 else _is_masked.__wrapped__(name)
+    return _judge_short(name) if len(name) <= 100 else _judge_short.__wrapped__(name)
 
 
 @lru_cache(maxsize=4096)
-def _is_masked(name: str) -> bool:
-    snake = snake_case(name)
-    return bool(_SECRET_NAMES.search(snake)) or any(
-        re.search(pattern, spelling, re.IGNORECASE)
-        for pattern in conf.get_settings().masked_names
-        for spelling in (name, snake)
-    )
+def _judge_short(name: str) -> tuple[bool, bool]:
+    snake, patterns = snake_case(name), conf.get_settings().masked_names
+    listed = any(re.search(pattern, spelling, re.IGNORECASE) for pattern in patterns for spelling in (name, snake))
+    return bool(_SECRET_NAMES.search(snake)), listed
 
 
 def segment(name: str) -> str:
@@ -72,4 +101,4 @@ def segment(name: str) -> str:
     return name.replace(".", "").strip()
 
 
-conf.on_change(_is_masked.cache_clear)
+conf.on_change(_judge_short.cache_clear)

@@ -18,7 +18,7 @@ from django.utils import timezone
 from django.utils.duration import duration_iso_string
 from django.utils.functional import Promise
 
-from flu_django.events.names import FILTERED, is_masked, spell_keys
+from flu_django.events.names import FILTERED, hides, spell_keys
 from flu_django.exceptions import InvalidEventError
 
 # Of a whole body: Ruby's JSON reads no more.
@@ -95,7 +95,7 @@ class _Walk:
             name = clean_text(key) if type(key) is str else self._convert_key(key, depth)
             if name in converted:
                 raise InvalidEventError(f"Two keys of one dict are both written {name!r}. Rename one.")
-            hidden = value is not None and not self.verbatim and is_masked(name)
+            hidden = not self.verbatim and hides(name, value)
             converted[name] = FILTERED if hidden else self.convert(value, depth)
         return converted if self.verbatim else spell_keys(converted)
 

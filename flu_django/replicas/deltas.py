@@ -63,7 +63,7 @@ translator_of = lru_cache(maxsize=1024)(Translator)
 def _warn_of_no_sequence(replica: Replica) -> None:
     logger.warning(
         "Events for the replica %s have no sequence, so they are applied as they come, and one that is late can undo "
-        "a newer one. Use outbox delivery at %r.",
+        "a newer one. If %r uses flu_django, upgrade it.",
         replica.label,
         replica.emitter,
     )

@@ -8,6 +8,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.http import HttpResponse
 from django.test import AsyncClient, Client
 from django.urls import URLPattern
+from django.views.decorators.debug import sensitive_post_parameters
 from rest_framework.authtoken.models import Token
 
 import flu_django as flu
@@ -137,7 +138,7 @@ def test_password_reset_url_leaks_no_token(every_view, events, client):
     client.post("/admin/login/", {"username": "ann", "password": "s3cret-6"})
     reset, *_, login = events.take()
     assert reset.data["path"] == "/accounts/reset/MQ/[FILTERED]/?access_token=[FILTERED]&api%5Fkey=[FILTERED]&page=2"
-    assert login.data["params"] == {"username": "ann", "password": "[FILTERED]"}
+    assert login.data["params"] == {"username": "[FILTERED]", "password": "[FILTERED]"}
     assert not any(b"s3cret" in message.body for message in events.messages)
 
 
@@ -175,6 +176,48 @@ def test_links_within_links_are_hidden_past_a_depth(every_view, events, client):
     client.get("/write/", {"near": "/?a=/?token=s3cret", "far": "/?a=" * 400 + "/?token=s3cret"})
     assert request_event(events).data["params"] == {"near": "/?a=/%3Ftoken%3D[FILTERED]", "far": ANY}
     assert not any(b"s3cret" in message.body for message in events.messages)
+
+
+@pytest.mark.parametrize(("names", "shown"), [((), "[FILTERED]"), (("number",), "ann")])
+@pytest.mark.parametrize("content_type", [None, "application/json"])
+def test_parameters_that_django_calls_sensitive_are_masked(events, rf, names, shown, content_type):
+    view = flu.track_requests(sensitive_post_parameters(*names)(lambda request: HttpResponse()))
+    view(rf.post("/?number=4111", {"number": "4111", "holder": "ann"}, *filter(None, [content_type])))
+    data = events.one().data
+    assert (data["params"], data["path"]) == ({"number": "[FILTERED]", "holder": shown}, "/?number=[FILTERED]")
+
+
+def test_customer_that_is_saved_in_the_admin_leaks_no_iban(every_view, events, client):
+    client.force_login(User.objects.create(is_staff=True, is_superuser=True))
+    client.post("/admin/shop/customer/add/", {"email": "a@example.com", "iban": "DE89"})
+    assert request_event(events).data["params"] == {"email": "a@example.com", "iban": "[FILTERED]"}
+
+
+@pytest.mark.parametrize(
+    "name", ["IBAN", "customer_set-0-iban", "initial-iban", "iban_0", "iban__exact", "customer[iban]", "ssn__in"]
+)
+def test_name_that_a_model_masks_is_masked_wherever_a_form_puts_it(every_view, events, client, name):
+    body = {"rows": [{name: "DE89", "caribana": "shown"}], "next": f"/?{name}=DE89"}
+    client.post(f"/echo/?{name}=DE89", body, "application/json")
+    assert events.one().data["params"]["rows"] == [{name: "[FILTERED]", "caribana": "shown"}]
+    assert b"DE89" not in events.messages[0].body
+
+
+@pytest.mark.parametrize(
+    ("link", "shown"),
+    [
+        ("https://ann:s3cret@example.com/", "https://[FILTERED]@example.com/"),
+        (" https://ann:s3@cret@example.com?a=b@c", " https://[FILTERED]@example.com?a=b@c"),
+        ("postgres://ann:s3cret@db/shop", "postgres://[FILTERED]@db/shop"),
+        ("//s3cret@example.com/@ann", "//[FILTERED]@example.com/@ann"),
+        ("https://example.com/#access_token=s3cret&a=1", "https://example.com/#access_token=[FILTERED]&a=1"),
+        ("/accounts/reset/MQ/s3cret/#top", "/accounts/reset/MQ/[FILTERED]/#top"),
+    ],
+)
+def test_credentials_in_a_link_are_masked(every_view, events, client, link, shown):
+    client.get("/echo/", {"next": link, "also": [link, link]})
+    assert events.one().data["params"] == {"next": shown, "also": [shown, shown]}
+    assert b"cret" not in events.messages[0].body
 
 
 def describe(request):

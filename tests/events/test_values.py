@@ -95,6 +95,28 @@ def test_ordinary_name(name):
     assert not is_masked(name)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("pin", "card_pin", "pinCode", "PIN2", "jwt", "user_jwt", "otp_code", "totp", "otp_0", "recovery_codes"),
+        *("backup_code", "mfa_code", "2fa_code", "verification_code", "passcode", "session_id", "sessionId", "cookie"),
+    ],
+)
+def test_short_codes_and_sessions_are_masked(name):
+    assert to_json({name: "1234"}) == {name: "[FILTERED]"}
+
+
+@pytest.mark.parametrize("name", ["pinned_at", "spin", "pin_count", "zip_code", "session_title", "cookie_consent"])
+def test_names_that_resemble_those_are_not(name):
+    assert not is_masked(name)
+
+
+def test_boolean_is_masked_only_on_request(configure):
+    configure(MASKED_NAMES=["is_ill"])
+    given = {"is_secret": True, "requires_password": False, "is_ill": False, "secret": 1}
+    assert to_json(given) == given | {"is_ill": "[FILTERED]", "secret": "[FILTERED]"}
+
+
 def test_masked_names_add_to_the_built_in_ones(configure):
     configure(MASKED_NAMES=["^birth_date$"])
     assert [is_masked(name) for name in ("birthDate", "BIRTH_DATE", "password", "date")] == [True, True, True, False]

@@ -1,4 +1,4 @@
-"""Memory, filesystem, Redis and kombu's other transports, in which kombu plays the part of an exchange."""
+"""Memory, filesystem and Redis, for which kombu plays the part of an exchange."""
 
 from pathlib import Path
 from typing import Any

@@ -97,7 +97,10 @@ class Columns:
 
 @derived
 def columns_for(model: type[Model]) -> Columns:
-    entity = entity_of(model) or Entity(model, TrackOptions(), "", entity_name(root_of(model)))
+    return shown_columns(entity_of(model) or Entity(model, TrackOptions(), "", entity_name(root_of(model)), entity_of))
+
+
+def shown_columns(entity: Entity) -> Columns:
     names = wire_names(entity.model)
 
     def columns(fields: list[AnyField]) -> list[Column]:

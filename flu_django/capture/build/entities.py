@@ -1,22 +1,34 @@
 """A tracked model: which of its fields events report, and which of those they mask."""
 
 import re
+from collections.abc import Callable
 
-from django.db.models import Model
+from django.db.models import AutoField, BooleanField, ForeignKey, Model
 
 from flu_django.capture.build.options import TrackOptions
 from flu_django.capture.build.relations import relation_of
-from flu_django.capture.meta import AnyField, is_named, is_wide, lineage, parent_links, pk_fields, root_of, with_origins
+from flu_django.capture.meta import (
+    AnyField,
+    is_named,
+    is_wide,
+    lineage,
+    parent_links,
+    pk_fields,
+    root_of,
+    stored_as,
+    with_origins,
+)
 from flu_django.conf import get_settings
-from flu_django.events.names import is_masked
+from flu_django.events import names
 
 # Packages share no base class for such fields, but they name theirs alike.
 _ENCRYPTING_CLASS = re.compile("(?<!Un)Encrypt|Fernet|PGP")
 
 
 class Entity:
-    def __init__(self, model: type[Model], options: TrackOptions, name: str, root_name: str) -> None:
+    def __init__(self, model: type[Model], options: TrackOptions, name: str, root_name: str, find: "Finder") -> None:
         self.model = model
+        self._find = find
         self.options = options
         self.name = name
         self.root_name = root_name
@@ -46,12 +58,32 @@ class Entity:
     def masks(self, field: AnyField) -> bool:
         if getattr(field.remote_field, "parent_link", False) and self.masks(field.target_field):  # type: ignore[attr-defined]
             return True
-        return is_named(field, self.options.mask) or (looks_secret(field) and not is_named(field, self.options.unmask))
+        if is_named(field, self.options.mask):
+            return True
+        return not is_named(field, self.options.unmask) and (holds_secret(field) or self.points_at_secret(field))
+
+    def points_at_secret(self, field: AnyField) -> bool:
+        """Whether its values are those of a masked key of another model."""
+        key = relation.target if field.many_to_many and (relation := relation_of(field)) else field
+        if not isinstance(key, ForeignKey):
+            return False
+        other = self._find(key.related_model)
+        return other.masks(key.target_field) if other else holds_secret(key.target_field)
 
 
-def looks_secret(field: AnyField) -> bool:
+# Gives the entity of another model, if that is tracked.
+Finder = Callable[[type[Model]], Entity | None]
+
+
+def holds_secret(field: AnyField) -> bool:
     """Whether a field is masked by its name or its type."""
-    return any(is_masked(each.attname) for each in with_origins(field)) or _encrypts(field)
+    origins = with_origins(field)
+    if _encrypts(field) or any(names.is_listed(each.attname) for each in origins):
+        return True
+    if isinstance(field, AutoField) or isinstance(stored_as(field), BooleanField):
+        return False
+    # By both, since a foreign key to a talk's `session` has the attribute `session_id`.
+    return any(names.looks_secret(each.name) and names.looks_secret(each.attname) for each in origins)
 
 
 def _encrypts(field: AnyField) -> bool:

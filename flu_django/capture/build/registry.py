@@ -95,7 +95,7 @@ def entity_of(model: type[Model]) -> Entity | None:
             for parent in () if options.inherit else concrete(model)._meta.parents:
                 if issubclass(parent, base):
                     return entity_of(parent)
-            return Entity(model, options, entity_name(model), entity_name(root_of(model)))
+            return Entity(model, options, entity_name(model), entity_name(root_of(model)), entity_of)
     return None
 
 

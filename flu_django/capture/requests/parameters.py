@@ -10,7 +10,7 @@ from django.core.files.uploadedfile import UploadedFile
 from django.http import HttpRequest, QueryDict
 
 from flu_django.capture.requests.urls import Masker, captured, mask_arguments
-from flu_django.events.names import FILTERED, spell_keys
+from flu_django.events.names import spell_keys
 from flu_django.events.values import clean_text, to_json
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -28,16 +28,22 @@ def read_params(request: HttpRequest, excluded: Collection[str]) -> dict[str, An
     params: dict[str, Any] = {}
     for source in (_query, _body, _url_arguments):
         with contextlib.suppress(Exception):  # A part that is malformed, or past a limit, is left out.
-            masker = Masker()
             given = {name: value for name, value in source(request).items() if name not in excluded}
-            shown = to_json({name: _without_secrets(request, masker, name, value) for name, value in given.items()})
+            shown = to_json(_masker_of(request).params(given))
             params.update(zip(map(clean_text, given), shown.values(), strict=True))
     return spell_keys(params)  # Together, since a name in the query may be spelled like another in the body.
 
 
 def read_path(request: HttpRequest, excluded: Collection[str]) -> str:
-    path = mask_arguments(request.path, request.resolver_match, excluded)
-    return clean_text(path + Masker().query(request.META.get("QUERY_STRING", ""), excluded))
+    masker = _masker_of(request)
+    path = mask_arguments(request.path, request.resolver_match, lambda name: name in excluded or masker.is_hidden(name))
+    return clean_text(path + masker.query(request.META.get("QUERY_STRING", ""), excluded))
+
+
+def _masker_of(request: HttpRequest) -> Masker:
+    sensitive = getattr(request, "sensitive_post_parameters", ())
+    # A bare decorator is about what is submitted, and a GET only asks for the form.
+    return Masker(() if sensitive == "__ALL__" and request.method in ("GET", "HEAD") else sensitive)
 
 
 def _query(request: HttpRequest) -> dict[str, Any]:
@@ -79,10 +85,3 @@ def _is_small(request: HttpRequest) -> bool:
     length = str(request.META.get("CONTENT_LENGTH", ""))
     limit = min(MAX_BODY_BYTES, settings.DATA_UPLOAD_MAX_MEMORY_SIZE or MAX_BODY_BYTES)
     return length.isdecimal() and len(length) < 12 and int(length) <= limit
-
-
-def _without_secrets(request: HttpRequest, masker: Masker, name: str, value: Any) -> Any:
-    sensitive = getattr(request, "sensitive_post_parameters", ())
-    if not isinstance(sensitive, str) and name in sensitive:
-        return FILTERED
-    return masker.link(value) if isinstance(value, str) else value
