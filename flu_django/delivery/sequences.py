@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from django.db import connections
-from django.db.models import F, Subquery
+from django.db.models import F, Max, Subquery
 from django.db.models.sql import Query
 
 from flu_django.db.tables import own_rows
@@ -36,9 +36,9 @@ class Sequences:
             return known[1]
         database, self._known = self._database, None
         records, rows = own_rows(HighestSequence, database), own_rows(OutboxEvent, database)
-        if (highest := records.order_by("sequence").last()) is None:  # After `manage.py flush`.
-            highest = HighestSequence(sequence=0, offset=0, reached_at=UtcNow())
-            records.bulk_create([highest], ignore_conflicts=True)
+        # After `manage.py flush` there is none. It is read again, since another sender may have made and raised one.
+        while (highest := records.order_by("sequence").last()) is None:
+            records.bulk_create([HighestSequence(sequence=0, offset=0, reached_at=UtcNow())], ignore_conflicts=True)
         offset = highest.offset
         # An old id is also that of a repeat, or of a transaction that commits late. But those rows are old too.
         if min(ids) <= (last_id := highest.sequence - offset):
@@ -69,6 +69,11 @@ def _raise_sql(database: str) -> str:
         f"UPDATE {records} SET {sequence} = %s, {offset} = %s, reached_at = {now}"
         f" WHERE {sequence} = %s AND {offset} = %s AND EXISTS (SELECT 1 FROM {rows} WHERE id = %s)"
     )
+
+
+def offset_of(database: str) -> int:
+    """What is added to the id of a row that waits, to give its sequence."""
+    return int(own_rows(HighestSequence, database).aggregate(offset=Max("offset", default=0))["offset"])
 
 
 def skip(database: str, count: int) -> None:

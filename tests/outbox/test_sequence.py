@@ -8,14 +8,17 @@ from django.apps import apps
 from django.core.management import call_command
 from django.core.management.color import no_style
 from django.db import OperationalError, transaction
+from django.db.models import QuerySet
 
 import flu_django as flu
 from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.conf import get_settings
 from flu_django.delivery import floor
 from flu_django.delivery.sender import Sender
+from flu_django.delivery.sequences import Sequences
 from flu_django.events import wire
 from flu_django.models import OutboxEvent
+from flu_django.models.outbox import HighestSequence
 from tests.app.models import Book, Label
 from tests.support.marks import across_databases
 from tests.support.waiting import run_in_threads, wait_until
@@ -198,3 +201,18 @@ def test_link_that_commits_late_is_kept_by_the_manuals_rule(postgresql, broker, 
                 values |= {(field, pk): side == "added" for side in links for pk in links[side]}
             copy |= {name: max(copy.get(name, ()), (event.sequence, value)) for name, value in values.items()}
         assert {name: value for name, (_, value) in copy.items()} == {"title": "new", ("labels", label.pk): True}
+
+
+def test_two_senders_make_the_record_of_a_flushed_database_at_once(each_database, configure, monkeypatch):
+    configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
+    Book.objects.create()
+    HighestSequence.objects.all().delete()
+    alias, ids, create = each_database.alias, [OutboxEvent.objects.get().pk], QuerySet.bulk_create
+
+    def let_the_other_go_first(*args, **kwargs):
+        monkeypatch.setattr(QuerySet, "bulk_create", create)
+        assert Sequences(alias).reserve(ids) == 0
+        return create(*args, **kwargs)
+
+    monkeypatch.setattr(QuerySet, "bulk_create", let_the_other_go_first)
+    assert Sequences(alias).reserve(ids) == 0
