@@ -23,7 +23,7 @@ batch_published = Signal()  # messages, outcomes, seconds
 message_abandoned = Signal()  # reason
 message_parked = Signal()  # queue, reason
 handler_running = Signal()  # queue, handler, events, bodies
-migration_running = Signal()  # connection, migration
+migration_running = Signal()  # executor, migration
 
 # Django takes a signal's lock to send it, and background threads send these.
 _DJANGOS = (connection_created, pre_init, post_init, pre_save, post_save)

@@ -11,7 +11,7 @@ from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
 from flu_django.consumers import subscriptions
 from flu_django.delivery import backlog
-from flu_django.history import catching_up, forgetting, timeline
+from flu_django.history import catching_up, timeline
 from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
 from flu_django.replicas.registry import replicas
@@ -49,7 +49,7 @@ def django_db_setup(databases, django_db_blocker):
 def use_database(databases, django_db_blocker, monkeypatch):
     """Opens a database of a kind, in autocommit, and routes every model to it. Returns its connection."""
     used = set()
-    for module in (backlog, catching_up, forgetting, status, timeline):
+    for module in (backlog, catching_up, status, timeline):
         monkeypatch.setattr(module, "outbox_databases", lambda: [Router.alias])  # The others may not exist yet.
 
     def use(kind):

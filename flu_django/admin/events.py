@@ -1,23 +1,20 @@
 """What the lists and detail pages of abandoned, parked and deferred events share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from django.contrib import admin
 from django.core.exceptions import PermissionDenied
-from django.db.models import Q
 from django.http import HttpRequest, HttpResponse
 from django.urls import URLPattern, path
 from django.utils.html import format_html
 
-from flu_django.admin import actions, listing
+from flu_django.admin import actions
 from flu_django.admin.base import EventAdmin
 from flu_django.db.tables import own_rows
-from flu_django.events import wire
-from flu_django.events.printing import printable, printable_lines
-from flu_django.exceptions import InvalidEventError
+from flu_django.events.printing import printable, printable_lines, shorten
 from flu_django.operations import failures, readable
-from flu_django.operations.failures import Rows
+from flu_django.operations.selections import Selection
 
 
 class Button(NamedTuple):
@@ -26,7 +23,6 @@ class Button(NamedTuple):
     name: str
     label: str
     permission: str
-    act: Callable[[HttpRequest, Rows], None]
 
 
 class StoredEventAdmin(EventAdmin):
@@ -43,26 +39,17 @@ class StoredEventAdmin(EventAdmin):
 
     # The list.
 
-    def get_search_results(self, request: HttpRequest, queryset: Rows, search_term: str) -> tuple[Rows, bool]:
-        if not search_term.strip():
-            return queryset, False
-        matches = failures.with_ids(search_term.split()) | failures.with_key(search_term)
-        if not own_rows(self.model).filter(matches).exists():
-            matches = self.with_name(search_term)
-        return queryset.filter(matches), False
-
-    def with_name(self, part: str) -> Q:
-        return listing.with_name(self.model, part)
-
     @admin.display(description="queue and handler")
     def recipient(self, row: Any) -> str:
-        handler = printable(row.handler)
-        html = '{}<br><span class="flu-handler" title="{}">{}</span>'
-        return format_html(html, printable(row.queue), handler, readable.shorten(handler, 60))
+        html = '{} <span class="flu-handler" title="{}">{}</span>'
+        return format_html(html, printable(row.queue), handler := printable(row.handler), shorten(handler, 120))
 
     @admin.display(description="reason")
     def cause(self, row: Any) -> str:
-        return format_html('<span class="flu-badge flu-reason-{0}">{0}</span>', row.reason)
+        html = '<span class="flu-badge flu-reason-{0}">{0}</span>'
+        return format_html(
+            html + (' <span class="flu-badge">overtaken</span>' if getattr(row, "overtaken_by", "") else ""), row.reason
+        )
 
     @admin.display(description="error")
     def summary(self, row: Any) -> str:
@@ -72,13 +59,8 @@ class StoredEventAdmin(EventAdmin):
 
     def render_change_form(self, request: HttpRequest, context: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         row = context["original"]
-        try:
-            event = wire.decode(bytes(row.body))
-        except InvalidEventError:
-            event = None
+        self.prepare([row])
         context |= {
-            "event": event,
-            "changes": readable.changes_of(event) if event else [],
             "error": printable_lines(row.error),
             "advice": failures.ADVICE.get(row.reason),
             "buttons": [button for button in self.buttons if self.permits(request, button.permission)],
@@ -90,12 +72,18 @@ class StoredEventAdmin(EventAdmin):
         """What happened at the row's time, and what to say after that."""
         raise NotImplementedError
 
+    def act(self, request: HttpRequest, name: str, selection: Selection) -> HttpResponse | None:
+        """What a button does. It may end in a question."""
+        raise NotImplementedError
+
     def button_view(self, request: HttpRequest, number: int, button: Button) -> HttpResponse:
         if not self.permits(request, button.permission):
             raise PermissionDenied
         rows = own_rows(self.model).filter(pk=number)
         if not rows.exists():
             self.tell_gone(request)
-        elif actions.is_pressed(request, button.label):
-            button.act(request, rows)
+        elif actions.is_pressed(request, button.label) and (
+            question := self.act(request, button.name, Selection.of(rows))
+        ):
+            return question
         return self.redirect(request, "change", number) if rows.exists() else self.redirect(request, "changelist")

@@ -3,18 +3,20 @@
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import Max
 from django.http import HttpRequest, HttpResponse
 
 from flu_django.admin import actions, listing
 from flu_django.admin.events import Button, StoredEventAdmin
-from flu_django.operations.failures import Rows
+from flu_django.operations.selections import Rows, Selection
 
 
 class FailedEventAdmin(StoredEventAdmin):
-    buttons = [Button("retry", "Retry", "retry", actions.retry)]
+    buttons = [Button("retry", "Retry", "retry")]
     actions = ["retry_selected", "delete_selected"]
     gone_because = "has been retried or deleted"
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return self.permits(request, "delete")
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
         return self.permits(request, "retry")
@@ -22,23 +24,28 @@ class FailedEventAdmin(StoredEventAdmin):
     def history_of(self, row: Any) -> tuple[str, str]:
         return "Given up", ""
 
+    def act(self, request: HttpRequest, name: str, selection: Selection) -> HttpResponse | None:
+        if not (overtaken := self.perform(request, actions.retry_of(self.model, overtaken=False), selection)):
+            return None
+        return self.ask_first(
+            request, Selection(selection.table, overtaken), "retry_selected", "Retry {} all the same?"
+        )
+
     @admin.action(description="Retry selected %(verbose_name_plural)s", permissions=["retry"])
-    def retry_selected(self, request: HttpRequest, rows: Rows) -> None:
-        if self.any_left(request, rows):
-            actions.retry(request, rows)
+    def retry_selected(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
+        if (confirmed := self.answered(request)) is None:
+            return self.act(request, "retry", self.selected(request, rows))
+        self.perform(request, actions.retry_of(self.model, overtaken=True), confirmed)
+        return None
 
     @admin.action(description="Delete selected %(verbose_name_plural)s", permissions=["delete"])
     def delete_selected(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
         """Django's own would load and name every row."""
-        newest = request.POST.get("newest", "")
-        if is_confirmed := newest.isdecimal() and len(newest) <= 18:
-            rows = rows.filter(pk__lte=int(newest))  # Events that failed after the question was asked are spared.
-        if not self.any_left(request, rows):
-            return None
-        if is_confirmed:
-            actions.delete(request, rows)
-            return None
-        return self.ask_first(request, rows, "confirm_delete.html", "Delete {}?", **rows.aggregate(newest=Max("pk")))
+        if (confirmed := self.answered(request)) is not None:
+            self.perform(request, actions.DELETE, confirmed)
+        elif selection := self.selected(request, rows):
+            return self.ask_first(request, selection, "delete_selected", "Delete {}?")
+        return None
 
 
 class AbandonedEventAdmin(FailedEventAdmin):

@@ -1,7 +1,7 @@
 """Filters and pages that stay quick over a million rows."""
 
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import UTC, timedelta
 from typing import Any
 
 from django import forms
@@ -9,32 +9,20 @@ from django.contrib import admin
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.paginator import Page, Paginator
-from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
 from django.utils.functional import cached_property
 
 from flu_django.db.tables import own_rows
-from flu_django.events.printing import printable
+from flu_django.events.printing import printable, shorten
 from flu_django.events.values import clean_text
-from flu_django.operations.failures import Rows, distinct_values
-from flu_django.operations.readable import shorten
+from flu_django.operations.failures import distinct_values
+from flu_django.operations.selections import Rows
 
 # A list of recorded events counts, and pages through, no more than this.
 MAX_LISTED = 10_000
 
 _MAX_CHOICES = 50
-_MAX_SEARCHED_NAMES = 500
-
-
-def with_name(model: Any, part: str) -> Q:
-    """Matches the name that was typed, or else those that hold it in any letter case."""
-    rows, typed = own_rows(model), clean_text(part.strip())
-    for name in (typed, typed.lower()):
-        if rows.filter(name=name).order_by(model.TIME_FIELD, "id").values("id").first():
-            return Q(name=name)
-    names = distinct_values(rows, "name", _MAX_SEARCHED_NAMES)
-    return Q(name__in=[name for name in names if typed.casefold() in name.casefold()])
 
 
 class ValueFilter(admin.SimpleListFilter):
@@ -118,8 +106,9 @@ class RangeFilter(admin.ListFilter):
         try:
             for name, typed in self.used_parameters.items():
                 if instant := forms.DateTimeField(required=False).clean(typed):
+                    instant.astimezone(UTC)  # At either end of the calendar, there may be no such time.
                     queryset = queryset.filter(**{f"{queryset.model.TIME_FIELD}__{self._LOOKUPS[name]}": instant})
-        except forms.ValidationError:
+        except (forms.ValidationError, OverflowError, ValueError):
             self.error = "That is no time. Write it as 2026-03-01 09:30."
             return queryset.none()
         return queryset
@@ -134,6 +123,8 @@ class ShrinkingChangeList(ChangeList):
         except IncorrectLookupParameters:
             self.page_num = self.model_admin.get_paginator(request, self.queryset, self.list_per_page).num_pages
             super().get_results(request)
+        model_admin: Any = self.model_admin
+        model_admin.prepare(self.result_list)
 
 
 class IndexPaginator(Paginator):  # type: ignore[type-arg]

@@ -5,7 +5,6 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
-from django.contrib import admin
 from django.contrib.admin.models import CHANGE
 from django.core.exceptions import PermissionDenied
 from django.db.models import Model
@@ -15,6 +14,8 @@ from django.urls import NoReverseMatch, URLPattern, path, reverse
 from django.utils import timezone
 
 from flu_django.admin import actions
+from flu_django.admin.base import SharedAdmin
+from flu_django.checks.tenants import is_in_tenant
 from flu_django.conf import get_settings
 from flu_django.consumers import lag, pausing
 from flu_django.db.tables import own_rows
@@ -44,18 +45,9 @@ class _Bar(NamedTuple):
     height: int
 
 
-class OverviewAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    def has_add_permission(self, request: HttpRequest) -> bool:
-        return False
-
-    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
-
+class OverviewAdmin(SharedAdmin):
     def has_pause_permission(self, request: HttpRequest) -> bool:
-        return request.user.has_perm("flu_django.pause_queue")
+        return request.user.has_perm("flu_django.pause_queue") and not is_in_tenant()
 
     def get_urls(self) -> list[URLPattern]:
         change = self.admin_site.admin_view(self.pause_view)

@@ -1,11 +1,9 @@
 """The list of recorded events, each event's page, and replay."""
 
-from functools import reduce
-from operator import or_
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import BinaryField, Case, Q, When
+from django.db.models import BinaryField, Case, When
 from django.db.models.functions import Length
 from django.db.models.lookups import LessThan
 from django.http import HttpRequest, HttpResponse
@@ -14,20 +12,19 @@ from django.utils.html import format_html
 from flu_django.admin import listing, replaying
 from flu_django.admin.base import EventAdmin
 from flu_django.admin.timeline import timeline_url
+from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import Event
-from flu_django.events.values import clean_text
+from flu_django.events.printing import shorten
 from flu_django.history import timeline
 from flu_django.history.catching_up import record_all
 from flu_django.history.fates import fates_of
-from flu_django.history.reading import find_spelling
-from flu_django.operations import failures, readable
-from flu_django.operations.failures import Rows
+from flu_django.operations import readable
+from flu_django.operations.selections import Rows
 
 # The list reads no larger body, so that a page of large events fits in memory.
 _LISTED_BODY_BYTES = 100_000
-_MAX_SEARCHED_IDS = 100
 
 
 class RecordedEventAdmin(EventAdmin):
@@ -38,10 +35,8 @@ class RecordedEventAdmin(EventAdmin):
     list_display = ["event", "entity", "actor", "summary", "when"]
     list_filter = [listing.DateFilter, listing.RangeFilter, listing.NameFilter]
     paginator = listing.CappedPaginator
+    search_fields = ["key", "request_id"]
     search_help_text = "A whole key such as order:7, the id of an event or of a request, or a part of a name."
-
-    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
-        return False
 
     def has_replay_permission(self, request: HttpRequest) -> bool:
         return self.permits(request, "replay")
@@ -53,17 +48,6 @@ class RecordedEventAdmin(EventAdmin):
         rows: Rows = super().get_queryset(request).annotate(small_body=Case(small, output_field=BinaryField()))
         return rows
 
-    def get_search_results(self, request: HttpRequest, queryset: Rows, search_term: str) -> tuple[Rows, bool]:
-        """Only by the fields that have such a value, since an OR keeps a database from reading an index in order."""
-        if not search_term.strip():
-            return queryset, False
-        spellings = {field: find_spelling(field, search_term) for field in ("event_id", "key", "request_id", "name")}
-        matches = [failures.exactly(field, text) for field, text in spellings.items() if text]
-        if not matches:
-            ids = [clean_text(word).lower() for word in search_term.split()[:_MAX_SEARCHED_IDS] if len(word) == 36]
-            matches = [Q(event_id__in=ids), listing.with_name(self.model, search_term)]
-        return queryset.filter(reduce(or_, matches)), False
-
     def changelist_view(self, request: HttpRequest, extra_context: dict[str, Any] | None = None) -> HttpResponse:
         context = {"keeps_history": get_settings().keeps_history, **(extra_context or {})}
         record_all()
@@ -71,7 +55,7 @@ class RecordedEventAdmin(EventAdmin):
 
     @admin.display(description="by")
     def actor(self, row: Any) -> str:
-        return readable.shorten(readable.actor_of(event), 60) if (event := _listed_event(row)) else ""
+        return shorten(readable.actor_of(event), 60) if (event := _listed_event(row)) else ""
 
     @admin.display(description="changes")
     def summary(self, row: Any) -> str:
@@ -85,7 +69,7 @@ class RecordedEventAdmin(EventAdmin):
 
     @admin.action(description="Replay selected %(verbose_name_plural)s", permissions=["replay"])
     def replay_selected(self, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-        return replaying.ask_or_replay(self, request, rows) if self.any_left(request, rows) else None
+        return replaying.ask_or_replay(self, request, rows)
 
     # One event.
 
@@ -102,8 +86,6 @@ class RecordedEventAdmin(EventAdmin):
             if value
         }
         context |= {
-            "event": event,
-            "changes": readable.changes_of(event),
             "fates": fates_of([event])[event.id],
             "timeline_url": timeline_url(self.admin_site, request, event),
             "can_replay": self.has_replay_permission(request),
@@ -112,4 +94,4 @@ class RecordedEventAdmin(EventAdmin):
 
 
 def _listed_event(row: Any) -> Event | None:
-    return wire.decode(bytes(row.small_body)) if row.small_body else None
+    return wire.decode(remasked(bytes(row.small_body))) if row.small_body else None

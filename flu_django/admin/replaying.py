@@ -15,9 +15,10 @@ from flu_django.conf.rules import NAME
 from flu_django.consumers import subscriptions
 from flu_django.events.printing import printable
 from flu_django.exceptions import FluError
-from flu_django.history.replay import OUTLASTS_INBOX, Replay, new_replay_id, newest_number, outlast_inbox
-from flu_django.operations.failures import Rows
+from flu_django.history.replay import Replay, new_replay_id
+from flu_django.models import RecordedEvent
 from flu_django.operations.readable import counted
+from flu_django.operations.selections import Rows, Selection
 from flu_django.workers import claims
 
 _USE_THE_COMMAND = "`manage.py flu replay` has no such limit."
@@ -35,8 +36,6 @@ class ReplayForm(forms.Form):
         required=False,
         help_text="Without this, each handler skips the events that it has handled before.",
     )
-    # Events that are recorded after the question was asked are left out.
-    newest = forms.IntegerField(widget=forms.HiddenInput, min_value=0, max_value=2**63 - 1)
     replay_id = forms.RegexField(r"^[0-9a-f]{1,32}\Z", widget=forms.HiddenInput)
 
     def clean_queue(self) -> str:
@@ -46,27 +45,34 @@ class ReplayForm(forms.Form):
 
 
 def ask_or_replay(model_admin: EventAdmin, request: HttpRequest, rows: Rows) -> HttpResponse | None:
-    if rows.values("pk")[MAX_LISTED:].first():
-        messages.error(request, f"Nothing was sent: a replay here takes {MAX_LISTED:,} events. {_USE_THE_COMMAND}")
-        return None
     queues = sorted(subscriptions.registry)
-    if "replay_id" not in request.POST:
-        only_queue = queues[0] if len(queues) == 1 else ""
-        form = ReplayForm(initial={"queue": only_queue, "newest": newest_number(), "replay_id": new_replay_id()})
-    elif (form := ReplayForm(request.POST)).is_valid():
-        answers = form.cleaned_data
-        chosen = rows.filter(pk__lte=answers["newest"])
-        replay = Replay(chosen, answers["queue"], again=answers["again"], replay_id=answers["replay_id"])
-        try:
-            replay.require_queue()
-        except FluError as error:
-            form.add_error("queue", printable(str(error)))
-            actions.log_together(request, rows, CHANGE, "Replay", printable(f"Replay failed: {error}"))
-        else:
+    if (selection := model_admin.answered(request)) is not None:
+        if (form := ReplayForm(request.POST)).is_valid() and (replay := _prepare(request, form, selection)):
+            actions.tell_gone(request, len(selection) - replay.rows.count(), len(selection), model_admin.gone_because)
             _send(request, replay)
             return None
-    more = {"form": form, "queues": queues, "warning": outlast_inbox(rows) and OUTLASTS_INBOX}
-    return model_admin.ask_first(request, rows, "confirm_replay.html", "Replay {}?", **more)
+    elif rows.values("pk")[MAX_LISTED:].first():
+        messages.error(request, f"Nothing was sent: a replay here takes {MAX_LISTED:,} events. {_USE_THE_COMMAND}")
+        return None
+    elif selection := model_admin.selected(request, rows):
+        form = ReplayForm(initial={"queue": queues[0] if len(queues) == 1 else "", "replay_id": new_replay_id()})
+    else:
+        return None
+    return model_admin.ask_first(request, selection, "replay_selected", "Replay {}?", form=form, queues=queues)
+
+
+def _prepare(request: HttpRequest, form: ReplayForm, selection: Selection) -> Replay | None:
+    """None if the form now says what stands in the way."""
+    answers = form.cleaned_data
+    replay = Replay(selection.rows(), answers["queue"], again=answers["again"], replay_id=answers["replay_id"])
+    if risk := replay.find_risk():
+        form.add_error("again", f"{risk} Select newer events, or have these all handled again.")
+    try:
+        replay.require_queue()
+    except FluError as error:
+        form.add_error("queue", printable(str(error)))
+        actions.log_together(request, RecordedEvent, CHANGE, "Replay", printable(f"Replay failed: {error}"))
+    return None if form.errors else replay
 
 
 def _send(request: HttpRequest, replay: Replay) -> None:
@@ -86,4 +92,4 @@ def _send(request: HttpRequest, replay: Replay) -> None:
         messages.error(request, text)
     else:
         messages.add_message(request, messages.SUCCESS if replay.sent else messages.WARNING, text)
-    actions.log_together(request, replay.rows, CHANGE, counted(replay.sent, "recorded event"), f"Replayed. {text}")
+    actions.log_together(request, RecordedEvent, CHANGE, counted(replay.sent, "recorded event"), f"Replayed. {text}")

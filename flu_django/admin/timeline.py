@@ -1,19 +1,26 @@
 """A row's timeline, on the History page of its own model's admin."""
 
 import contextlib
+from collections.abc import Collection
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from django.contrib import admin
 from django.contrib.admin.utils import quote, unquote
-from django.core.exceptions import ObjectDoesNotExist, PermissionDenied, ValidationError
+from django.core import checks
+from django.core.exceptions import PermissionDenied, ValidationError
 from django.core.signing import BadSignature, Signer
+from django.db import router
 from django.db.models import Model
+from django.forms import ALL_FIELDS
 from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.template.response import TemplateResponse
 from django.urls import reverse
 
+from flu_django.admin import access
 from flu_django.capture.build.registry import entity_of
 from flu_django.conf import get_settings
+from flu_django.conf.rules import suggest
 from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.history import rows, timeline
@@ -29,6 +36,19 @@ _TEMPLATE = "admin/flu_django/timeline.html"
 class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
     """Puts a row's events on its History page, also once the row is deleted. List it before ModelAdmin."""
 
+    # The names of the fields that a timeline shows, or "__all__". By default, those on the row's own page.
+    history_fields: Collection[str] | None = None
+
+    def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+        names = [field.name for field in (*self.opts.fields, *self.opts.many_to_many)]
+        given = () if self.history_fields in (None, ALL_FIELDS) else self.history_fields or ()
+        unknown = [given] if isinstance(given, str) else [name for name in given if name not in names]
+        message = "history_fields is a list of the model's fields, so it cannot hold {!r}."
+        errors = [
+            checks.Error(message.format(name), suggest(name, names), type(self), "flu_django.E018") for name in unknown
+        ]
+        return [*super().check(**kwargs), *errors]
+
     def history_view(
         self, request: HttpRequest, object_id: str, extra_context: dict[str, Any] | None = None
     ) -> HttpResponse:
@@ -37,7 +57,7 @@ class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
             response: HttpResponse = super().history_view(request, object_id, extra_context)
             if isinstance(response, TemplateResponse):  # Its page stays, below ours, whoever has changed it.
                 page = response.resolve_template(response.template_name)
-                ours = _timeline_of(instance, request, is_deleted=False)
+                ours = _timeline_of(self, instance, request, is_deleted=False)
                 context = {**(response.context_data or {}), "flu_page": page, **ours}
                 response.template_name, response.context_data = _TEMPLATE, context
             return response
@@ -49,7 +69,7 @@ class HistoryMixin(_Base):  # type: ignore[valid-type,misc]
             "title": f"History of the deleted {self.opts.verbose_name} {instance.pk}",
             "opts": self.opts,
             "flu_page": "admin/flu_django/deleted_row.html",
-            **_timeline_of(instance, request, is_deleted=True),
+            **_timeline_of(self, instance, request, is_deleted=True),
             **(extra_context or {}),
         }
         return TemplateResponse(request, _TEMPLATE, context)
@@ -71,7 +91,7 @@ def timeline_url(site: admin.AdminSite, request: HttpRequest, event: Event) -> s
         if entity and entity.name == event.entity_name and model_admin.has_view_or_change_permission(request):
             with contextlib.suppress(ValidationError, ValueError, TypeError):
                 pk = model._meta.pk.to_python(event.entity_id)
-                row = model_admin.get_object(request, str(pk)) or rows.recall(model, pk)
+                row = model_admin.get_object(request, str(pk)) or rows.recall(model, pk, router.db_for_read(model))
                 if row and rows.name_of(row) == (event.key, event.emitter):
                     return _history_url(model_admin, pk)
     return None
@@ -87,35 +107,34 @@ def _deleted_row(model_admin: Any, request: HttpRequest, object_id: str) -> Mode
     model, visible = model_admin.model, model_admin.get_queryset(request)
     try:
         pk = model._meta.pk.to_python(unquote(object_id))
-        if model._base_manager.using(visible.db).filter(pk=pk).exists() or not (row := rows.recall(model, pk)):
+        if model._base_manager.using(visible.db).filter(pk=pk).exists() or not (
+            row := rows.recall(model, pk, visible.db)
+        ):
             return None
     except (ValidationError, ValueError):
         return None
-    # A queryset that shows only some rows cannot be asked about one that is gone.
-    is_decided = not visible.query.has_filters()
-    try:
-        may_view = model_admin.has_view_or_change_permission(request, row)
-    except ObjectDoesNotExist:  # Nor can a rule that follows a foreign key to another deleted row.
-        may_view, is_decided = True, False
-    if not (may_view and (is_decided or request.user.has_perm("flu_django.view_recordedevent"))):
+    if not access.may_view_deleted(model_admin, request, row):
         raise PermissionDenied
     return row
 
 
-def _timeline_of(instance: Model, request: HttpRequest, *, is_deleted: bool) -> dict[str, Any]:
+def _timeline_of(model_admin: Any, instance: Model, request: HttpRequest, *, is_deleted: bool) -> dict[str, Any]:
     name, before, settings = rows.name_of(instance), None, get_settings()
     # Signed, or a user could type an address that leads past the start of the row's life.
     signer = Signer(salt=f"flu_django.timeline {request.user.pk} {name.key}")
     with contextlib.suppress(BadSignature):
         before = Position.parse(signer.unsign(request.GET.get("before", "")))
-    page = timeline.latest_page(own_rows(RecordedEvent).filter(name.condition), before)
+    recorded, mixes_tenants = own_rows(RecordedEvent).filter(name.condition), access.mixes_tenants(type(instance))
+    page = timeline.latest_page(recorded.none() if mixes_tenants else recorded, before)
+    shown = access.field_filter(model_admin, request, instance)
     entries, is_cut = page.entries[::-1], False
     count = _length_of_life(entries, has_ended=is_deleted and before is None)
     # Another row may have had this key before, and been one that this user may not view.
     if count is not None and not request.user.has_perm("flu_django.view_recordedevent"):
         entries, is_cut = entries[:count], bool(entries[count:] or page.earlier)
     return {
-        "entries": entries,
+        "entries": [replace(entry, event=shown(entry.event)) for entry in entries],
+        "mixes_tenants": mixes_tenants,
         "earlier": not is_cut and page.earlier and signer.sign(str(page.earlier)),
         "is_cut": is_cut,
         "is_latest": before is None,

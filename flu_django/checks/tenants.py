@@ -56,6 +56,11 @@ def public_schema() -> Iterator[None]:
         connection.set_tenant(*before)
 
 
+def is_in_tenant() -> bool:
+    connection = tenant_connection()
+    return connection is not None and connection.schema_name != getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+
+
 def tenant_connection() -> Any:
     """None without django-tenants. It is known by its backend, since its settings' names could be anyone's."""
     alias = getattr(settings, "TENANT_DB_ALIAS", DEFAULT_DB_ALIAS)

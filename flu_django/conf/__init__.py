@@ -13,6 +13,9 @@ from django.utils.module_loading import import_string
 from flu_django.conf import passwords, rules
 from flu_django.exceptions import ConfigurationError
 
+# Without `max_attempts`, an event may hold up its whole queue for so many attempts. It is tried for so long in all.
+QUICK_ATTEMPTS, TRYING_SECONDS = 5, 86_400
+
 
 @dataclass(frozen=True)
 class QueueOptions:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 
 from django.utils import timezone
 
-from flu_django.conf import QueueOptions
+from flu_django.conf import QUICK_ATTEMPTS, QueueOptions
 from flu_django.consumers import inbox
 from flu_django.consumers.subscriptions import Subscription
 from flu_django.db.tables import own_rows
@@ -30,7 +30,7 @@ def count_deaths(subscription: Subscription, events: Sequence[Event]) -> list[in
 
 def is_proven(deaths: int, options: QueueOptions) -> bool:
     """Its attempts are used up, and it was alone for one at least."""
-    return deaths >= max(2, options.max_attempts - 1)
+    return deaths >= max(2, (options.max_attempts or QUICK_ATTEMPTS) - 1)
 
 
 def mark(subscription: Subscription, events: Sequence[Event], deaths: int) -> None:

@@ -12,6 +12,7 @@ from flu_django.consumers.subscriptions import Subscription
 from flu_django.db.inserts import insert_new
 from flu_django.db.own_transaction import undoable
 from flu_django.db.tables import own_rows
+from flu_django.events.event import Event
 from flu_django.models.consumers import HandledEvent, digest
 
 PRUNED_TOGETHER = 900  # Within SQLite's 999 parameters.
@@ -49,6 +50,16 @@ def reopen(subscription: Subscription, replays: Mapping[str, str]) -> None:
 def horizon() -> datetime:
     """What happened before this is forgotten."""
     return timezone.now() - timedelta(days=min(get_settings().inbox_days, _MAX_DAYS))
+
+
+def has_forgotten(event: Event) -> bool:
+    """Whether it is so old that it may have been handled without leaving a row."""
+    return event.timestamp.timestamp() < horizon().timestamp()
+
+
+def has(subscription: Subscription, event: Event) -> bool:
+    name = digest(subscription.queue, subscription.id, event.id)
+    return own_rows(HandledEvent, subscription.using).filter(pk=name).exists()
 
 
 def prune(using: str) -> int:

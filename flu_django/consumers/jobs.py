@@ -9,11 +9,12 @@ from typing import Self
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions, get_settings
+from flu_django.consumers import inbox
 from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.consumers.subscriptions import Subscription, matching, registry
 from flu_django.events import wire
-from flu_django.events.event import Event
-from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, PARKED_HEADER, REPLAY_HEADER
+from flu_django.events.event import Event, key_of_event
+from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, OVERTAKEN_HEADER, PARKED_HEADER, REPLAY_HEADER
 from flu_django.events.values import clean_text
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
@@ -26,11 +27,6 @@ def lane_column(options: QueueOptions) -> str:
     if not options.ordered:
         return "digest"
     return "key_digest" if options.concurrency > 1 else "queue_digest"
-
-
-def key_of_event(event: Event) -> str:
-    """flu-rails sends no key, but names the row. Events that have neither count as one key's."""
-    return event.key or (clean_text(f"{event.entity_name}:{event.entity_id}") if event.entity_name else "")
 
 
 class Job:
@@ -71,10 +67,10 @@ class Job:
         self._assign(event, since)
 
     @classmethod
-    def loaded(cls, row: DeferredEvent, column: str, *, redelivered: bool) -> Self:
+    def loaded(cls, row: DeferredEvent, *, redelivered: bool) -> Self:
         progress, since = Progress.load(row.progress), row.deferred_at.timestamp()
         job = cls(row.queue, bytes(row.body), progress, since=since, redelivered=redelivered)
-        job._digest, job.lane = row.digest, getattr(row, column)
+        job._digest, job.lane = row.digest, row.lane
         job.is_deferred = job.has_row = True
         return job
 
@@ -111,6 +107,14 @@ class Job:
                 return subscription
         return None
 
+    def may_be_late(self, handler: str) -> bool:
+        """Whether it was sent again, and must be looked at in its turn before this handler may have it."""
+        progress, event = self.progress, self.event
+        if not (event and (progress.parked_row or progress.is_replay)):
+            return False
+        is_doubtful = bool(progress.parked_row) or (not progress.again and inbox.has_forgotten(event))
+        return is_doubtful and handler in self.subscriptions and self.subscriptions[handler].minds_order(event)
+
     def _assign(self, event: Event, since: float) -> None:
         """A task for each handler that wants it. That of a handler which this worker lacks is kept."""
         progress, tasks = self.progress, self.progress.tasks
@@ -118,7 +122,7 @@ class Job:
         tasks.pop(UNKNOWN_HANDLER, None)
         for handler in [progress.only] if progress.only else self.subscriptions:
             if handler not in tasks and handler not in progress.done:
-                tasks[handler] = Task(handler, 0, since)
+                tasks[handler] = Task(handler, 0, since, alone=self.may_be_late(handler))
         if not (tasks or progress.done):
             tasks[UNKNOWN_HANDLER] = Task(UNKNOWN_HANDLER, due=since)
 
@@ -144,5 +148,7 @@ class Intake:
 
 
 def _progress_of(headers: Mapping[str, str]) -> Progress:
-    only, again = (clean_text(headers.get(name, ""))[:255] for name in (HANDLER_HEADER, AGAIN_HEADER))
-    return Progress(only, is_replay=REPLAY_HEADER in headers, again=again)
+    names = HANDLER_HEADER, AGAIN_HEADER, PARKED_HEADER, OVERTAKEN_HEADER
+    only, again, row, overtaken_by = (clean_text(headers.get(name, ""))[:255] for name in names)
+    number = int(row) if row.isdecimal() and len(row) <= 18 and OVERTAKEN_HEADER not in headers else 0
+    return Progress(only, is_replay=REPLAY_HEADER in headers, again=again, parked_row=number, overtaken_by=overtaken_by)

@@ -5,7 +5,7 @@ import time
 
 from django.db import Error, connections, router
 
-from flu_django.conf import QueueOptions
+from flu_django.conf import QUICK_ATTEMPTS, TRYING_SECONDS, QueueOptions
 from flu_django.consumers import handling, parking, topology
 from flu_django.consumers.calls import OverrunError
 from flu_django.consumers.jobs import Job
@@ -26,6 +26,7 @@ Reason = ParkedEvent.Reason
 DEPLOY_SECONDS = 3600.0
 _MIN_RECHECK_SECONDS, _MAX_RECHECK_SECONDS = 1.0, 300.0
 _MAX_DELAY_SECONDS = 100 * 365 * 86400  # Much more could not be shown as a date.
+_MIN_SLOW_DELAY_SECONDS = 1.0  # Or a delay of 0 would never add up to a day.
 # A database that restarts can be back before anyone looks. But a handler may also lose its connection every time.
 _FORGIVEN_LOST_CONNECTIONS = 3
 
@@ -48,25 +49,34 @@ def raise_unless_to_blame(subscription: Subscription, task: Task, error: BaseExc
 
 def spend_attempt(job: Job, event: Event, task: Task, error: BaseException, options: QueueOptions) -> None:
     task.attempts += 1
-    if isinstance(error, Park) or task.attempts >= options.max_attempts:
+    if isinstance(error, Park) or _is_used_up(task, options):
         task.fatal = error
         park(job, task, Reason.FAILED, error)
         return
     delay = retry_delay(task.attempts, options.retry_delay, options.max_retry_delay)
     if isinstance(error, Retry) and error.after is not None:
         delay = error.after
+    if options.max_attempts is None and task.attempts >= QUICK_ATTEMPTS:
+        delay = max(delay, _MIN_SLOW_DELAY_SECONDS)
     delay = min(delay, _MAX_DELAY_SECONDS)
-    task.due, task.error = time.time() + delay, parking.describe(error)
+    task.due, task.waited, task.error = time.time() + delay, task.waited + delay, parking.describe(error)
     logger.warning(
-        "%s failed on event %r (attempt %d of %d); it will be tried again in %g s.",
+        "%s failed on event %r (attempt %d%s); it will be tried again in %g s.",
         task.handler,
         event.id,
         task.attempts,
-        options.max_attempts,
+        f" of {options.max_attempts}" if options.max_attempts else "",
         delay,
         exc_info=None if isinstance(error, Retry | OverrunError) else error,
         extra={"event_id": event.id, "routing_key": event.routing_key, "queue": job.queue},
     )
+
+
+def _is_used_up(task: Task, options: QueueOptions) -> bool:
+    """It goes by the delays and not by the clock, so a pause or a stopped worker uses nothing up."""
+    if options.max_attempts is not None:
+        return task.attempts >= options.max_attempts
+    return task.attempts >= QUICK_ATTEMPTS and task.waited >= TRYING_SECONDS
 
 
 def await_deploy(job: Job, event: Event, task: Task) -> None:
@@ -102,8 +112,8 @@ def await_deploy(job: Job, event: Event, task: Task) -> None:
 
 def park_crashed(job: Job, task: Task, deaths: int) -> None:
     error = CrashedError(f"{deaths} workers ended while {task.handler} was handling this event.")
-    parking.park(job.queue, job.body, job.event, Reason.CRASHED, error, handler=task.handler, attempts=deaths)
-    job.progress.finish(task)
+    task.attempts = deaths
+    park(job, task, Reason.CRASHED, error)
 
 
 def park_undecodable(job: Job) -> None:
@@ -115,7 +125,8 @@ def park_undecodable(job: Job) -> None:
 
 
 def park(job: Job, task: Task, reason: Reason, error: BaseException) -> None:
-    parking.park(job.queue, job.body, job.event, reason, error, handler=task.handler, attempts=task.attempts)
+    fields = {"handler": task.handler, "attempts": task.attempts, "overtaken_by": job.progress.overtaken_by}
+    parking.park(job.queue, job.body, job.event, reason, error, **fields)
     job.progress.finish(task)
 
 

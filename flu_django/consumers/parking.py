@@ -9,8 +9,9 @@ from django.db.models import QuerySet
 
 from flu_django import signals
 from flu_django.db import packets
-from flu_django.db.tables import own_rows
-from flu_django.events.event import Event
+from flu_django.db.tables import own_rows_of
+from flu_django.delivery.overtaking import FailedKeys
+from flu_django.events.event import Event, key_of_event
 from flu_django.events.values import clean_text
 from flu_django.exceptions import FluError
 from flu_django.models.failures import ParkedEvent, stored_key
@@ -18,6 +19,8 @@ from flu_django.models.failures import ParkedEvent, stored_key
 logger = logging.getLogger("flu_django")
 
 _MAX_TRACEBACK_LENGTH = 20_000
+
+parked_keys = FailedKeys(ParkedEvent.with_retried)
 
 
 class UnmatchedError(FluError):
@@ -34,17 +37,14 @@ def park(
     event: Event | None,
     reason: ParkedEvent.Reason,
     error: BaseException,
-    *,
-    routing_key: str = "",
-    handler: str = "",
-    attempts: int = 0,
+    **fields: Any,
 ) -> None:
     """Raises if the row cannot be stored, and then the message must not be acked.
 
-    `event` is None for a message that cannot be decoded, and `routing_key` is the one that it came with.
+    `event` is None for a message that cannot be decoded. `fields` are further fields of the row.
     """
     text = describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error))
-    row = make_row(queue, body, event, reason, text, routing_key=routing_key, handler=handler, attempts=attempts)
+    row = make_row(queue, body, event, reason, text, **fields)
     store(row)
     announce(row, event, error)
 
@@ -52,7 +52,7 @@ def park(
 def make_row(queue: str, body: bytes, event: Event | None, reason: str, error: str, **fields: Any) -> ParkedEvent:
     row = ParkedEvent(queue=queue, body=body, reason=reason, error=error, **fields)
     if event:
-        row.event_id, row.name, row.key = event.id, event.name[:255], stored_key(event.key)
+        row.event_id, row.name, row.key = event.id, event.name[:255], stored_key(key_of_event(event))
     row.routing_key = event.routing_key if event else clean_text(row.routing_key)
     return row
 
@@ -76,10 +76,11 @@ def announce(row: ParkedEvent, event: Event | None, error: BaseException) -> Non
 
 
 def store(row: ParkedEvent) -> None:
-    rows, body = own_rows(ParkedEvent), bytes(row.body)
-    same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler).values_list("pk", "body")
+    rows, body = own_rows_of(ParkedEvent.with_retried), bytes(row.body)
+    same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler)
     # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
-    earlier = [number for number, stored in same if bytes(stored) == body] if row.event_id else []
+    earlier = [each for each in same.only("body", "overtaken_by") if bytes(each.body) == body] if row.event_id else []
+    row.overtaken_by = max(each.overtaken_by for each in (row, *earlier))
 
     def insert(start: bytes) -> QuerySet[ParkedEvent]:
         row.body = start
@@ -88,7 +89,8 @@ def store(row: ParkedEvent) -> None:
 
     with transaction.atomic(rows.db):
         packets.write_in_pieces(connections[rows.db], body, insert)
-        rows.filter(pk__in=earlier).delete()
+        rows.filter(pk__in=[each.pk for each in earlier]).delete()
+    parked_keys.expire()
 
 
 def describe(error: BaseException) -> str:

@@ -2,12 +2,13 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 # Stands for the handler of a newer worker, in an event that none here wants.
 UNKNOWN_HANDLER = ""
 
-_STORED = ("attempts", "due", "error", "alone")
+_STORED = ("attempts", "due", "error", "alone", "waited")
+_ORIGIN = ("only", "is_replay", "again", "parked_row", "overtaken_by")
 
 
 @dataclass(slots=True, eq=False)
@@ -18,8 +19,10 @@ class Task:
     attempts: int = 0
     due: float = 0.0
     error: str = ""
-    # It was in a batch that failed and could not be split.
+    # It joins no batch, as after one that failed and could not be split.
     alone: bool = False
+    # The sum of the delays between its attempts.
+    waited: float = 0.0
 
     # The rest is not stored.
     lost_connections: int = 0
@@ -50,6 +53,14 @@ class Progress:
     is_replay: bool = False
     # The id of that replay, if it asks for the event to be handled again.
     again: str = ""
+    # In the retry of a parked event: its row, until its turn has come. Or else what it is known to be overtaken by.
+    parked_row: int = 0
+    overtaken_by: str = ""
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What its message's headers have said."""
+        return {name: value for name in _ORIGIN if (value := getattr(self, name))}
 
     def finish(self, task: Task) -> None:
         self.done.append(task.handler)
@@ -58,16 +69,11 @@ class Progress:
     def dump(self) -> str:
         # A copy, and before `done` is read: the handler of a slow event may finish while its row is written.
         tasks = {task.handler: {name: getattr(task, name) for name in _STORED} for task in list(self.tasks.values())}
-        replay = {"is_replay": True, "again": self.again} if self.is_replay else {}
-        return json.dumps({"only": self.only, "done": self.done, "tasks": tasks, **replay})
+        return json.dumps({"done": self.done, "tasks": tasks, **self.origin})
 
     @classmethod
     def load(cls, text: str) -> Self:
         stored = json.loads(text) if text else {}
         done = stored.get("done", [])
-        tasks = {
-            handler: Task(handler, *(values[name] for name in _STORED))
-            for handler, values in stored.get("tasks", {}).items()
-            if handler not in done
-        }
-        return cls(stored.get("only", ""), done, tasks, stored.get("is_replay", False), stored.get("again", ""))
+        tasks = {name: Task(name, **values) for name, values in stored.get("tasks", {}).items() if name not in done}
+        return cls(done=done, tasks=tasks, **{name: stored[name] for name in _ORIGIN if name in stored})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from flu_django.conf import QueueOptions
-from flu_django.consumers import crashes, handling, inbox, outcomes
+from flu_django.consumers import crashes, handling, inbox, late, outcomes
 from flu_django.consumers.calls import Call
 from flu_django.consumers.jobs import Job
 from flu_django.consumers.progress import Task
@@ -76,6 +76,7 @@ class Run:
         if (event := job.event) is None:
             outcomes.park_undecodable(job)
             return
+        late.screen(job, event)
         for task in list(job.progress.tasks.values()):
             if not self._is_due(task):
                 continue
@@ -150,6 +151,7 @@ class Run:
             if replays and subscription.atomic:
                 inbox.reopen(subscription, replays)
             if (error := self._call(subscription, shares)) is None:
+                late.note_handled(subscription, [share.event for share in shares])
                 for share in shares:
                     share.job.progress.finish(share.task)
                 return False

@@ -44,6 +44,10 @@ class Subscription:
             and (self.statuses is None or event.status in self.statuses)
         )
 
+    def minds_order(self, event: Event) -> bool:
+        """Whether the event could undo a later one, if this handler got it after that."""
+        return event.sequence is None or self.handler not in comparing_sequences
+
     def misses(self, event: Event) -> dict[str, frozenset[str]]:
         """The filters that the event does not pass, by its attribute."""
         filters = {"name": self.names, "kind": self.kinds, "emitter": self.emitters, "status": self.statuses}
@@ -57,6 +61,8 @@ class Subscription:
 
 # By queue, in the order of their declaration.
 registry: dict[str, list[Subscription]] = {}
+# The handlers that take events in any order, as those of replicas do.
+comparing_sequences: set[Callable[[Any], Any]] = set()
 # A worker calls each now and then with its queues, to remove what has expired. It says whether more may be left.
 pruners: set[Callable[[Sequence[str]], bool]] = set()
 

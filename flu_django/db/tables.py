@@ -1,19 +1,21 @@
 """How the package reaches its own tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from django.core.exceptions import FullResultSet
 from django.db import connections, router
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Lookup, Model, QuerySet
+from django.db.models import Lookup, Manager, Model, QuerySet
 from django.db.models.functions import Now
 
 from flu_django.exceptions import ConfigurationError
 
+Item = TypeVar("Item")
 Record = TypeVar("Record", bound=Model)
 
-_KEYS_TOGETHER = 900  # Within SQLite's 999 parameters.
+CHUNK_SIZE = 500  # Within SQLite's 999 parameters.
 
 
 class _AtThisMoment(Lookup):
@@ -31,8 +33,18 @@ def own_rows(model: type[Record], using: str | None = None) -> QuerySet[Record]:
 
     The answer may depend on the clock, or on a write in plain SQL, and a cache hears of neither.
     """
-    rows = model._default_manager.using(using or router.db_for_write(model)).filter(_AtThisMoment())
+    return own_rows_of(model._default_manager, using)
+
+
+def own_rows_of(manager: "Manager[Record]", using: str | None = None) -> QuerySet[Record]:
+    rows = manager.using(using or router.db_for_write(manager.model)).filter(_AtThisMoment())
     return rows.nocache() if hasattr(rows, "nocache") else rows  # With django-cacheops.
+
+
+def chunks(items: Iterable[Item], size: int = CHUNK_SIZE) -> Iterator[list[Item]]:
+    """By default, as many as one statement can list."""
+    rest = iter(items)
+    return iter(lambda: list(islice(rest, size)), [])
 
 
 def rows_with_keys(
@@ -43,8 +55,7 @@ def rows_with_keys(
     query = f"SELECT {', '.join(map(quote, columns))} FROM {quote(model._meta.db_table)} WHERE {quote(columns[0])}"
     rows = []
     with connection.cursor() as cursor:
-        for start in range(0, len(keys), _KEYS_TOGETHER):
-            part = keys[start : start + _KEYS_TOGETHER]
+        for part in chunks(keys, 999):
             if connection.vendor == "postgresql":  # As one parameter, since psycopg is slow to fill in many.
                 cursor.execute(f"{query} = ANY(string_to_array(%s, ',')::uuid[])", [",".join(part)])
             else:

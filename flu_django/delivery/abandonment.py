@@ -36,6 +36,8 @@ class Abandoned(NamedTuple):
 
 def describe_error(error: BaseException) -> str:
     text = str(error) if isinstance(error, FluError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, BaseExceptionGroup):
+        text += f": {'; '.join(map(describe_error, error.exceptions))}"
     return clean_text(text[:_MAX_ERROR_LENGTH])
 
 
@@ -110,6 +112,7 @@ def _upsert(events: Sequence[Abandoned]) -> None:
             reason=fault.reason,
             error=describe_error(fault.error),
             attempts=attempts,
+            overtaken_by=message.overtaken_by,
         )
         for message, fault, attempts in events
     ]

@@ -37,6 +37,10 @@ def outbox_databases() -> list[str]:
     ]
 
 
+def migrated_outboxes() -> list[str]:
+    return [alias for alias in outbox_databases() if has_table(OutboxEvent, alias)]
+
+
 def read_backlog(database: str) -> Backlog | None:
     """At the same cost however many events wait. None if there is no such table; raises if the database is down."""
     if not has_table(OutboxEvent, database):

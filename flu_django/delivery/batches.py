@@ -7,7 +7,7 @@ from django.db import DatabaseError
 
 from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.delivery.rows import Row, as_built, is_unbuilt, to_message
-from flu_django.delivery.table import Head, OutboxTable
+from flu_django.delivery.table import Head, OutboxTable, heads_of
 from flu_django.events.message import Message
 from flu_django.exceptions import FluError
 
@@ -69,6 +69,14 @@ def _built(table: OutboxTable, rows: list[Row]) -> list[Row]:
         table.save(unsaved)  # Only now are their keys known, and one of those may have to wait.
         return []
     return built
+
+
+def build_all(table: OutboxTable) -> None:
+    """Put events in the place of all that triggers have written, for those who look for a key."""
+    unbuilt = table.rows().filter(event_id="")
+    while heads := heads_of(unbuilt):
+        rows = read(table, choose(heads)).rows.values()
+        table.save([row for row in rows if row.is_unsaved])
 
 
 def choose(heads: Iterable[Head]) -> list[int]:

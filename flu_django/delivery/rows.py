@@ -54,11 +54,9 @@ def as_built(row: Row, message: Message) -> Row:
 
 
 def _notes_of(message: Message) -> dict[str, Any] | None:
-    notes: dict[str, Any] = {}
+    notes: dict[str, Any] = fate_notes(message) if message.fault or message.overtaken_by else {}
     if message.queue:
         notes["queue"] = message.queue
-    if message.fault:
-        notes |= fault_notes(message.fault)
     if message.failure_depth:
         notes["failure_depth"] = message.failure_depth
     if message.repeat:
@@ -74,8 +72,12 @@ def _key_of(message: Message) -> str | None:
     return key
 
 
-def fault_notes(fault: Fault) -> dict[str, str]:
-    return {"reason": fault.reason, "error": describe_error(fault.error)}
+def fate_notes(message: Message) -> dict[str, str]:
+    """What a sender may find out about it."""
+    notes = {"overtaken_by": message.overtaken_by} if message.overtaken_by else {}
+    if fault := message.fault:
+        notes |= {"reason": fault.reason, "error": describe_error(fault.error)}
+    return notes
 
 
 def to_message(row: Row, offset: int = 0) -> Message:
@@ -92,4 +94,5 @@ def to_message(row: Row, offset: int = 0) -> Message:
         if "reason" in notes
         else None,
         failure_depth=notes.get("failure_depth", 0),
+        overtaken_by=notes.get("overtaken_by", ""),
     )

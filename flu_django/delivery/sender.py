@@ -5,23 +5,26 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+
+from django.db import Error
 
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import Settings
 from flu_django.db.errors import first_line
-from flu_django.delivery import abandonment, batches, retries
+from flu_django.delivery import abandonment, batches, overtaking, retries
 from flu_django.delivery.abandonment import Abandoned
 from flu_django.delivery.batches import Batch
 from flu_django.delivery.errands import Errand, Runner
 from flu_django.delivery.origins import destination_of
 from flu_django.delivery.recording.recorder import Recorder
 from flu_django.delivery.routing import RoutedPublisher
-from flu_django.delivery.rows import Row, fault_notes
+from flu_django.delivery.rows import Row, fate_notes
 from flu_django.delivery.table import Delay, OutboxTable, State
 from flu_django.events.message import Fault, Message
 from flu_django.exceptions import OutageError, RefusedError
+from flu_django.models.failures import AbandonedEvent
 from flu_django.workers import activity
 
 logger = logging.getLogger("flu_django")
@@ -59,6 +62,7 @@ class Sender:
         self._settled: list[int] = []
         self._read_ahead: Batch | None = None
         self._recorder = Recorder(self.table, settings, has_thread=has_threads)
+        self._abandoned_keys = overtaking.FailedKeys(AbandonedEvent.objects)
         self._announcing = Errand("Passing abandoned events to the failure callback")
         self._announcer = Runner("flu-announcer" if has_threads else None)
 
@@ -116,6 +120,7 @@ class Sender:
         """Another sender may have been at work, and the ids of rows that were sent may be those of new ones by now."""
         self._settled, self._read_ahead, self._knows_leftovers = [], None, False
         self.table.forget()
+        self._abandoned_keys.expire()
 
     def stand_down(self) -> None:
         """Let go of the broker, and of the connections of idle threads."""
@@ -142,6 +147,7 @@ class Sender:
                 reads_ahead = batch.has_more and not self.outage
                 outcomes = self.publisher.publish(sound, meanwhile=read_following if reads_ahead else None)
                 self._note(outcomes.outage)
+                self._mark_overtaken(rows, outcomes.confirmed)
                 self._settled += [rows[message].id for message in outcomes.confirmed]
                 activity.note("published", len(outcomes.confirmed))
                 self._finish_settled()
@@ -161,6 +167,15 @@ class Sender:
             logger.info("The broker answers again; sending the outbox of %r.", self.table.database)
         self.outage = outage
         self._backoff.note(failed=outage is not None)
+
+    def _mark_overtaken(self, batch: Collection[Message], confirmed: Collection[Message]) -> None:
+        if not self._settings.store_abandoned_events:
+            return
+        overtaking.mark_left_behind(batch, confirmed)
+        try:
+            overtaking.mark_abandoned(self._abandoned_keys, confirmed)
+        except Error as error:  # Trouble with that table must hold up no other event.
+            logger.warning("Cannot mark the abandoned events that have been overtaken. %s", first_line(error))
 
     def _finish_settled(self) -> None:
         if self._settled:
@@ -204,6 +219,7 @@ class Sender:
         events = [Abandoned(message, message.fault, row.attempts) for message, row in faulty.items() if message.fault]
         if self._settings.store_abandoned_events:
             unstored = abandonment.store(events)
+            self._abandoned_keys.expire()
             for message, error in unstored.items():
                 _log_unstored(message, error)
             self.cannot_store = bool(unstored)
@@ -236,7 +252,7 @@ class Sender:
 
 
 def _delay(seconds: float, message: Message, row: Row) -> Delay:
-    notes = json.dumps({**(row.notes or {}), **fault_notes(message.fault)}) if message.fault else None
+    notes = json.dumps({**(row.notes or {}), **news}) if (news := fate_notes(message)) else None
     return Delay(seconds, row.attempts, notes)
 
 

@@ -83,19 +83,19 @@ class OutboxTable:
         return self._where(f"state <> {State.WAITING:d}").exists()
 
     def abandoned(self) -> list[Head]:
-        return _heads_of(self._where(f"state = {State.ABANDONED:d}"))
+        return heads_of(self._where(f"state = {State.ABANDONED:d}"))
 
     def unrecorded(self, after: int, last: int) -> list[Head]:
         """Those that the history lacks, and those that can go since it has them."""
         rows = self._where(f"(NOT is_recorded OR state = {State.SETTLED:d})")
-        return _heads_of(rows.filter(id__gt=after, id__lte=last))
+        return heads_of(rows.filter(id__gt=after, id__lte=last))
 
     def overflow(self, limit: int) -> list[Head]:
         """The oldest rows of a thread that has more than `limit` waiting."""
         rows = self.waiting().exclude(origin="").annotate(thread=Left("origin", origins.THREAD))
         crowded = rows.values_list("thread").annotate(count=Count("*")).filter(count__gt=limit).order_by("-count")
         for thread, count in crowded[:1]:
-            return _heads_of(rows.filter(thread=thread), min(count - limit, WINDOW_EVENTS))
+            return heads_of(rows.filter(thread=thread), min(count - limit, WINDOW_EVENTS))
         return []
 
     def forget(self) -> None:
@@ -122,7 +122,7 @@ class OutboxTable:
 
     def delete_settled(self) -> bool:
         """For a sender that keeps no history. Says whether more may be left."""
-        if heads := _heads_of(self._where(f"state = {State.SETTLED:d}")):
+        if heads := heads_of(self._where(f"state = {State.SETTLED:d}")):
             self.delete([head.id for head in heads])
         return len(heads) == WINDOW_EVENTS
 
@@ -225,6 +225,6 @@ class OutboxTable:
             return cursor.fetchall() if cursor.description else None
 
 
-def _heads_of(rows: QuerySet[OutboxEvent], limit: int = WINDOW_EVENTS) -> list[Head]:
+def heads_of(rows: QuerySet[OutboxEvent], limit: int = WINDOW_EVENTS) -> list[Head]:
     found = rows.order_by("id").values_list("id", "size")[:limit]
     return [Head(row_id, None, size, put_off=False) for row_id, size in found]

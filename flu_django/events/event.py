@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any, Final
 
 from flu_django.events.names import camelize, formerly_camelized
+from flu_django.events.values import clean_text
 from flu_django.exceptions import MissingFieldError
 
 ENTITY_CHANGE: Final = "entity_change"
@@ -93,6 +94,11 @@ class Event:
                 "Ask changed() first, or pass default=."
             )
         return default
+
+
+def key_of_event(event: Event) -> str:
+    """flu-rails sends no key, but names the row. Events that have neither count as one key's."""
+    return event.key or (clean_text(f"{event.entity_name}:{event.entity_id}") if event.entity_name else "")
 
 
 def find_field(field: str, names: Collection[str]) -> str | None:

@@ -12,6 +12,8 @@ HEADER_PREFIX = "flu-"
 HANDLER_HEADER = "flu-handler"
 # The number of the parked row, which tells this retry from an earlier message with the same body.
 PARKED_HEADER = "flu-parked"
+# On a retry that is to run even if it is overtaken: the id of the event that has passed it, if one has.
+OVERTAKEN_HEADER = "flu-overtaken"
 # On an event that is sent again from the history: the id of that replay.
 REPLAY_HEADER = "flu-replay"
 # The same id, if handlers are to run although their inbox has the event.
@@ -43,5 +45,7 @@ class Message:
     failure_depth: int = 0
     # It has been on its way before, so its bytes are final.
     repeat: bool = False
+    # The id of a later event of its key that is known to have been published first.
+    overtaken_by: str = ""
     # Who wrote it to the outbox: see `delivery.origins`.
     origin: str = ""

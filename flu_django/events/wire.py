@@ -93,6 +93,12 @@ def without_data(body: bytes) -> bytes:
     return orjson.dumps({"meta": {name: meta[name] for name in _CORE_META}, "data": {}})
 
 
+def with_data(body: bytes, data: dict[str, Any]) -> bytes:
+    """The same event in the same place of its key's order, with other data and without its scope."""
+    meta = {name: value for name, value in parse(body)["meta"].items() if name in OWN_META}
+    return dump({"meta": meta, "data": data})
+
+
 def _format_instant(moment: int) -> str:
     seconds, microseconds = divmod(moment, 1_000_000)
     return f"{_format_second(seconds)}.{microseconds:06}Z"
@@ -109,6 +115,11 @@ def parse(body: bytes | str) -> Any:
         return json.loads(body)  # orjson would round an integer past 64 bits.
     except (ValueError, RecursionError) as error:
         raise InvalidEventError(f"The message is not JSON: {error}") from None
+
+
+def dump(document: Any) -> bytes:
+    """The body for what `parse` gave, after a change."""
+    return json.dumps(document, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
 def headers_of(body: bytes) -> dict[str, str]:
@@ -169,6 +180,12 @@ def decode(body: bytes | str) -> Event:
         causation_id=_optional(meta, "causationId", str),
         data=data,
     )
+
+
+def decode_or_none(body: bytes) -> Event | None:
+    with contextlib.suppress(InvalidEventError):
+        return decode(body)
+    return None
 
 
 def _required(meta: dict[str, Any], key: str) -> str:

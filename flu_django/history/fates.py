@@ -16,10 +16,9 @@ from flu_django.events.event import Event
 from flu_django.models.consumers import HandledEvent, digest
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
-from flu_django.models.history import as_stored
-from flu_django.operations.deferred import describe_due
-from flu_django.operations.failures import Rows
+from flu_django.operations.deferred import describe_due, note_ahead
 from flu_django.operations.readable import local_time
+from flu_django.operations.selections import Rows
 
 _DIGESTS_TOGETHER = 900  # Within SQLite's 999 parameters.
 
@@ -45,6 +44,7 @@ def fates_of(events: Sequence[Event]) -> dict[str, list[Fate]]:
     for table in tables:
         for row in table.filter(event_id__in=wanting).defer("body", "error").order_by("-pk"):
             stored[row.event_id].append(row)
+    note_ahead([row for rows in stored.values() for row in rows if isinstance(row, DeferredEvent)])
     return {
         event.id: sorted(_fates(event, wanting[event.id], stored[event.id], handled, unreadable), key=lambda f: f[:2])
         for event in events
@@ -113,4 +113,4 @@ def _why_unknown(event: Event, subscription: Subscription, unreadable: set[str])
         return "A handler with atomic=False leaves no record."
     if subscription.using in unreadable:
         return f"The inbox of database {subscription.using!r} cannot be read."
-    return "The inbox has forgotten it after INBOX_DAYS." if as_stored(event.timestamp) < inbox.horizon() else None
+    return "The inbox has forgotten it after INBOX_DAYS." if inbox.has_forgotten(event) else None

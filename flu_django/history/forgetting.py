@@ -1,34 +1,48 @@
-"""Erases the events of some keys from every table of this project that keeps events for long."""
+"""Erases the events of some keys from every table of this project that keeps events."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from functools import reduce
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from functools import partial, reduce
 from operator import or_
+from typing import Any
 
+from django.db import transaction
 from django.db.models import Q
 
-from flu_django.consumers.jobs import key_of_event
-from flu_django.db.tables import has_table, own_rows
-from flu_django.delivery.backlog import outbox_databases
-from flu_django.events.event import STATUSES
+from flu_django.conf import get_settings
+from flu_django.consumers.progress import Progress
+from flu_django.db.tables import chunks, own_rows, own_rows_of
+from flu_django.delivery import backlog, batches
+from flu_django.delivery.overtaking import events_in
+from flu_django.delivery.recording.recorder import PATIENCE_SECONDS
+from flu_django.delivery.table import OutboxTable
+from flu_django.events.event import STATUSES, key_of_event
+from flu_django.events.printing import spellings
 from flu_django.events.values import clean_text
-from flu_django.history.catching_up import record_all
-from flu_django.history.related import Associations, events_in
+from flu_django.history.related import Pointers, former_keys
+from flu_django.history.remains import Remains
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
+from flu_django.models.clock import UtcNow
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.replicas import ReplicaRow
+from flu_django.models.workers import LeaseRecord
 from flu_django.operations import deferred, failures
-from flu_django.operations.failures import Rows, exactly
+from flu_django.operations.failures import exactly
+from flu_django.operations.selections import Rows, Selection, Step, Steps
 from flu_django.replicas.mapping import replicas
 
 # An event moves from a table to one further down, so in this order none slips past.
 TABLES = {
+    OutboxEvent: "outbox",
     AbandonedEvent: "abandoned",
-    RecordedEvent: "history",
     DeferredEvent: "deferred",
     ParkedEvent: "parked",
+    RecordedEvent: "history",
 }
 _KEYS_TOGETHER = 100
+_NO_ERROR = "Its error was erased by `flu forget`."
 
 
 class Erasure:
@@ -37,53 +51,87 @@ class Erasure:
     def __init__(self, keys: Collection[str], emitter: str | None, note: Callable[[int], None]) -> None:
         # By the name of their table.
         self.erased = Counter(dict.fromkeys(sorted(TABLES.values(), key=lambda name: name != "history"), 0))
-        # Deferred events that a handler was running for.
-        self.in_hand = 0
-        # The foreign keys that `add_related` could not follow.
-        self.not_followed: list[str] = []
+        # The rows that stay without the person's data, and the deferred ones that a handler was running for.
+        self.kept: set[tuple[str, str, int]] = set()
+        self.in_hand: set[int] = set()
+        # The fields that `add_related` could not follow, each with the reason.
+        self.not_followed: dict[str, str] = {}
         self._emitter = emitter
         self._note = note
-        self._outboxes = [self._table(OutboxEvent, each) for each in outbox_databases() if has_table(OutboxEvent, each)]
-        self._tables = [self._table(model, None) for model in TABLES]
+        self._met_outbox = False
+        self._outboxes = backlog.migrated_outboxes()
+        for database in self._outboxes:
+            batches.build_all(OutboxTable(database))
+        tables: list[Rows] = [own_rows(OutboxEvent, database) for database in self._outboxes]
+        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent), own_rows_of(ParkedEvent.with_retried)]
+        self._tables = [self._of_emitter(table) for table in (*tables, own_rows(RecordedEvent))]
         # By database, what replicas hold back until a row's create comes. Their tombstones stay.
         self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]
         self.levels = [{clean_text(self._meant_by(key)) for key in keys}]
-
-    @property
-    def keys(self) -> set[str]:
-        return set().union(*self.levels)
+        # An earlier version parked the events of flu-rails with no key.
+        self._keyless = defaultdict(list)
+        for row, event in events_in(self._tables[-2].filter(key="").exclude(event_id=""), lambda count: note(0)):
+            self._keyless[key_of_event(event)].append(row.pk)
 
     def add_related(self) -> None:
-        associations = Associations()
-        self.levels = associations.levels(self.levels[0], [*self._outboxes, *self._tables], self._note)
-        self.not_followed = associations.not_followed(self.keys)
+        with contextlib.closing(Pointers(self._emitter)) as pointers:
+            for table in self._tables:
+                pointers.read(table, self._note)
+            self.levels = pointers.levels(self.levels[0])
+            self.not_followed = pointers.not_followed
 
     def erase(self, *, dry_run: bool) -> None:
+        self._erase_all(dry_run=dry_run)
+        if self._met_outbox and not dry_run and any(map(_has_leases, self._outboxes)):
+            # A sender may have read those rows just before, and be about to record or abandon them.
+            time.sleep(get_settings().timeout + PATIENCE_SECONDS)
+            self._erase_all(dry_run=False)
+
+    def _erase_all(self, *, dry_run: bool) -> None:
         """The most distant keys go first. If this is cut short, the next run can still find those that are left."""
-        record_all()  # Or the history would take the events that wait afterwards.
-        for keys in reversed(self.levels):
+        self.in_hand.clear()
+        for some in chunks((key for level in reversed(self.levels) for key in sorted(level)), _KEYS_TOGETHER):
+            keys = [each for key in some for each in (key, *former_keys(key))]
+            remains = self._find_remains(keys)
             for table in self._tables:
-                for rows in self._select(table, keys):
-                    for count in [rows.count()] if dry_run else self._delete(rows):
-                        self.erased[TABLES[table.model]] += count
-                        self._note(count)
-            for rows in (rows for table in self._held for rows in self._select(table, keys)):
+                self._erase(table, self._select(table, keys), remains, dry_run=dry_run)
+            for rows in (self._select(table, keys) for table in self._held):
                 self.erased["replicas"] += rows.count() if dry_run else rows.update(held="")
 
-    def count_in_outboxes(self) -> int:
-        """Without what triggers wrote, which has no key yet."""
-        return sum(rows.count() for table in self._outboxes for rows in self._select(table, self.keys))
+    def _find_remains(self, keys: list[str]) -> Remains:
+        remains, (*waiting, history) = Remains(), self._tables
+        selected = [rows for table in waiting if (rows := self._select(table, keys)).exists()]
+        for rows in [*selected, self._select(history, keys)] if selected else ():
+            for _, event in events_in(rows):
+                remains.note(event)
+        return remains
+
+    def _erase(self, table: Rows, rows: Rows, remains: Remains, *, dry_run: bool) -> None:
+        if not (selection := Selection.of(rows, table)):
+            return
+        name, bodies = TABLES[table.model], {}
+        self._met_outbox |= table.model is OutboxEvent
+        for row, event in events_in(rows) if table.model is not RecordedEvent else ():
+            if _may_yet_erase(row, event.action) and (body := remains.of(event, bytes(row.body))):
+                bodies[row.pk] = body
+        for step in [Step(len(selection), selection.numbers)] if dry_run else _change(selection, bodies):
+            self.kept |= {(name, table.db, number) for number in step.done if number in bodies}
+            self.in_hand |= {row.pk for row in step.kept}
+            self.erased[name] += sum(number not in bodies for number in step.done)
+            self._note(len(step.done))
 
     def _meant_by(self, typed: str) -> str:
-        """Spaces around it are a slip, unless there is a key that has them."""
-        is_exact = typed == typed.strip() or any(table.filter(exactly("key", typed)).exists() for table in self._tables)
-        return typed if is_exact else typed.strip()
+        """Spaces around it are a slip, and an escape stands for its character, unless there is a key that has them."""
+        *literal, _ = texts = spellings(typed)
+        found = (
+            text for text in texts for table in self._tables if literal and table.filter(exactly("key", text)).exists()
+        )
+        return next(found, typed.strip())
 
-    def _table(self, model: type, database: str | None) -> Rows:
-        rows: Rows = own_rows(model, database)
+    def _of_emitter(self, rows: Rows) -> Rows:
         if self._emitter is None:
             return rows
-        if model is RecordedEvent:
+        if rows.model is RecordedEvent:
             return rows.filter(exactly("emitter", self._emitter))
         starts = [f"{status}.{clean_text(self._emitter)}." for status in STATUSES]
         return rows.filter(reduce(or_, (Q(routing_key__startswith=start) for start in starts)))
@@ -92,18 +140,45 @@ class Erasure:
         rows: Rows = own_rows(ReplicaRow, database).filter(kept_since__isnull=False).exclude(held="")
         return rows if self._emitter is None else rows.filter(replica__startswith=f"{clean_text(self._emitter)}.")
 
-    def _select(self, table: Rows, keys: set[str]) -> Iterator[Rows]:
-        listed = sorted(keys)
-        for start in range(0, len(listed), _KEYS_TOGETHER):
-            yield table.filter(reduce(or_, (exactly("key", key) for key in listed[start : start + _KEYS_TOGETHER])))
-        if table.model is ParkedEvent:  # One from flu-rails is stored with no key.
-            keyless = events_in(table.filter(key="").exclude(event_id=""), lambda count: self._note(0))
-            yield from (table.filter(pk=number) for number, event in keyless if key_of_event(event) in keys)
+    def _select(self, table: Rows, keys: list[str]) -> Rows:
+        keyless = (
+            [number for key in keys for number in self._keyless.get(key, ())] if table.model is ParkedEvent else []
+        )
+        return table.filter(Q(*(exactly("key", key) for key in keys), pk__in=keyless, _connector=Q.OR))
 
-    def _delete(self, rows: Rows) -> Iterator[int]:
-        if rows.model is not DeferredEvent:
-            yield from failures.purge(rows)
-            return
-        for discarded, left in deferred.discard(rows):
-            self.in_hand += left
-            yield len(discarded)
+
+def _has_leases(database: str) -> bool:
+    """A relay's is beside the registry of workers, and any other sender's beside its outbox."""
+    return any(own_rows(LeaseRecord, each).filter(expires_at__gt=UtcNow()).exists() for each in (None, database))
+
+
+def _may_yet_erase(row: Any, action: str | None) -> bool:
+    if isinstance(row, OutboxEvent):
+        return row.state == OutboxEvent.State.WAITING
+    # Nothing tells which fields of an overtaken update are still the row's.
+    return action == "destroy" or not getattr(row, "overtaken_by", "")
+
+
+def _change(selection: Selection, bodies: dict[int, bytes]) -> Steps:
+    """Give the rows these bodies, and delete the others."""
+    table = selection.table
+    if table.model is DeferredEvent:
+        yield from deferred.change(selection, partial(_change_deferred, bodies))
+        return
+    for number, body in bodies.items():
+        more = {"size": len(body), "is_recorded": True} if table.model is OutboxEvent else {"error": _NO_ERROR}
+        yield Step(1, [number] if table.filter(pk=number).update(body=body, **more) else [])
+    with transaction.atomic(table.db):  # A row must not lose the events that lead to it before its own.
+        steps = list(failures.purge(Selection(table, [number for number in selection.numbers if number not in bodies])))
+    yield from steps
+
+
+def _change_deferred(bodies: dict[int, bytes], row: DeferredEvent) -> None:
+    if row.pk not in bodies:
+        row.delete()
+        return
+    progress = Progress.load(row.progress)
+    for task in progress.tasks.values():
+        task.error = task.error and _NO_ERROR
+    row.body, row.error, row.progress = bodies[row.pk], row.error and _NO_ERROR, row.progress and progress.dump()
+    row.save(update_fields=["body", "error", "progress"])

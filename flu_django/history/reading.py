@@ -11,6 +11,7 @@ from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
 from flu_django.db.tables import own_rows
+from flu_django.events.printing import spellings
 from flu_django.events.values import format_instant
 from flu_django.models.history import OLDEST_FIRST, RecordedEvent, as_stored
 from flu_django.operations.failures import exactly
@@ -81,10 +82,16 @@ class Filters:
 
 def find_spelling(field: str, typed: str) -> str | None:
     """The value of an indexed field that somebody means, who may have added a space or a capital. None if none is."""
-    spellings = filter(None, dict.fromkeys([typed, typed.strip(), typed.strip().lower()]))
     rows = own_rows(RecordedEvent).order_by(*OLDEST_FIRST).values_list("pk", flat=True)
     # With the order, no planner reads the table in the hope of an early match.
-    return next((text for text in spellings if rows.filter(exactly(field, text)).first() is not None), None)
+    return next(
+        (
+            text
+            for text in (*spellings(typed), typed.strip().lower())
+            if text and rows.filter(exactly(field, text)).first() is not None
+        ),
+        None,
+    )
 
 
 def in_order(

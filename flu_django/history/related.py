@@ -1,82 +1,126 @@
-"""The keys of the rows that belong to a row: those whose events point at it in `associations`, and so on down."""
+"""The keys of the rows that belong to a row: those that point at it or ever did, and so on down."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from django.db.models.functions import Length
-
-from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
 from flu_django.capture.build.columns import columns_for
-from flu_django.capture.build.registry import tracked_entities
-from flu_django.consumers.jobs import key_of_event
-from flu_django.events import wire
-from flu_django.events.event import Event
-from flu_django.events.names import camelize, snake_case
-from flu_django.exceptions import InvalidEventError
-from flu_django.operations.failures import Rows, with_bytes
+from flu_django.capture.build.lookup import entities_by_name, fields_by_name, is_ours
+from flu_django.capture.build.options import fixed_emitter
+from flu_django.capture.build.registry import entity_of
+from flu_django.capture.meta import concrete
+from flu_django.db.tables import chunks
+from flu_django.delivery.overtaking import events_in
+from flu_django.events.event import Event, key_of_event
+from flu_django.events.names import snake_case
+from flu_django.events.values import clean_text
+from flu_django.history.foreign_keys import ForeignKey, foreign_keys, former_names, generic_targets, present_name
+from flu_django.operations.failures import with_bytes
+from flu_django.operations.selections import Rows
+
+# In the place of an entity or a primary key that an event does not tell.
+_UNKNOWN = "\1"
 
 
-class Associations:
-    """What each association points at. Where no model here says so, `customer_id` points at a `customer`."""
+def former_keys(key: str) -> list[str]:
+    """Those that its row had before its model was renamed."""
+    entity, _, pk = key.partition(":")
+    return [f"{name}:{pk}" for name in former_names().get(entity, ())]
 
-    def __init__(self) -> None:
-        # By the name of the entity that has it, and its own.
-        self._targets: dict[tuple[str, str], str | None] = {}
-        # By the entity that they point at: the foreign keys whose values do not tell its key.
-        self._opaque: dict[str, set[str]] = {}
-        for entity in tracked_entities():
-            for column in columns_for(entity.model).associations:
-                field: Any = column.field
-                target = columns_for(field.related_model)
-                is_opaque = column.masked or target.root_key[0].masked or not field.target_field.primary_key
-                self._targets[entity.name, column.name] = None if is_opaque else target.root_name
-                if is_opaque:
-                    self._opaque.setdefault(target.root_name, set()).add(f"{field.model._meta.label}.{field.name}")
 
-    def not_followed(self, keys: Iterable[str]) -> list[str]:
-        return sorted({field for entity in _entities(keys) for field in self._opaque.get(entity, ())})
+class Pointers:
+    """Which row has pointed at which. They are kept in a temporary file, since a history may not fit in memory."""
 
-    def levels(self, keys: Collection[str], tables: Collection[Rows], note: Callable[[int], None]) -> list[set[str]]:
-        """These keys, then those that point at them, and so on. Each level reads the tables once."""
-        levels, seen = [set(keys)], set(keys)
+    def __init__(self, emitter: str | None) -> None:
+        # The fields that may lead to more rows, each with the reason why it cannot be followed.
+        self.not_followed: dict[str, str] = {}
+        self._emitter = emitter
+        self._keys = foreign_keys()
+        self._generic = {(key.model, key.field): key for keys in self._keys.values() for key in keys if key.object_id}
+        self._types = generic_targets() if self._generic else {}
+        self._file = sqlite3.connect("")
+        self._file.execute("CREATE TABLE pointer (entity, pk, child, field, PRIMARY KEY (entity, pk, child, field))")
+        self._file.execute("CREATE INDEX by_child ON pointer (child)")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read(self, table: Rows, note: Callable[[int], None]) -> None:
+        events = events_in(table.filter(with_bytes(b'"associations":{"', b'"associations": {"')), note)
+        pointers = (pointer for _, event in events for pointer in self._in_event(event))
+        self._file.executemany("INSERT OR IGNORE INTO pointer VALUES (?, ?, ?, ?)", pointers)
+
+    def levels(self, keys: Collection[str]) -> list[set[str]]:
+        """These keys, then those that point at them, and so on."""
+        levels, seen, entities = [set(keys)], set(keys), set[str]()
         while True:
-            pointing = with_bytes(*self._needles(levels[-1]))
-            events = (event for table in tables for event in events_in(table.filter(pointing), note))
-            found = {key_of_event(event) for _, event in events if not levels[-1].isdisjoint(self._keys_in(event))}
+            by_entity, found = defaultdict(list), set[str]()
+            for entity, _, pk in (key.partition(":") for key in levels[-1]):
+                by_entity[present_name(entity)].append(pk)
+            for entity, pks in by_entity.items():
+                if entity not in entities:
+                    entities.add(entity)
+                    self._note_obstacles(entity)
+                found.update(self._recorded(entity, pks), self._living(entity, pks))
             if not (found := found - seen - {""}):
                 return levels
             levels.append(found)
             seen |= found
 
-    def _needles(self, keys: Iterable[str]) -> list[bytes]:
-        entities = _entities(keys)
-        names = {name for (_, name), target in self._targets.items() if target in entities}
-        names |= {spell(f"{entity}_id") for entity in entities for spell in (str, camelize)}
-        return [f'"{name}"'.encode() for name in sorted(names)]
-
-    def _keys_in(self, event: Event) -> Iterator[str]:
-        """Also the one that it pointed at before this change."""
+    def _in_event(self, event: Event) -> Iterator[tuple[str, str, str, str]]:
+        """Also what it pointed at before this change. Where no model says, `customer_id` points at a `customer`."""
+        entity, colon, pk = key_of_event(event).partition(":")
+        child, tracked = present_name(entity) + colon + pk, entities_by_name().get(event.entity_name or "")
+        fields = fields_by_name(tracked.model) if tracked else {}
         for name, value in event.associations.items():
-            if target := self._targets.get((event.entity_name or "", name), snake_case(name).removesuffix("_id")):
-                for pk in (value, *event.changes.get(name, ())):
-                    if pk is not None:
-                        yield f"{target}:{pk if isinstance(pk, str) else json.dumps(pk)}"
+            field: Any = fields.get(name)
+            values = event.changes.get(name) or [value, value]
+            if tracked and (generic := self._generic.get((concrete(tracked.model), field))):
+                pks = next((pair for key, pair in event.changes.items() if fields.get(key) is generic.object_id), None)
+                pairs = zip(map(self._types.get, map(str, values)), pks or [_UNKNOWN] * 2, strict=True)
+                yield from (
+                    (target, _text(pk), child, generic.label) for target, pk in pairs if target and pk is not None
+                )
+            if field and field.related_model:
+                targets = [columns_for(field.related_model).root_name] if field.target_field.primary_key else []
+            else:
+                targets = [guess := present_name(snake_case(name).removesuffix("_id"))]
+                targets += [_UNKNOWN] if tracked and is_ours(event) and guess not in entities_by_name() else []
+            label = f"{tracked.model._meta.label}.{name}" if tracked and _UNKNOWN in targets else ""
+            yield from ((target, _text(pk), child, label) for target in targets for pk in values if pk is not None)
+
+    def _note_obstacles(self, entity: str) -> None:
+        self.not_followed |= {key.label: key.obstacle for key in self._keys_to(entity) if key.obstacle}
+        lost = """SELECT DISTINCT field FROM pointer AS lost WHERE entity = ?1 AND pk = ?2 AND NOT EXISTS (
+            SELECT 1 FROM pointer INDEXED BY by_child
+            WHERE (child, field, entity) = (lost.child, lost.field, ?1) AND pk <> ?2)"""
+        for (label,) in self._file.execute(lost, [entity, _UNKNOWN]):
+            self.not_followed[label] = "the events that said where some rows pointed have expired"
+
+    def _keys_to(self, entity: str) -> list[ForeignKey]:
+        return [*self._keys.get(entity, ()), *(self._generic.values() if entity in self._types.values() else ())]
+
+    def _recorded(self, entity: str, pks: list[str]) -> Iterator[str]:
+        query = "SELECT entity, child, field FROM pointer WHERE entity IN (?, ?) AND pk = ?"
+        for pk in pks:
+            for target, child, label in self._file.execute(query, [entity, _UNKNOWN, pk]):
+                if target == _UNKNOWN:
+                    self.not_followed[label] = "the model no longer has it, so nothing says what it pointed at"
+                else:
+                    yield child
+
+    def _living(self, entity: str, pks: list[str]) -> Iterator[str]:
+        """A row whose own events have expired may still lead to others."""
+        for key in self._keys_to(entity):
+            emitter = tracked.options.emitter if (tracked := entity_of(key.model)) else None
+            if self._emitter is None or self._emitter == fixed_emitter(emitter):
+                for part in chunks(pks):
+                    yield from key.rows_pointing_at(
+                        part, [each for each, name in self._types.items() if name == entity]
+                    )
 
 
-def events_in(rows: Rows, note: Callable[[int], None]) -> Iterator[tuple[int, Event]]:
-    """Each with the number of its row, and few at a time in memory."""
-    heads = rest = rows.order_by("pk").values_list("pk", Length("body"))
-    while page := list(rest[:WINDOW_EVENTS]):
-        for numbers in in_windows(page):
-            for number, body in rows.filter(pk__in=numbers).values_list("pk", "body"):
-                try:
-                    yield number, wire.decode(bytes(body))
-                except InvalidEventError:
-                    continue
-        note(len(page))
-        rest = heads.filter(pk__gt=page[-1][0])
-
-
-def _entities(keys: Iterable[str]) -> set[str]:
-    return {key.partition(":")[0] for key in keys}
+def _text(pk: object) -> str:
+    return clean_text(pk) if isinstance(pk, str) else json.dumps(pk)

@@ -11,8 +11,10 @@ from flu_django.capture.build.columns import columns_for, key_of
 from flu_django.capture.build.draft import Draft
 from flu_django.capture.build.registry import entity_of, tracked_entities
 from flu_django.capture.meta import concrete, lineage
+from flu_django.capture.remasking import remasked
 from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
+from flu_django.events.names import FILTERED
 from flu_django.history.reading import in_order
 from flu_django.models import history
 from flu_django.models.history import RecordedEvent
@@ -33,6 +35,7 @@ class RowName(NamedTuple):
 
 def connect() -> None:
     history.row_matchers.append(lambda instance: name_of(instance).condition)
+    history.maskers.append(remasked)
 
 
 def name_of(instance: Model) -> RowName:
@@ -41,8 +44,11 @@ def name_of(instance: Model) -> RowName:
     return RowName(key_of(instance), draft.emitter)
 
 
-def recall(model: type[Model], pk: Any) -> Model | None:
-    """A deleted row as its events last showed it, so that code which wants an instance can judge it. It is unsaved."""
+def recall(model: type[Model], pk: Any, using: str) -> Model | None:
+    """A deleted row as its events last showed it, so that code which wants an instance can judge it.
+
+    A field that they do not tell is deferred, so reading it raises DoesNotExist.
+    """
     key = key_of(_instance(model, pk, {}))
     rows = own_rows(RecordedEvent).filter(exactly("key", key)).order_by("-occurred_at", "-id")
     children = [entity for entity in tracked_entities() if issubclass(entity.model, concrete(model))]
@@ -51,8 +57,11 @@ def recall(model: type[Model], pk: Any) -> Model | None:
         numbers = list(rows.filter(exactly("emitter", emitter)).values_list("pk", flat=True)[:_REMEMBERED_EVENTS])
         events = (row.event for run in in_order(rows.filter(pk__in=numbers)) for row in run)
         values = _last_values(events, names)
-        if values is not None and name_of(instance := _instance(model, pk, values)).emitter == emitter:
-            return instance
+        if values is not None:
+            instance = _instance(model, pk, values)
+            instance._state.db = using
+            if name_of(instance).emitter == emitter:
+                return instance
     return None
 
 
@@ -62,6 +71,7 @@ def _last_values(events: Iterable[Event], entity_names: set[str | None]) -> dict
     entity_name = None
     for event in events:
         values = {} if event.action == "create" else values
+        values |= dict.fromkeys(event.data.get("nulls", ()) if event.entity_name else ())
         values |= {name: after for name, (_, after) in event.changes.items()} | event.state | event.associations
         entity_name = event.entity_name or entity_name
     return values if entity_name in entity_names else None
@@ -69,10 +79,12 @@ def _last_values(events: Iterable[Event], entity_names: set[str | None]) -> dict
 
 def _instance(model: type[Model], pk: Any, values: dict[str, Any]) -> Model:
     instance, columns = model(), columns_for(model)
+    for field in model._meta.concrete_fields:
+        vars(instance).pop(field.attname, None)
     for column in (*columns.tracked, *columns.associations):
-        if column.name in values and not column.masked:
+        if (value := values.get(column.name, FILTERED)) != FILTERED:
             with contextlib.suppress(ValidationError, TypeError, ValueError):  # Its field has changed since.
-                setattr(instance, column.attname, column.field.to_python(values[column.name]))
+                setattr(instance, column.attname, column.field.to_python(value))
     for table in lineage(model):  # A multi-table child's key is that of its root.
         setattr(instance, table._meta.pk.attname, pk)
     return instance

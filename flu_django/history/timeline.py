@@ -7,16 +7,15 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from django.db import Error
-from django.db.models import Max
 
 from flu_django.db.tables import has_table, own_rows
 from flu_django.delivery.backlog import outbox_databases
+from flu_django.delivery.sequences import offset_of
 from flu_django.delivery.table import OutboxTable
 from flu_django.events.event import Event
 from flu_django.history.fates import Fate, fates_of
 from flu_django.history.reading import Position, Recorded, read, windows_of
 from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
-from flu_django.models.outbox import HighestSequence
 from flu_django.operations.failures import exactly
 
 PAGE_SIZE = 50
@@ -75,7 +74,7 @@ def _waiting(rows: Sequence[RecordedEvent]) -> set[str]:
     for database in outbox_databases() if by_sequence else ():
         with contextlib.suppress(Error):
             if has_table(OutboxEvent, database):
-                offset = own_rows(HighestSequence, database).aggregate(offset=Max("offset", default=0))["offset"]
+                offset = offset_of(database)
                 found = OutboxTable(database).waiting().filter(id__in=[each - offset for each, _ in by_sequence])
                 held = dict(found.values_list("id", "event_id"))
                 # What a trigger wrote has no event id yet.

@@ -1,6 +1,7 @@
 """`retry` and `purge`, which `flu abandoned` and `flu parked` share."""
 
 import shlex
+from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -13,9 +14,10 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.models.history import RecordedEvent
 from flu_django.operations import failures, retrying
-from flu_django.operations.failures import Rows
 from flu_django.operations.readable import counted
+from flu_django.operations.selections import Rows, Selection
 
+_INSIST = "To send those all the same, add --overtaken."
 _ERASING: dict[type[FailedEvent | RecordedEvent], str] = {
     AbandonedEvent: "flu abandoned purge --key {0}",
     ParkedEvent: "flu parked purge --key {0}",
@@ -27,30 +29,45 @@ _ERASING: dict[type[FailedEvent | RecordedEvent], str] = {
 class FailuresCommand(SelectionCommand):
     actions = {"retry": "Send them again, oldest first.", "purge": "Delete them for good."}
 
-    def act(self, action: str, rows: Rows, options: dict[str, Any]) -> None:
+    def add_flags(self, action: str, parser: ArgumentParser) -> None:
         if action == "retry":
-            self._retry(rows)
+            parser.add_argument(
+                "--overtaken", action="store_true", help="Also send those that a later event of their key has passed."
+            )
+
+    def act(self, action: str, selection: Selection, options: dict[str, Any]) -> None:
+        if action == "retry":
+            self._retry(selection, overtaken=options["overtaken"])
         else:
-            self.stdout.write(f"Purged {self.counted(sum(failures.purge(rows)))}.")
+            self.perform(selection, failures.purge(selection), "Purged {}.")
             self._mention_other_tables(options["key"])
 
-    def _retry(self, rows: Rows) -> None:
-        sent = kept = 0
+    def foretell(self, action: str, rows: Rows, options: dict[str, Any]) -> str:
+        if action != "retry" or options["overtaken"] or not (count := rows.exclude(overtaken_by="").count()):
+            return super().foretell(action, rows, options)
+        rest = super().foretell(action, rows.filter(overtaken_by=""), options)
+        return f"{rest} Would keep {self.counted(count)}. {retrying.OVERTAKEN} {_INSIST}"
+
+    def columns(self, row: Any) -> dict[str, object]:
+        return {**super().columns(row), "reason": row.reason + (", overtaken" if row.overtaken_by else "")}
+
+    def to_json(self, row: Any) -> dict[str, Any]:
+        return {**super().to_json(row), "overtaken_by": row.overtaken_by or None}
+
+    def _retry(self, selection: Selection, *, overtaken: bool) -> None:
+        summary = "Retried {} through the outbox." if self.model is AbandonedEvent else "Retried {}."
         try:
-            for batch in retrying.retry(rows):
-                for row, error in batch:
-                    sent, kept = sent + (error is None), kept + (error is not None)
-                    if error:
-                        self.stderr.write(printable(f"{row.reference}: {error}"))
+            tally = self.perform(selection, retrying.retry(selection, overtaken=overtaken), summary)
         except OutageError as outage:
             raise CommandError(printable(f"{outage} The rest are kept; retry once the broker is back.")) from None
-        finally:
-            where = " through the outbox" if self.model is AbandonedEvent else ""
-            self.stdout.write(f"Retried {self.counted(sent)}{where}.")
-            if sent and self.model is ParkedEvent:
-                self.stdout.write(retrying.what_follows(self.model))
-        if kept:
-            raise CommandError(f"Kept {self.counted(kept)} that could not be sent.")
+        if tally.done and self.model is ParkedEvent:
+            self.stdout.write(retrying.what_follows(self.model))
+        if kept := tally.kept.total():
+            late = tally.kept[retrying.OVERTAKEN]
+            why = (
+                f", of which {late:,} overtaken. {retrying.OVERTAKEN} {_INSIST}" if late else " that could not be sent."
+            )
+            raise CommandError(f"Kept {self.counted(kept)}{why}")
 
     def _mention_other_tables(self, key: str | None) -> None:
         """An erasure is complete only once every table is clear of the key."""

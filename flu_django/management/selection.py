@@ -3,7 +3,7 @@
 import json
 import re
 from argparse import ArgumentParser, ArgumentTypeError
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 
 from django.conf import settings
@@ -11,33 +11,48 @@ from django.core.management.base import CommandError
 from django.db.models import Q
 from django.utils import timezone
 
-from flu_django.db.tables import own_rows
+from flu_django.capture.remasking import remasked
+from flu_django.db.tables import chunks, own_rows
+from flu_django.events.printing import printable
 from flu_django.events.values import clean_text, format_instant
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import positive_count, table
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, ParkedEvent
 from flu_django.operations import failures
-from flu_django.operations.failures import Rows
 from flu_django.operations.readable import counted, gist, local_time
+from flu_django.operations.selections import Rows, Selection, Steps, Tally
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_UNITS = {
+    **dict.fromkeys(["s", "sec", "second"], "seconds"),
+    **dict.fromkeys(["m", "min", "minute"], "minutes"),
+    **dict.fromkeys(["h", "hr", "hour"], "hours"),
+    **dict.fromkeys(["d", "day"], "days"),
+    **dict.fromkeys(["w", "week"], "weeks"),
+}
 _DRY_RUN_ROWS = 20
 
 
 def moment(text: str) -> datetime:
     """A time in ISO 8601, or an age such as 30m."""
+    age = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-zA-Z]+)", text.strip())
+    if age and age[2] == "M":
+        raise ArgumentTypeError(
+            f"{text!r} could be minutes or months. Write {age[1]}min, or give months in days, such as 180d."
+        )
     try:
-        if age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text.strip().lower()):
-            return timezone.now() - timedelta(**{_UNITS[age[2]]: float(age[1])})
-        instant = datetime.fromisoformat(text.strip().upper())
-        instant = instant if instant.tzinfo else timezone.make_aware(instant)
+        if age:
+            unit = age[2].lower().removesuffix("s") if len(age[2]) > 2 else age[2].lower()
+            instant = datetime.now(UTC) - timedelta(**{_UNITS[unit]: float(age[1])})
+        else:
+            instant = datetime.fromisoformat(text.strip().upper())
+        instant = (instant if instant.tzinfo else timezone.make_aware(instant)).astimezone(UTC)
         local = timezone.localtime(instant)
-    except (ValueError, OverflowError):
+    except (KeyError, ValueError, OverflowError):
         raise ArgumentTypeError(
             f"{text!r} is no time. Give an age such as 30m, 12h or 7d, or a date such as 2026-03-01T09:30."
         ) from None
-    return local if settings.USE_TZ else local.replace(tzinfo=None)
+    return instant if settings.USE_TZ else local.replace(tzinfo=None)
 
 
 def _text(typed: str) -> str:
@@ -52,8 +67,31 @@ class SelectionCommand(Subcommand):
     actions: ClassVar[dict[str, str]]
     oldest_first = False
 
-    def act(self, action: str, rows: Rows, options: dict[str, Any]) -> None:
+    def act(self, action: str, selection: Selection, options: dict[str, Any]) -> None:
         raise NotImplementedError
+
+    def add_flags(self, action: str, parser: ArgumentParser) -> None:
+        """Those that only this action has."""
+
+    def foretell(self, action: str, rows: Rows, options: dict[str, Any]) -> str:
+        return f"Would {action} {self.counted(rows.count())}."
+
+    def prepare(self, rows: list[Any]) -> None:
+        """For being listed."""
+
+    def perform(self, selection: Selection, steps: Steps, summary: str) -> Tally:
+        """Says what became of each event, also if a step fails. `summary` has a place for how many were dealt with."""
+        tally = Tally(selection)
+        try:
+            for step in steps:
+                tally.add(step)
+                for row, error in step.kept.items():
+                    self.stderr.write(printable(f"{row.reference}: {error}"))
+        finally:
+            self.stdout.write(summary.format(self.counted(tally.done)))
+            if tally.gone:
+                self.stdout.write(f"{self.counted(tally.gone)} had gone meanwhile, to a worker or another operator.")
+        return tally
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
@@ -64,6 +102,7 @@ class SelectionCommand(Subcommand):
             changing = self._add_selection(actions.add_parser(action, help=summary))
             changing.add_argument("--all", action="store_true", help="Needed where no id and no filter is given.")
             changing.add_argument("--dry-run", action="store_true", help="Show what matches, and change nothing.")
+            self.add_flags(action, changing)
 
     def _add_selection(self, parser: ArgumentParser) -> ArgumentParser:
         parser.add_argument("ids", nargs="*", metavar="ID", help="Ids, as `list` shows them.")
@@ -77,6 +116,7 @@ class SelectionCommand(Subcommand):
         return parser
 
     def handle(self, **options: Any) -> None:
+        options["ids"] = [each for typed in options["ids"] for each in self._ids_in(typed)]
         action, conditions = options["action"], self._conditions(options)
         rows = own_rows(self.model).filter(*conditions)
         if action == "list":
@@ -87,9 +127,14 @@ class SelectionCommand(Subcommand):
         self._require(options["ids"])
         if options["dry_run"]:
             self._list(rows, _DRY_RUN_ROWS, as_json=False, is_filtered=bool(conditions))
-            self.stdout.write(f"Would {action} {self.counted(rows.count())}.")
+            self.stdout.write(self.foretell(action, rows, options))
         else:
-            self.act(action, rows, options)
+            self.act(action, Selection.of(rows), options)
+
+    def _ids_in(self, typed: str) -> list[str]:
+        """Another service's id may itself hold a comma."""
+        is_whole = own_rows(self.model).filter(failures.with_ids([typed])).exists()
+        return [typed] if is_whole else failures.split_ids(typed) or [typed]
 
     @property
     def _first(self) -> str:
@@ -117,10 +162,13 @@ class SelectionCommand(Subcommand):
     def _list(self, rows: Rows, limit: int, *, as_json: bool, is_filtered: bool) -> None:
         shown = rows.order_by(*(["pk"] if self.oldest_first else [f"-{self.model.TIME_FIELD}", "-pk"]))[:limit]
         if as_json:
-            for row in shown.iterator(chunk_size=20):
-                self.stdout.write(json.dumps(self.to_json(row)))
+            for some in chunks(shown.iterator(chunk_size=20), 20):
+                self.prepare(some)
+                for row in some:
+                    self.stdout.write(json.dumps(self.to_json(row)))
             return
-        if not (lines := [{**self.columns(row), "error": gist(row.error, 80)} for row in shown.defer("body")]):
+        self.prepare(listed := list(shown.defer("body")))
+        if not (lines := [{**self.columns(row), "error": gist(row.error, 80)} for row in listed]):
             self.stdout.write(f"No {self.model._meta.verbose_name_plural}{' match' if is_filtered else ''}.")
             return
         self.stdout.write(table(list(lines[0]), [list(line.values()) for line in lines]))
@@ -140,7 +188,7 @@ class SelectionCommand(Subcommand):
             "id": row.reference,
             row.TIME_FIELD: format_instant(row.failed_at),
             **{field: getattr(row, field) for field in fields},
-            "body": bytes(row.body).decode(errors="backslashreplace"),
+            "body": remasked(bytes(row.body)).decode(errors="backslashreplace"),
         }
 
     def counted(self, count: int) -> str:

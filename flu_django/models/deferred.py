@@ -7,10 +7,7 @@ from flu_django.models.failures import KEY_LENGTH, FailedEvent
 
 
 class DeferredEvent(FailedEvent):
-    """Rows that must be handled in order form a lane, which is taken in the order of `id`.
-
-    Which of the three digests names the lane follows from the queue's options, so those may change while rows wait.
-    """
+    """Rows that must be handled in order form a lane, which is taken in the order of `id`."""
 
     TIME_FIELD = "deferred_at"
 
@@ -24,6 +21,8 @@ class DeferredEvent(FailedEvent):
     # Of the queue and the event's key.
     key_digest = models.CharField(max_length=32)
     queue_digest = models.CharField(max_length=32)
+    # One of those three, as the queue's options say. Or else that of the key, which is then set apart from its queue.
+    lane = models.CharField(max_length=32, db_default="")
 
     event_id = models.CharField(max_length=255)
     key = models.CharField(max_length=KEY_LENGTH, blank=True)
@@ -45,8 +44,7 @@ class DeferredEvent(FailedEvent):
         default_permissions = ("view",)
         permissions = [("run_deferredevent", "Can run or park deferred event")]
         indexes = [
-            models.Index(fields=["key_digest", "id"], name="flu_deferred_by_lane"),
-            models.Index(fields=["queue_digest", "id"], name="flu_deferred_by_queue"),
+            models.Index(fields=["lane", "id"], name="flu_deferred_in_lane"),
             models.Index(fields=["queue_digest", "due"], name="flu_deferred_by_due"),
             models.Index(fields=["event_id"], name="flu_deferred_by_event"),
             models.Index(fields=["key"], name="flu_deferred_by_key"),

@@ -7,7 +7,7 @@ from typing import ClassVar
 from django.db import models
 from django.utils import timezone
 
-from flu_django.events.printing import printable
+from flu_django.events.printing import printable, shorten
 
 KEY_LENGTH = 255
 ROW_PREFIX = "row:"
@@ -19,6 +19,11 @@ def stored_key(key: str | None) -> str:
         return key or ""
     digest = hashlib.sha256(key.encode()).hexdigest()
     return key[: KEY_LENGTH - len(digest)] + digest
+
+
+def label(name: str, event_id: str) -> str:
+    """The word between the two keeps a right-to-left name from drawing the id's first digits to itself."""
+    return f"{shorten(printable(name), 60)}, id {shorten(printable(event_id), 60)}"
 
 
 def _newest_first(prefix: str, time_field: str, *filters: str) -> list[models.Index]:
@@ -54,7 +59,7 @@ class FailedEvent(models.Model):
         return getattr(self, "event_id", "") or f"{ROW_PREFIX}{self.pk}"
 
     def __str__(self) -> str:
-        return printable(f"{self.name or 'message'} {self.reference}")
+        return label(self.name or "message", self.reference)
 
 
 class AbandonedEvent(FailedEvent):
@@ -74,11 +79,18 @@ class AbandonedEvent(FailedEvent):
     queue = models.CharField(max_length=255, blank=True)
     reason = models.CharField(max_length=16, choices=Reason.choices)
     abandoned_at = models.DateTimeField(default=timezone.now)
+    # The id of a later event of its key that has been published.
+    overtaken_by = models.CharField(max_length=255, blank=True, default="", db_default="")
 
     class Meta:
         default_permissions = ("view", "delete")
         permissions = [("retry_abandonedevent", "Can retry abandoned event")]
         indexes = _newest_first("flu_abandoned", "abandoned_at", "reason", "name")
+
+
+class _StillParked(models.Manager["ParkedEvent"]):
+    def get_queryset(self) -> "models.QuerySet[ParkedEvent]":
+        return super().get_queryset().filter(retried_at=None)
 
 
 class ParkedEvent(FailedEvent):
@@ -97,6 +109,13 @@ class ParkedEvent(FailedEvent):
     handler = models.CharField(max_length=255, blank=True)
     reason = models.CharField(max_length=16, choices=Reason.choices)
     parked_at = models.DateTimeField(default=timezone.now)
+    # The id of a later event of its key that has been handled.
+    overtaken_by = models.CharField(max_length=255, blank=True, default="", db_default="")
+    # A retry joins the end of its queue. Until its turn comes, the row stays out of sight, and can still be marked.
+    retried_at = models.DateTimeField(null=True, db_index=True)
+
+    objects = _StillParked()
+    with_retried = models.Manager["ParkedEvent"]()
 
     class Meta:
         default_permissions = ("view", "delete")

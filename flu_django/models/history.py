@@ -13,11 +13,12 @@ from django.utils.functional import cached_property
 
 from flu_django.events import wire
 from flu_django.events.event import Event
-from flu_django.events.printing import printable
-from flu_django.models.failures import KEY_LENGTH
+from flu_django.models.failures import KEY_LENGTH, label
 
 # Only capture knows a row's key and emitter, and models cannot import it. The last of these answers for it.
 row_matchers: list[Callable[[models.Model], models.Q]] = []
+# Likewise for a body under today's masks.
+maskers: list[Callable[[bytes], bytes]] = []
 
 # Each is called before a query of the history. Delivery adds one that records what this process has just committed.
 before_reading: list[Callable[[], None]] = []
@@ -82,8 +83,9 @@ class RecordedEvent(models.Model):
         ]
 
     def __str__(self) -> str:
-        return printable(f"{self.name} {self.event_id}")
+        return label(self.name, self.event_id)
 
     @cached_property
     def event(self) -> Event:
-        return wire.decode(bytes(self.body))
+        """With today's masks."""
+        return wire.decode(maskers[-1](bytes(self.body)))

@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 
 from django.db import transaction
 from django.db.models import Q
@@ -17,17 +18,15 @@ from flu_django.events.event import Event
 from flu_django.exceptions import FluError
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
-from flu_django.operations.failures import Rows, in_batches
 from flu_django.operations.readable import duration
+from flu_django.operations.selections import Rows, Selection, Step, Steps
 from flu_django.workers.registry import healthy_records
-
-Steps = Generator[tuple[list[DeferredEvent], int], None, None]
 
 IN_HAND = "What a worker has in hand cannot be parked. Try again, or pause the queue first."
 IN_ORDER = "Each runs after those ahead of it, and not while its queue is paused."
 
 _WHY = "An operator parked it while it was deferred."
-_HASTENED_TOGETHER, _PARKED_TOGETHER = 500, 50
+_HASTENED_TOGETHER, _CHANGED_TOGETHER = 500, 50
 # In all, for workers to let go of rows that are to be parked.
 _PATIENCE_SECONDS, _POLL_SECONDS = 3.0, 0.02
 
@@ -36,55 +35,65 @@ class SetAsideError(FluError):
     """An operator parked a deferred event."""
 
 
+class InHandError(FluError):
+    """A worker is at work on a deferred event."""
+
+
 def due_at(row: DeferredEvent) -> datetime | None:
     return None if row.due is None else datetime.fromtimestamp(row.due, UTC)
 
 
 def describe_due(row: DeferredEvent) -> str:
     if row.due is None:
-        return "in its turn"
+        return f"after {ahead.reference}" if (ahead := getattr(row, "ahead", None)) else "in its turn"
     return "now" if (left := row.due - time.time()) < 1 else f"in {duration(left)}"
 
 
-def run_now(rows: Rows) -> Iterator[int]:
-    """End their waits, and tell how many each step took. None overtakes another, so its lane's first is due too."""
-    table = own_rows(DeferredEvent)
-    for batch in in_batches(rows, _HASTENED_TOGETHER):
-        lanes = _lanes_of(table.filter(pk__in=batch).defer("body", "error", "progress"))
-        pages = (page for queue, names in lanes.items() for page in DeferredTable(queue).first_entries(names).values())
-        firsts = [page[0].id for page in pages]
-        now = time.time()
+def note_ahead(rows: Collection[DeferredEvent]) -> None:
+    """Give each row the attribute `ahead`: the event that holds it up, or None."""
+    firsts = _firsts_of(_lanes_of(rows))
+    found = own_rows(DeferredEvent).defer("body", "progress").in_bulk(firsts.values())
+    for row in rows:
+        vars(row)["ahead"] = found.get(first) if (first := firsts.get(row.lane, row.pk)) != row.pk else None
+
+
+def run_now(selection: Selection) -> Steps:
+    """End their waits. None overtakes another, so its lane's first is due too."""
+    table = selection.table
+    for batch in selection.batches(_HASTENED_TOGETHER):
+        rows = list(selection.rows(batch).only("queue", "lane"))
+        firsts, now = list(_firsts_of(_lanes_of(rows)).values()), time.time()
         for number, text in table.filter(pk__in={*batch, *firsts}).exclude(progress="").values_list("pk", "progress"):
             progress = Progress.load(text)
             for task in progress.tasks.values():
                 task.due = min(task.due, now)
             table.filter(pk=number, progress=text).update(progress=progress.dump())
         table.filter(Q(due__gt=now) | Q(due=None), pk__in=firsts).update(due=now)
-        yield len(batch)
+        yield Step(len(batch), [row.pk for row in rows])
 
 
-def park(rows: Rows) -> Steps:
-    """Oldest first. Each step gives the rows that it parked, and how many it had to leave in a worker's hands."""
-    return _take_out(rows, parks=True)
+def park(selection: Selection) -> Steps:
+    """Oldest first."""
+    return change(selection, _park)
 
 
-def discard(rows: Rows) -> Steps:
-    """The same, but nothing is kept of them."""
-    return _take_out(rows, parks=False)
-
-
-def _take_out(rows: Rows, *, parks: bool) -> Steps:
+def change(selection: Selection, apply: Callable[[DeferredEvent], None]) -> Steps:
+    """Have `apply` delete or rewrite each row, in a transaction, while no worker has it."""
     shortened_lanes: dict[str, set[str]] = defaultdict(set)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     try:
-        for batch in in_batches(rows, _PARKED_TOGETHER):
-            moved = _move(batch, parks=parks)
-            while (left := own_rows(DeferredEvent).filter(pk__in=batch).count()) and time.monotonic() < deadline:
+        for batch in selection.batches(_CHANGED_TOGETHER):
+            changed: dict[int, DeferredEvent] = {}
+            waiting = batch
+            while True:
+                changed |= _change_free(selection.rows(waiting), apply)
+                held = list(selection.rows([each for each in batch if each not in changed]).defer("body", "error"))
+                if not (waiting := [row.pk for row in held]) or time.monotonic() >= deadline:
+                    break
                 time.sleep(_POLL_SECONDS)
-                moved += _move(batch, parks=parks)
-            for queue, names in _lanes_of(moved).items():
+            for queue, names in _lanes_of(changed.values()).items():
                 shortened_lanes[queue] |= names
-            yield moved, left
+            yield Step(len(batch), list(changed), dict.fromkeys(held, InHandError(IN_HAND)))
     finally:  # Only now, or a worker would start on the rest of the selection.
         for queue, names in shortened_lanes.items():
             DeferredTable(queue).mark_firsts(names)
@@ -94,26 +103,31 @@ def _lanes_of(rows: Iterable[DeferredEvent]) -> dict[str, set[str]]:
     """By queue."""
     lanes: dict[str, set[str]] = defaultdict(set)
     for row in rows:
-        lanes[row.queue].add(getattr(row, DeferredTable(row.queue).column))
+        lanes[row.queue].add(row.lane)
     return lanes
 
 
-def _move(numbers: list[int], *, parks: bool) -> list[DeferredEvent]:
-    table, living = own_rows(DeferredEvent), list(healthy_records().values_list("id", flat=True))
-    free = table.filter(pk__in=numbers).exclude(holder__in=living)
-    announcements = []
-    with transaction.atomic(table.db):
-        # The lock keeps a worker from taking a row between this read and its delete.
-        rows = list(free.order_by("pk").select_for_update())
-        for row in rows if parks else ():
-            event = wire.decode(bytes(row.body))
-            for parked in _parked_rows(row, event):
-                parking.store(parked)
-                announcements.append((parked, event, SetAsideError(_WHY)))
-        table.filter(pk__in=[row.pk for row in rows]).only("pk").delete()
-    for announcement in announcements:
-        parking.announce(*announcement)
-    return rows
+def _firsts_of(lanes: dict[str, set[str]]) -> dict[str, int]:
+    pages = (page for queue, names in lanes.items() for page in DeferredTable(queue).first_entries(names).values())
+    return {page[0].lane: page[0].id for page in pages}
+
+
+def _change_free(rows: Rows, apply: Callable[[DeferredEvent], None]) -> dict[int, DeferredEvent]:
+    free = rows.exclude(holder__in=list(healthy_records().values_list("id", flat=True)))
+    with transaction.atomic(rows.db):
+        # The lock keeps a worker from taking a row between this read and its change.
+        locked = {row.pk: row for row in free.order_by("pk").select_for_update()}
+        for row in locked.values():
+            apply(row)
+    return locked
+
+
+def _park(row: DeferredEvent) -> None:
+    event = wire.decode(bytes(row.body))
+    for parked in _parked_rows(row, event):
+        parking.store(parked)
+        transaction.on_commit(partial(parking.announce, parked, event, SetAsideError(_WHY)), row._state.db)
+    row.delete()
 
 
 def _parked_rows(row: DeferredEvent, event: Event) -> Iterator[ParkedEvent]:
@@ -123,6 +137,5 @@ def _parked_rows(row: DeferredEvent, event: Event) -> Iterator[ParkedEvent]:
         is_unmatched = row.reason == DeferredEvent.Reason.DEPLOY and not task.attempts
         reason = ParkedEvent.Reason.UNMATCHED if is_unmatched else ParkedEvent.Reason.FAILED
         error = f"{_WHY}\n{task.error}".strip()
-        yield parking.make_row(
-            row.queue, bytes(row.body), event, reason, error, handler=task.handler, attempts=task.attempts
-        )
+        fields = {"handler": task.handler, "attempts": task.attempts, "overtaken_by": progress.overtaken_by}
+        yield parking.make_row(row.queue, bytes(row.body), event, reason, error, **fields)

@@ -54,7 +54,6 @@ _FIXES = {
     "blocks publishers": "Free memory or disk space on the broker: `rabbitmq-diagnostics alarms` says which.",
     "gaierror": "Check the host's name in FLU['BROKER_URL'].",
     "refused": "Start the broker, or check the host and port in FLU['BROKER_URL'].",
-    "No such transport": "Start FLU['BROKER_URL'] with amqp://, amqps://, redis://, filesystem:// or memory://.",
     "redis": "Check the URL, and that Redis's client is installed: pip install 'kombu[redis]'.",
 }
 _USUAL_FIX = "Check the host and port in FLU['BROKER_URL'] (amqps:// for TLS), any firewall, and the broker's log."

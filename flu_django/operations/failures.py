@@ -1,21 +1,23 @@
 """Finding and deleting stored events."""
 
-from collections.abc import Iterable, Iterator
+import re
+import sys
+from collections.abc import Iterable
 from typing import Any
 
-from django.db.models import BinaryField, F, Func, IntegerField, Max, Q, QuerySet, Value
+from django.db import transaction
+from django.db.models import BinaryField, F, Func, IntegerField, Q, Value
 from django.db.models.lookups import Exact, GreaterThan
 
-from flu_django.db.tables import own_rows
+from flu_django.events.printing import spellings
 from flu_django.events.values import clean_text
 from flu_django.models.failures import ROW_PREFIX, stored_key
-
-Rows = QuerySet[Any]
+from flu_django.operations.selections import Rows, Selection, Step, Steps
 
 # What to do about each reason, before a retry. The last three are those of deferred events.
 ADVICE = {
     "refused": "The broker would not take it. Make room in the full queue, or bind one, and then retry.",
-    "overflow": "It outlasted the memory buffer during an outage. Retry once the broker is back.",
+    "overflow": "More than MAX_PENDING_EVENTS events waited during an outage. Retry once the broker is back.",
     "oversized": "It is over MAX_EVENT_BYTES. Raise that limit and retry, or delete it.",
     "unbuildable": "A part of it could not be built. A retry sends it without that part.",
     "shutdown": "Its process ended before the broker confirmed it. Retry once the broker is back.",
@@ -31,9 +33,14 @@ ADVICE = {
 _DELETED_TOGETHER = 5000
 
 
+def split_ids(typed: str) -> list[str]:
+    """Of a list as people paste it."""
+    return re.findall(r"[^\s,;]+", typed)
+
+
 def with_ids(references: Iterable[str]) -> Q:
     """Matches event ids as people paste them, and `row:12` for a message that has none."""
-    typed = {clean_text(reference.strip()) for reference in references} - {""}
+    typed = {clean_text(text) for reference in references for text in spellings(reference)}
     numbers = [text.lower().removeprefix(ROW_PREFIX) for text in typed if text.lower().startswith(ROW_PREFIX)]
     rows = [int(number) for number in numbers if number.isdecimal() and len(number) <= 18]
     return Q(event_id__in=typed | {text.lower() for text in typed}) | Q(pk__in=rows)
@@ -41,7 +48,7 @@ def with_ids(references: Iterable[str]) -> Q:
 
 def with_key(key: str) -> Q:
     matches = Q(pk__in=[])
-    for spelling in {key, key.strip()} - {""}:
+    for spelling in spellings(key):
         matches |= exactly("key", spelling)
     return matches
 
@@ -75,7 +82,7 @@ def with_bytes(*needles: bytes) -> Q:
     return matches
 
 
-def distinct_values(rows: Rows, field: str, limit: int) -> list[str]:
+def distinct_values(rows: Rows, field: str, limit: int = sys.maxsize) -> list[str]:
     """Steps from value to value along the field's index, where DISTINCT would read every row."""
     ordered = rows.order_by(field).values_list(field, flat=True)
     values = [""]
@@ -84,18 +91,10 @@ def distinct_values(rows: Rows, field: str, limit: int) -> list[str]:
     return values[1:]
 
 
-def in_batches(rows: Rows, size: int) -> Iterator[list[int]]:
-    """Row numbers, oldest first. Rows that arrive meanwhile are left out, or an event that fails again would loop."""
-    newest = rows.aggregate(newest=Max("pk"))["newest"] or 0
-    numbers = rows.filter(pk__lte=newest).order_by("pk").values_list("pk", flat=True)
-    batch = list(numbers[:size])
-    while batch:
-        yield batch
-        batch = list(numbers.filter(pk__gt=batch[-1])[:size])
-
-
-def purge(rows: Rows) -> Iterator[int]:
-    """Delete in short transactions, and tell how many rows each one took."""
-    for batch in in_batches(rows, _DELETED_TOGETHER):
-        # A listener for every model's deletes makes Django load the rows.
-        yield own_rows(rows.model, rows.db).filter(pk__in=batch).only("pk").delete()[0]
+def purge(selection: Selection) -> Steps:
+    """Delete in short transactions."""
+    for batch in selection.batches(_DELETED_TOGETHER):
+        with transaction.atomic(selection.table.db):
+            present = list(selection.rows(batch).order_by("pk").select_for_update().values_list("pk", flat=True))
+            selection.rows(present).only("pk").delete()  # A listener for every model's deletes makes Django load them.
+        yield Step(len(batch), present)

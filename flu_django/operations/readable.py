@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from bisect import bisect
 from collections.abc import Iterator
 from datetime import datetime
@@ -12,7 +13,7 @@ from django.utils import timezone
 
 from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE, Event
-from flu_django.events.printing import printable, printable_lines
+from flu_django.events.printing import printable, printable_lines, shorten
 
 _VALUE_WIDTH, _CONTEXT_WIDTH = 200, 30
 _USER_KEYS = ("user", "username")
@@ -34,13 +35,13 @@ class Line(NamedTuple):
     after: str
 
 
-def shorten(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
-
-
 def gist(error: str, width: int = 120) -> str:
     """An error in one line: of a traceback, the one that names the exception."""
     lines = error.strip().splitlines() or [""]
+    if re.fullmatch(r" +\+-+", lines[-1]):  # A group frames its own traceback, and then that of each member.
+        group, *members = re.split(r"(?m)^ +\+(?:-\+)?-+ \d+ -+$", error)
+        texts = [gist(re.sub(r"(?m)^ +(\| ?|\+-+$)", "", part), width) for part in (group, *members[:10])]
+        return shorten(f"{texts[0]}: {'; '.join(texts[1:])}", width)
     frames = [number for number, line in enumerate(lines) if line.startswith('  File "')]
     named = (line for line in lines[frames[-1] if frames else 0 :] if line and not line.startswith(" "))
     return shorten(printable(next(named, lines[0])), width)

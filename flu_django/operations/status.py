@@ -16,7 +16,7 @@ from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog
 from flu_django.delivery.routing import Gap, list_gaps
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
-from flu_django.operations.failures import Rows
+from flu_django.operations.selections import Rows
 from flu_django.operations.triggers import find_trigger_problems
 from flu_django.replicas.verification.results import ReplicaStatus, list_replicas
 from flu_django.workers import activity

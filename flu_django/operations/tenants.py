@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from django.conf import settings
 
 from flu_django.checks.tenants import MOVE_ROWS, tenant_connection
+from flu_django.events.printing import shorten
 from flu_django.models import OutboxEvent
 from flu_django.operations.findings import Finding
-from flu_django.operations.readable import shorten
 
 
 def examine_tenants() -> Iterator[Finding]:

@@ -12,9 +12,8 @@ from flu_django.capture.changes import Values
 from flu_django.capture.meta import AnyField, Key, pk_of, takes_time
 from flu_django.capture.orm.rows import Reader
 from flu_django.capture.orm.tables import table_of
-from flu_django.consumers.jobs import key_of_event
 from flu_django.db.errors import first_line
-from flu_django.events.event import Event
+from flu_django.events.event import Event, key_of_event
 from flu_django.models.failures import stored_key
 from flu_django.replicas import bookkeeping
 from flu_django.replicas.deltas import translator_of

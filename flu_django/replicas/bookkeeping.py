@@ -12,10 +12,9 @@ from django.db.models import F
 from django.db.models.functions import Greatest
 
 from flu_django.broker.publisher import in_windows
-from flu_django.capture.orm.rows import chunks
 from flu_django.conf import get_settings
 from flu_django.db.inserts import insert_new, insert_or_update
-from flu_django.db.tables import own_rows, rows_with_keys
+from flu_django.db.tables import chunks, own_rows, rows_with_keys
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent

@@ -90,6 +90,7 @@ def _applier(queue: str, using: str) -> Callable[[list[Event]], None]:
 
         apply_events([each for each in replicas.values() if (each.queue, each.using) == (queue, using)], events)
 
+    subscriptions.comparing_sequences.add(apply)
     return apply
 
 

@@ -14,7 +14,8 @@ from flu_django.capture.build.relations import Relation
 from flu_django.capture.changes import Values
 from flu_django.capture.meta import AnyField, Key, is_wide, pk_of, takes_time
 from flu_django.capture.orm.links import Links, Pair
-from flu_django.capture.orm.rows import Lock, chunks
+from flu_django.capture.orm.rows import Lock
+from flu_django.db.tables import chunks
 from flu_django.replicas.mapping import Replica, replicas
 
 _MAX_PARAMETERS = 10_000

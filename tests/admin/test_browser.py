@@ -31,6 +31,19 @@ _OVERFLOWING = """[...document.querySelectorAll('#content :is(.flu-badge, td, bu
 }).map((each) => each.outerHTML)"""
 
 
+# The words of these elements that are laid out on more than one line.
+_BROKEN_WORDS = """(selector) => [...document.querySelectorAll(selector)].flatMap((element) => {
+    const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), broken = [];
+    while (walker.nextNode()) for (const word of walker.currentNode.data.matchAll(/\\w+/g)) {
+        const range = new Range();
+        range.setStart(walker.currentNode, word.index);
+        range.setEnd(walker.currentNode, word.index + word[0].length);
+        if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) broken.push(word[0]);
+    }
+    return broken;
+})"""
+
+
 def log_in(page):
     page.fill("[name=username]", "operator")
     page.fill("[name=password]", "operator")
@@ -38,7 +51,7 @@ def log_in(page):
 
 
 @pytest.fixture
-def open_admin(database, processes, monkeypatch):
+def open_admin(track, processes, monkeypatch):
     """Serves the site with the settings of the moment, and gives a page that is logged in."""
     chromium = shutil.which("chromium") or servers.unavailable("chromium is not installed")
     User.objects.create_superuser("operator", password="operator")
@@ -77,6 +90,7 @@ def photograph(page, name):
         if folder := os.environ.get("FLU_TEST_SCREENSHOTS"):
             page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True, animations="disabled")
         assert page.evaluate(_OVERFLOWING) == [], f"{name} at {width} px"
+        assert page.evaluate("document.documentElement.scrollWidth") <= width, f"{name} at {width} px"
     assert len(colours) == 2
 
 
@@ -120,6 +134,43 @@ def test_abandoned_event_is_found_read_and_retried(rabbit, open_admin):
     page.locator("[value=Retry]").evaluate("button => { button.click(); setTimeout(() => button.click(), 10) }")
     expect(page.locator(".messagelist")).to_contain_text("Retried 1 abandoned event")
     assert (rabbit.one().key, AbandonedEvent.objects.count(), len(posts)) == ("order:1048", 8, 1)
+
+
+def test_long_and_right_to_left_names_fit_and_words_stay_whole(rabbit, open_admin):
+    handler, key = "notifications.subscribers.send_order_confirmation", "purchase_order_line:1234567"
+    long, hebrew = (rows.parked("notifications", name, key=key, handler=handler) for name in ("n" * 200, "שלום עולם"))
+    rows.parked("notifications", "update purchase_order_line", key=key, handler=handler, overtaken_by="later")
+    page = open_admin("parkedevent/")
+    expect(page.locator("#result_list tbody tr")).to_have_count(3)
+    page.wait_for_load_state()
+    assert page.evaluate(_BROKEN_WORDS, ".field-entity, .field-recipient") == []
+    photograph(page, "odd-names")
+    page.click("#action-toggle")
+    page.select_option("[name=action]", "delete_selected")
+    page.click("[name=index]")
+    photograph(page, "odd-names-question")
+    for view in ("change", "delete"):
+        page.goto(f"/admin/flu_django/parkedevent/{long.pk}/{view}/")
+        photograph(page, f"long-name-{view}")
+    page.goto(f"/admin/flu_django/parkedevent/{hebrew.pk}/delete/")
+    pieces = """(id) => {
+        const text = [...document.querySelector('#content p').childNodes].find((node) => node.data?.includes(id));
+        const range = new Range();
+        range.setStart(text, text.data.indexOf(id));
+        range.setEnd(text, text.data.indexOf(id) + id.length);
+        return range.getClientRects().length;
+    }"""
+    assert page.evaluate(pieces, hebrew.event_id) == 1
+
+
+def test_button_works_again_after_its_request_was_stopped(rabbit, open_admin):
+    row = rows.abandoned()
+    page = open_admin(f"abandonedevent/{row.pk}/change/")
+    page.route("**/retry/", lambda route: route.fulfill(status=204), times=1)  # The page stays, as after Esc.
+    page.click("[value=Retry]", no_wait_after=True)
+    page.evaluate("setTimeout(() => document.querySelector('[value=Retry]').click(), 2000)")
+    expect(page.locator(".messagelist")).to_contain_text("Retried 1")
+    assert rabbit.one().id == row.event_id
 
 
 def test_markup_in_an_event_stays_text(rabbit, open_admin):
@@ -193,7 +244,7 @@ def test_deferred_event_is_found_from_the_overview_and_parked(rabbit, open_admin
     page.get_by_role("link", name="2", exact=True).click()
     expect(page.locator("#result_list tbody tr")).to_have_count(2)
     photograph(page, "deferred")
-    page.get_by_role("link", name="update order").click()
+    page.get_by_role("link", name="update order").first.click()
     expect(page.locator(".flu-facts")).to_contain_text("due in 4 h")
     photograph(page, "deferred-event")
     page.get_by_role("button", name="Park").click()

@@ -17,7 +17,7 @@ from flu_django.history.reading import Position
 from flu_django.models import RecordedEvent
 from flu_django.models.deferred import DeferredEvent
 from testproject.shop.models import Customer, Product
-from tests.admin.test_pages import act
+from tests.admin.test_pages import ABANDONED, PARKED, act, answer
 from tests.history import rows
 from tests.operations import rows as failed
 
@@ -111,14 +111,14 @@ def test_timeline_is_paged(client, log_in, configure):
 
 def test_long_value_is_shown_where_it_changed(client, log_in):
     product = Product.objects.create(price=1)
-    changes = {"text": ["x" * 5000 + " before", "x" * 5000 + " after"]}
+    changes = {"name": ["x" * 5000 + " before", "x" * 5000 + " after"]}
     rows.recorded("update product", f"product:{product.pk}", {"entityName": "product", "changes": changes})
     log_in("view_product")
     assert_in_order(text_of(client.get(timeline(product.pk))), 'x before"', 'x after"')
 
 
-def test_deleted_row_keeps_its_timeline_for_those_who_could_view_it(events, configure, client, log_in, monkeypatch):
-    configure(MODELS={"shop.Product": {"emitter": lambda product: product.name}})
+def test_deleted_row_keeps_its_timeline_for_those_who_could_view_it(events, track, client, log_in, monkeypatch):
+    track({"emitter": lambda product: product.name, "capture": "orm"})
     Product.objects.bulk_create([Product(pk=1, name="north", price=1), Product(pk=2, name="south", price=1)])
     Product.objects.filter(pk=1).delete()
     flu.flush(30)
@@ -139,7 +139,7 @@ def test_deleted_row_keeps_its_timeline_for_those_who_could_view_it(events, conf
     assert [client.get(timeline(pk)).status_code for pk in (1, 2)] == [200, 302]
 
 
-def test_events_page_shows_its_request_its_cause_its_effects_and_each_queue(database, events, client, log_in):
+def test_events_page_shows_its_request_its_cause_its_effects_and_each_queue(track, events, client, log_in):
     for queue, options in {"mail": {}, "hooks": {"atomic": False}, "search": {}, "stock": {"name": "other"}}.items():
         flu.subscribe(queue, id="run", **options)(print)
     cause = rows.recorded("form posted", requestId="r")
@@ -150,7 +150,7 @@ def test_events_page_shows_its_request_its_cause_its_effects_and_each_queue(data
     row = RecordedEvent.objects.of(customer).get()
     rows.recorded("welcome sent", causationId=row.event_id)
     failed.abandoned("voucher sent", event_id=rows.recorded("voucher sent", causationId=row.event_id).event_id)
-    inbox.claim(database, subscriptions.registry["billing"][0], [row.event_id])
+    inbox.claim(track.connection, subscriptions.registry["billing"][0], [row.event_id])
     parked = failed.parked("mail", event_id=row.event_id, handler="run")
     deferred = failed.deferred("search", wait=7300)
     DeferredEvent.objects.update(event_id=row.event_id)
@@ -170,24 +170,90 @@ def test_replay_needs_permission_asks_first_and_is_logged(rabbit, client, log_in
     selected, queue = [rows.recorded("order paid") for _ in range(3)], rabbit.bind("mended", "nothing")
     url = f"{RECORDED}?name=order+paid"
     log_in("view_recordedevent")
-    act(client, url, "replay_selected", selected, queue=queue, newest=selected[-1].pk, replay_id="abc")
+    act(client, url, "replay_selected", selected, queue=queue, replay_id="abc")
     log_in("view_recordedevent", "replay_recordedevent")
     question = act(client, url, "replay_selected", selected[:1], select_across="1", index=0)
     assert "Replay 3 recorded events?" in question.text and rabbit.drain(queue) == []
     rows.recorded("order paid")
 
-    def answer(queue):
-        answers = question.context["form"].initial | {"queue": queue, "again": "on", "select_across": "1"}
-        return act(client, url, "replay_selected", selected[:1], **answers).text
+    def reply(queue):
+        return answer(client, question, **question.context["form"].initial | {"queue": queue, "again": "on"}).text
 
-    assert "The broker has no queue" in answer("nowhere")
-    assert "Sent 3 events" in answer(f" {queue} ")
-    assert "started already" in answer(queue)
+    assert "The broker has no queue" in reply("nowhere")
+    assert "Sent 3 events" in reply(f" {queue} ")
+    assert "started already" in reply(queue)
     messages = rabbit.drain(queue)
     assert [message.body for message in messages] == [bytes(row.body) for row in selected]
     assert all("flu-again" in message.headers for message in messages)
     failure, success = (entry.change_message for entry in LogEntry.objects.order_by("pk"))
     assert failure.startswith("Replay failed") and queue in success and "order paid" in success
+
+
+def test_replay_of_what_the_inbox_has_forgotten_needs_again(rabbit, client, log_in):
+    log_in("view_recordedevent", "replay_recordedevent")
+    question = act(client, RECORDED, "replay_selected", [rows.recorded(age=timedelta(days=8))])
+    answers = question.context["form"].initial | {"queue": rabbit.queue}
+    assert "older than INBOX_DAYS" in (again := answer(client, question, **answers)).text and rabbit.take() == []
+    assert "Sent 1 event" in answer(client, again, **answers, again="on").text
+
+
+@pytest.mark.parametrize(
+    ("attributes", "shown"),
+    [
+        ({"exclude": ["price"]}, ["Beans"]),
+        ({"fields": [("stock", "price")], "readonly_fields": ["price"]}, ["9876"]),
+        ({"exclude": ["price"], "history_fields": ["price"]}, ["9876"]),
+        ({"exclude": ["price"], "history_fields": "__all__"}, ["Beans", "9876"]),
+    ],
+)
+def test_timeline_shows_the_fields_of_the_rows_own_page(track, client, log_in, monkeypatch, attributes, shown):
+    for name, value in attributes.items():
+        monkeypatch.setattr(admin.site.get_model_admin(Product), name, value)
+    product = Product.objects.create(pk=1, name="Beans", price=9876)
+    flu.publish("price announced", {"offer": {"price": 9876}}, key=product, using=track.connection.alias)
+    log_in("view_product")
+    for _ in ("while it exists", "once it is deleted"):
+        text = text_of(client.get(timeline(1))).partition("newest first")[2]
+        assert [value for value in ("Beans", "9876") if value in text] == shown
+        Product.objects.all().delete()
+
+
+def test_history_fields_are_checked(monkeypatch):
+    monkeypatch.setattr(model_admin := admin.site.get_model_admin(Product), "history_fields", ["name", "prize"])
+    assert [(error.id, error.hint) for error in model_admin.check()] == [("flu_django.E018", "Did you mean 'price'?")]
+
+
+def test_value_that_was_masked_after_it_was_recorded_is_on_no_page(track, client, log_in):
+    track(customer={})
+    customer = Customer.objects.create(iban="DE89")
+    row = RecordedEvent.objects.of(customer).get()
+    abandoned, parked = failed.abandoned(body=bytes(row.body)), failed.parked(body=bytes(row.body))
+    log_in("view_customer", "view_recordedevent", "view_abandonedevent", "view_parkedevent")
+    pages = [f"/admin/shop/customer/{customer.pk}/history/", RECORDED, f"{RECORDED}{row.pk}/change/"]
+    pages += [f"{ABANDONED}{abandoned.pk}/change/", f"{PARKED}{parked.pk}/change/"]
+    assert all("DE89" in client.get(page).text for page in pages)
+    track(customer={"mask": ["iban"]})
+    assert not any("DE89" in text_of(client.get(page)) for page in pages)
+
+
+@pytest.mark.parametrize("rule", ["field", "masked field", "links", "query"])
+def test_deleting_a_row_does_not_open_its_timeline(track, client, log_in, monkeypatch, rule):
+    allows = {
+        "field": lambda row: row.name != "secret",
+        "masked field": lambda row: row.name != "secret",
+        "links": lambda row: not row.tags.exists(),
+        "query": lambda row: not Product.objects.filter(pk=row.pk, name="secret").exists(),
+    }[rule]
+    model_admin = admin.site.get_model_admin(Product)
+    monkeypatch.setattr(model_admin, "has_view_permission", lambda request, row=None: not row or allows(row))
+    track({"mask": ["name"]} if rule == "masked field" else {})
+    Product.objects.create(pk=1, name="secret", price=1).tags.create(label="secret")
+    if rule == "field":
+        RecordedEvent.objects.filter(name="create product").delete()
+    log_in("view_product")
+    for _ in ("while it exists", "once it is deleted"):
+        assert client.get(timeline(1)).status_code == 403
+        Product.objects.all().delete()
 
 
 def test_earlier_row_with_the_same_key_is_shown_only_with_permission(events, client, log_in):

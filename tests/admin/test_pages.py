@@ -2,6 +2,7 @@
 
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 from django.contrib.admin.models import LogEntry
@@ -13,6 +14,7 @@ from flu_django.consumers import pausing
 from flu_django.models import AbandonedEvent, ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import ActivityCount
+from flu_django.operations import retrying
 from tests.app.models import Book
 from tests.operations import rows
 from tests.support.waiting import run_in_threads, wait_until
@@ -23,6 +25,15 @@ DEFERRED = "/admin/flu_django/deferredevent/"
 
 def act(client, url, action, selected, **more):
     return client.post(url, {"action": action, "_selected_action": [row.pk for row in selected], **more}, follow=True)
+
+
+def answer(client, question, **more):
+    """Submits the form of a page that asks first."""
+    return client.post(question.context["list_url"], question.context["answer"] | more, follow=True)
+
+
+def told(page):
+    return [message.message for message in page.context["messages"]]
 
 
 def test_staff_without_permission_sees_and_changes_nothing(events, client, log_in):
@@ -37,7 +48,7 @@ def test_staff_without_permission_sees_and_changes_nothing(events, client, log_i
     for url in [*changes, f"{OVERVIEW}pause/", f"{OVERVIEW}resume/"]:
         assert client.post(url, {"post": "yes", "queue": "billing"}).status_code == 403
     for action in ("retry_selected", "delete_selected"):
-        act(client, ABANDONED, action, [row], newest=row.pk)
+        act(client, ABANDONED, action, [row])
     assert (AbandonedEvent.objects.count(), ParkedEvent.objects.count(), pausing.paused_queues()) == (1, 1, {})
     assert events.take() == []
 
@@ -76,16 +87,16 @@ def test_delete_asks_first_and_spares_what_failed_since(client, log_in):
     question = act(client, PARKED, "delete_selected", [first], select_across="1")
     assert "Delete 1 parked event?" in question.text
     later = rows.parked()
-    act(client, PARKED, "delete_selected", [first], select_across="1", newest=question.context["newest"])
+    answer(client, question)
     assert (ParkedEvent.objects.get(), LogEntry.objects.get().is_deletion()) == (later, True)
 
 
-def test_list_filters_and_searches_and_loads_no_bodies(database, client, log_in):
+def test_list_filters_and_searches_and_loads_no_bodies(track, client, log_in):
     wanted = rows.abandoned("order paid", key="order:7", reason="overflow")
     rows.abandoned("invoice sent", key="order:70")
     log_in("view_abandonedevent")
     for query in ({"q": " order:7 "}, {"q": wanted.event_id.upper()}, {"name": "order paid", "when": "hour"}):
-        with CaptureQueriesContext(database) as queries:
+        with CaptureQueriesContext(track.connection) as queries:
             assert list(client.get(ABANDONED, query).context["cl"].result_list) == [wanted]
         assert not any('."body"' in each["sql"] for each in queries)
     assert not client.get(ABANDONED, {"when": "before-week"}).context["cl"].result_list
@@ -137,7 +148,7 @@ def test_deferred_event_is_run_now_or_parked_and_that_is_kept_in_the_history(cli
     assert [entry.change_message for entry in LogEntry.objects.order_by("pk")] == ["Run now.", "Parked."]
 
 
-def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_in):
+def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_in, monkeypatch):
     configure(TIMEOUT=30)
     row, pages = rows.parked(rabbit.queue), []
     log_in("view_parkedevent", "retry_parkedevent")
@@ -148,19 +159,22 @@ def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_i
 
     def retry_meanwhile():
         wait_until(lambda: proxy.accepted)
+        monkeypatch.setattr(
+            retrying, "time", SimpleNamespace(sleep=lambda seconds: until.set())
+        )  # Once it waits for the first.
         retry()
-        until.set()
 
     run_in_threads(retry, retry_meanwhile)
-    assert "Another retry is sending it" in pages[0] and "Retried 1 parked event" in pages[1]
+    assert all(any(text in page for page in pages) for text in ("retried or deleted already", "Retried 1 parked event"))
+    assert not any("Kept" in page for page in pages)
     assert (rabbit.one().id, len(rabbit.messages)) == (row.event_id, 1)
 
 
 def test_retry_of_a_parked_event_says_what_happens_next(rabbit, client, log_in):
     row = rows.parked(rabbit.queue)
     log_in("view_parkedevent", "retry_parkedevent")
-    (told,) = client.post(f"{PARKED}{row.pk}/retry/", follow=True).context["messages"]
-    assert told.level_tag == "info" and "fails again is parked again" in told.message
+    (message,) = client.post(f"{PARKED}{row.pk}/retry/", follow=True).context["messages"]
+    assert message.level_tag == "info" and "fails again is deferred" in message.message
 
 
 def test_retry_to_a_missing_queue_keeps_the_row_on_a_broker_without_confirms(configure, tmp_path, client, log_in):

@@ -3,6 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
+from django.contrib.contenttypes.fields import GenericForeignKey
 from django.contrib.postgres import fields as postgres
 from django.contrib.postgres.search import SearchVectorField
 from django.db import models
@@ -16,6 +17,16 @@ class Label(models.Model):
     """Untracked, until a test names it in FLU["MODELS"]."""
 
     name = models.CharField(max_length=50, default="")
+
+
+class Remark(models.Model):
+    """Untracked too."""
+
+    content_type = models.ForeignKey("contenttypes.ContentType", models.CASCADE, null=True, db_constraint=False)
+    object_id = models.CharField(max_length=20, null=True)
+    subject = GenericForeignKey()
+    reply_to = models.ForeignKey("self", models.DO_NOTHING, null=True, db_constraint=False)
+    text = models.TextField(default="")
 
 
 class Effect(models.Model):

@@ -7,7 +7,7 @@ from django.db.models.signals import ModelSignal, post_save
 
 import flu_django as flu
 from flu_django.capture.build import handlers
-from flu_django.capture.orm.rows import CHUNK_SIZE
+from flu_django.db.tables import CHUNK_SIZE
 from flu_django.signals import rows_changed
 from tests.app.models import Author, Bistro, Book, Label, Note, Place, Seat
 

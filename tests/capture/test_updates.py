@@ -7,7 +7,7 @@ from django.db.models.functions import Concat, Length
 from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.capture.orm.rows import CHUNK_SIZE
+from flu_django.db.tables import CHUNK_SIZE
 from tests.app.models import Author, Book, Country, Label, Sample
 
 pytestmark = pytest.mark.usefixtures("each_database")

@@ -69,6 +69,12 @@ def record_change(event):
     Effect.objects.create(handler=event.name, key=event.after("unit_price"), number=event.entity_id, pid=0)
 
 
+def copy_customer(event):
+    if not is_open("fixed"):
+        raise RuntimeError(f"cannot copy {event.state}")
+    Effect.objects.create(handler=event.action, key=event.after("email", default=""), number=event.entity_id, pid=0)
+
+
 def refund(event):
     record(event, "refund")
 

@@ -61,7 +61,7 @@ def test_waiting_events_are_acked_and_counted_everywhere(consumers, status, flu_
     gauges = {family.name: family.samples for family in StatusCollector().collect()}
     assert gauges["flu_queue_deferred_events"][0].value == 100
     listed = flu_command("deferred", "list", "--limit", "2").splitlines()
-    assert ("in 23 h" in listed[1], "in its turn" in listed[2], listed[3]) == (
+    assert ("in 23 h" in listed[1], f"after {rows[0].event_id}" in listed[2], listed[3]) == (
         True,
         True,
         "These are the oldest 2 of 100.",

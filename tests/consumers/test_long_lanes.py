@@ -28,13 +28,13 @@ def test_page_of_a_long_lane_takes_few_rows_whatever_the_statistics_say(use_data
     configure(QUEUES={"work": {"concurrency": 2}})
     DeferredEvent.objects.bulk_create(
         (
-            DeferredEvent(digest=f"{lane}{number}", key_digest=lane, body=b"x" * 400, published=0)
+            DeferredEvent(digest=f"{lane}{number}", lane=lane, body=b"x" * 400, published=0)
             for lane in "bca"
             for number in range(LENGTH)
         ),
         batch_size=500,
     )
-    first = DeferredEvent.objects.filter(key_digest="c").order_by("pk").first().pk
+    first = DeferredEvent.objects.filter(lane="c").order_by("pk").first().pk
     for is_analyzed in (False, True):
         if is_analyzed:
             connection.cursor().execute(f"ANALYZE {'TABLE' * (kind == 'mariadb')} {DeferredEvent._meta.db_table}")

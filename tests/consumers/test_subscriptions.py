@@ -73,6 +73,7 @@ def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, co
         return [message.delivery_info["routing_key"].split(".")[-1] for message in rabbit.drain(queue)]
 
     assert "--prune would unbind" in flu_command("declare")
+    assert "--prune would unbind" in flu_command("declare", "--prune", "--dry-run")
     assert routed() == ["kept", "dropped", "by hand"]
     assert "Unbound" in flu_command("declare", "--prune")
     assert routed() == ["kept", "by hand"]

@@ -62,8 +62,23 @@ def test_prune_removes_what_has_expired_in_batches(each_database, flu_command, m
     monkeypatch.setattr(pruning, "PRUNED_TOGETHER", 3)
     store([rows.body(age=timedelta(days=31)) for _ in range(10)])
     kept = rows.recorded(age=timedelta(days=29))
+    assert "Would remove 10 events" in flu_command("history", "--prune", "--dry-run")
     assert "Removed 10 events" in flu_command("history", "--prune")
     assert RecordedEvent.objects.get() == kept
+
+
+@pytest.mark.parametrize(("age", "complaint"), [("6M", "minutes or months"), ("6mo", "no time"), ("6ms", "no time")])
+def test_ambiguous_unit_removes_nothing(database, flu_command, age, complaint):
+    rows.recorded(age=timedelta(days=1))
+    with pytest.raises(CommandError, match=complaint):
+        flu_command("history", "--prune", "--before", age)
+    assert RecordedEvent.objects.count() == 1
+
+
+@pytest.mark.parametrize("age", ["120m", "120 Min", "2H", "2 hours"])
+def test_unit_may_be_spelled_out(database, flu_command, age):
+    store([rows.body(age=timedelta(hours=hours)) for hours in (1, 3)])
+    assert "Would remove 1 event " in flu_command("history", "--prune", "--before", age, "--dry-run")
 
 
 @pytest.mark.parametrize("days", [0, None, 10**9])

@@ -4,16 +4,19 @@ import json
 
 import pytest
 from django.core.management import CommandError
+from django.test.utils import CaptureQueriesContext
 
 import flu_django as flu
-from flu_django.models import AbandonedEvent, ParkedEvent, RecordedEvent
+from flu_django.delivery.recording.history import store
+from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.operations import deferred
 from flu_django.workers.registry import Worker
 from testproject.shop.models import Customer, Product
-from tests.app.models import Author, Book
+from tests.app.models import Author, Book, Effect, Remark
 from tests.history import rows
 from tests.operations import rows as failed
+from tests.support.waiting import wait_until
 
 TABLES = [RecordedEvent, AbandonedEvent, ParkedEvent, DeferredEvent]
 
@@ -33,10 +36,10 @@ def test_key_is_erased_from_every_table_and_no_other_key_is(each_database, confi
     failed.parked(body=json.dumps(from_rails | {"data": {"entityName": "user", "entityId": "ada"}}).encode())
     configure(DELIVERY="outbox", BROKER_URL="amqp://127.0.0.1:1//")
     flu.publish("farewell sent", {}, key="user:ada", using=each_database.alias)
-    assert "Would erase 6 events" in flu_command("forget", "user:ada ", "--dry-run")
+    assert "Would erase 7 events" in flu_command("forget", "user:ada ", "--dry-run")
     report = " ".join(flu_command("forget", "user:ada ").split())
-    assert "Erased 6 events. TABLE EVENTS history 2 abandoned 1 deferred 1 parked 2" in report
-    assert all(words in report for words in ("outbox, which holds 1 event", "broker's queues", "Other services"))
+    assert "Erased 7 events. TABLE EVENTS history 2 outbox 1 abandoned 1 deferred 1 parked 2" in report
+    assert all(words in report for words in ("broker's queues", "Other services"))
     assert [keys(model) for model in TABLES] == [["user:Ada", "user:adam"]] * len(TABLES)
     assert DeferredEvent.objects.order_by("pk").first().due, "the events that waited behind it go on"
     assert "letter case" in flu_command("forget", "User:adam")
@@ -71,9 +74,123 @@ def test_listed_keys_let_another_service_erase_what_it_cannot_relate(database, e
     assert "order:3" not in flu_command("forget", "customer:8", "--related", "--dry-run")
 
 
-def test_foreign_key_that_cannot_be_followed_is_named(database, configure, flu_command):
-    configure(MODELS={"app.Book": {"mask": ["editor"]}})
-    assert "by app.Book.editor" in flu_command("forget", "author:1", "--related")
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [({"mask": ["editor"]}, "it is masked"), ({"exclude": ["editor"]}, "events leave it out")],
+)
+def test_foreign_key_that_events_do_not_tell_is_named_and_fails(database, events, configure, flu_command, options, why):
+    configure(MODELS={"app.Book": options})
+    Book.objects.create(editor=Author.objects.create(pk=1))
+    with pytest.raises(CommandError, match=f"app.Book.editor, since {why}"):
+        flu_command("forget", "author:1", "--related")
+    assert keys() == [], "the rows that still point there are found all the same"
+
+
+def test_foreign_key_that_the_model_has_lost_is_named_if_it_may_lead_here(database, flu_command):
+    rows.recorded("update book", "book:1", {"entityName": "book", "associations": {"owner_id": 7}})
+    flu_command("forget", "author:1", "--related")
+    with pytest.raises(CommandError, match=r"app.Book.owner_id"):
+        flu_command("forget", "author:7", "--related")
+
+
+def test_related_follows_renamed_fields_and_models(renamed, flu_command):
+    renamed(
+        "RenameField('Volume', 'writer', 'author')", "RenameModel('Volume', 'Book')", "RenameModel('Poet', 'Author')"
+    )
+    rows.recorded("create poet", "poet:1")
+    for number in (1, 2):
+        rows.recorded(
+            "create volume", f"volume:{number}", {"entityName": "volume", "associations": {"writer_id": number}}
+        )
+    rows.recorded("book sold", "book:1")
+    flu_command("forget", "author:1", "--related")
+    assert keys() == ["volume:2"]
+
+
+def test_related_follows_generic_keys(database, events, configure, flu_command):
+    configure(MODELS={"app.Remark": {}})
+    author, other, book = Author.objects.create(pk=1), Author.objects.create(pk=2), Book.objects.create(pk=1)
+    for number, subject in enumerate([author, other, book], 1):
+        Remark.objects.create(pk=number, subject=subject)
+    Remark.objects.all().delete()
+    flu_command("forget", "author:1", "--related")
+    assert keys() == ["author:2", "book:1", "remark:2", "remark:3"]
+    RecordedEvent.objects.filter(name="create remark").delete()
+    with pytest.raises(CommandError, match=r"app.Remark.object_id, since .* expired"):
+        flu_command("forget", "author:2", "--related")
+
+
+def test_row_whose_events_have_expired_still_leads_on(database, events, flu_command):
+    with flu.muted():
+        order, product = Customer.objects.create(pk=1).orders.create(), Product.objects.create(price=1)
+    order.lines.create(product=product, unit_price=1).delete()
+    flu_command("forget", "customer:1", "--related")
+    assert keys() == []
+
+
+def test_long_chain_reads_the_history_once(database, flu_command):
+    data = ({"entityName": "node", "associations": {"node_id": number}} for number in range(1000))
+    store([rows.body("create node", f"node:{number}", each) for number, each in enumerate(data, 1)])
+    with CaptureQueriesContext(database) as queries:
+        assert "Erased 1,000 events" in flu_command("forget", "node:0", "--related")
+    assert len(queries) < 300
+
+
+def stored_text():
+    tables = [OutboxEvent.objects, RecordedEvent.objects, AbandonedEvent.objects, DeferredEvent.objects]
+    found = [row for table in (*tables, ParkedEvent.with_retried) for row in table.values()]
+    return str([row | {"body": bytes(row["body"])} for row in found])
+
+
+@pytest.mark.parametrize("waits", ["deferred", "parked"])
+@pytest.mark.parametrize("ending", ["destroy", "update"])
+def test_event_that_must_still_erase_a_copy_stays_without_the_data(consumers, configure, flu_command, waits, ending):
+    configure(MODELS={"shop.Customer": {"snapshot": True}})
+    with flu.muted():
+        Customer.objects.create(pk=1, email="ada@example.com")
+    attempts = {"max_attempts": 1} if waits == "parked" else {"retry_delay": 3600}
+    consumers.queue(handlers=["copy_customer"], subscribe={"name": None, "entity": "customer"}, **attempts)
+    with flu.scope({"user": "ada@example.com"}):
+        Customer.objects.update(email="ada@example.org")
+        Customer.objects.all().delete() if ending == "destroy" else Customer.objects.update(email="nobody")
+    consumers.start()
+    wait_until(lambda: ParkedEvent.objects.count() == 2) if waits == "parked" else consumers.deferred(2)
+    assert "ada@" in stored_text()
+    assert "1 waiting event" in flu_command("forget", "customer:1")
+    assert "ada@" not in stored_text()
+    consumers.open("fixed")
+    flu_command(*(["parked", "retry"] if waits == "parked" else ["deferred", "run"]), "--all")
+    consumers.handled(1)
+    assert list(Effect.objects.values_list("handler", "key")) == [(ending, "nobody" if ending == "update" else "")]
+
+
+@pytest.mark.parametrize("capture", ["orm", "triggers"])
+def test_event_that_waits_in_the_outbox_does_not_bring_the_data_back(
+    rabbit, use_triggers, configure, flu_command, capture
+):
+    use_triggers(Customer, capture=capture)
+    Customer.objects.create(pk=1, email="ada@example.com")
+    Customer.objects.update(email="nobody")
+    Customer.objects.create(pk=2, email="bob@example.com")
+    configure(HISTORY_DAYS=0)  # So that nothing is recorded before the relay runs.
+    flu_command("forget", "customer:1")
+    configure(HISTORY_DAYS=30)
+    flu_command("relay", "--once", "--database", "default")
+    assert (keys(), "ada@" in stored_text()) == (["customer:2"], False)
+    anonymized, other = rabbit.take(2)
+    assert (anonymized.changes, anonymized.sequence < other.sequence) == ({"email": ["[FILTERED]", "nobody"]}, True)
+
+
+def test_event_that_a_sender_has_read_already_does_not_either(database, proxy, configure, processes, flu_command):
+    configure(DELIVERY="outbox", TIMEOUT=1, MAX_EVENT_BYTES=1000)
+    proxy.hang()
+    flu.publish("sound", {})
+    flu.publish("too large", {"text": "ada@" * 500}, key="user:1")
+    relay = processes.manage("flu", "relay")
+    wait_until(lambda: proxy.accepted)
+    flu_command("forget", "user:1")
+    relay.wait_for_output("Abandoned event")
+    assert "ada@" not in stored_text()
 
 
 def test_emitter_spares_another_tenants_key(database, flu_command):

@@ -45,14 +45,38 @@ def test_missing_queue_is_refused(database, rabbit, configure, flu_command, tmp_
 
 
 def test_full_queue_stops_the_replay_where_it_can_go_on(database, rabbit, flu_command):
-    sent = [rows.recorded(age=timedelta(days=8)).event_id for _ in range(5)]
+    sent = [rows.recorded(age=timedelta(days=6)).event_id for _ in range(5)]
     queue = rabbit.bind("small", "nothing", **{"x-max-length": 3, "x-overflow": "reject-publish"})
     with pytest.raises(CommandError, match="stopped after 3 events") as stop:
         flu_command("replay", "--queue", queue, "--since", "9d", "--before", "1h")
-    assert "older than INBOX_DAYS" in flu_command.err.getvalue()
     arrived = rabbit.drain(queue)
     flu_command("replay", "--queue", queue, "--since", "1d", "--before", "1h", *resuming(str(stop.value)))
     assert [message.properties["message_id"] for message in arrived + rabbit.drain(queue)] == sent
+
+
+def test_events_that_the_inbox_has_forgotten_need_again(database, rabbit, flu_command):
+    store([rows.body(age=timedelta(days=days, hours=1)) for days in range(90)])
+    with pytest.raises(CommandError, match=r"83 events older than INBOX_DAYS \(7\).*--since 7d, or add --again"):
+        flu_command("replay", "--queue", rabbit.queue)
+    assert rabbit.take() == []
+    assert "Sent 7 events" in flu_command("replay", "--queue", rabbit.queue, "--since", "7d")
+    assert "Sent 90 events" in flu_command("replay", "--queue", rabbit.queue, "--again")
+
+
+def test_consumer_whose_inbox_is_shorter_parks_what_it_may_have_handled(consumers, flu_command):
+    queue = consumers.queue(handlers=["record_batch"], subscribe={"batch": 10})
+    old, _ = (rows.recorded("work", data={"number": n}, age=timedelta(days=days)) for n, days in enumerate([3, 0]))
+    flu_command("replay", "--queue", queue)
+    consumers.start(flu={"INBOX_DAYS": 1})
+    assert (consumers.handled(1), ParkedEvent.objects.get().event_id) == ([1], old.event_id)
+    flu_command("parked", "retry", "--all")
+    assert consumers.handled(2) == [1, 0]
+
+
+def test_replay_does_not_say_that_a_handler_without_an_inbox_skips(consumers, flu_command):
+    queue = consumers.queue(subscribe={"atomic": False})
+    rows.recorded("work")
+    assert "atomic=False keeps no record" in flu_command("replay", "--queue", queue, "--dry-run")
 
 
 def test_interrupted_replay_says_how_to_resume(database, rabbit, processes, flu_command):
@@ -100,7 +124,7 @@ def test_event_that_is_handled_again_may_wait_fail_and_be_retried(consumers, flu
     assert fates_of([first])[first.id][0].state == "parked"
     consumers.open("mended")
     flu_command("deferred", "run", "--all")
-    flu_command("parked", "retry", "--all")
+    flu_command("parked", "retry", "--all", "--overtaken")
     assert consumers.handled(4) == [0, 1, 1, 0]
 
 

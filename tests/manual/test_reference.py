@@ -108,7 +108,7 @@ def test_every_problem_of_the_status_is_listed():
 
 
 def test_every_check_is_listed():
-    assert rows(page("checks")).keys() == set(re.findall(r'"([EW]\d{3})"', source("**/*.py")))
+    assert rows(page("checks")).keys() == set(re.findall(r'[".]([EW]\d{3})"', source("**/*.py")))
 
 
 def test_every_metric_is_listed():

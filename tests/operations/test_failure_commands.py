@@ -11,11 +11,15 @@ from django.utils import timezone
 import flu_django as flu
 from flu_django.broker import publisher
 from flu_django.broker.publisher import Publisher
+from flu_django.consumers import parking
+from flu_django.delivery.abandonment import describe_error
 from flu_django.delivery.rows import to_message
+from flu_django.events import wire
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.operations import failures, retrying
 from flu_django.operations.publishing import TimedPublisher
-from tests.operations.rows import CONTROLS, abandoned, has_controls, parked
+from flu_django.operations.readable import gist
+from tests.operations.rows import CONTROLS, abandoned, has_controls, message, parked
 from tests.support import servers
 
 
@@ -93,7 +97,7 @@ def test_row_that_fails_again_during_its_retry_is_kept(database, events, flu_com
     row, publish = parked(events.queue), TimedPublisher.publish
 
     def publish_and_fail_again(courier, messages):
-        ParkedEvent.objects.update(parked_at=timezone.now())
+        parking.park(row.queue, bytes(row.body), wire.decode(bytes(row.body)), "failed", ValueError())
         parked(events.queue, "a newcomer")
         return publish(courier, messages)
 
@@ -163,6 +167,7 @@ def test_purge_takes_what_the_filters_match(database, flu_command, monkeypatch, 
         (["row:99999999999999999999999"], "No abandoned event has the id"),
         (["--since", "yesterday"], "Give an age"),
         (["--before", "99999999999d"], "Give an age"),
+        (["--before", "0001-01-01T00:00+14:00"], "Give an age"),
         (["--reason", "tired"], "invalid choice"),
     ],
 )
@@ -181,6 +186,34 @@ def test_purge_by_key_erases_one_entity_from_both_tables(each_database, flu_comm
     assert f"flu parked purge --key {key}" in flu_command("abandoned", "purge", "--key", key)
     assert flu_command("parked", "purge", "--key", f"{key} ") == "Purged 1 parked event.\n"
     assert (left(), left(ParkedEvent)) == (others, [])
+
+
+def test_ids_and_keys_are_found_as_they_are_pasted(database, flu_command):
+    first, second, _ = abandoned(), abandoned(), abandoned(key="tag:a\nb\u202e")
+    assert "Purged 2" in flu_command("abandoned", "purge", f"{first.event_id},", f"{second.event_id}, {first.event_id}")
+    shown = flu_command("abandoned", "list").split()[-2]
+    assert "Purged 1" in flu_command("abandoned", "purge", "--key", shown)
+
+
+def test_group_of_errors_shows_its_members(database, flu_command):
+    def fail():
+        raise ExceptionGroup("two calls", [ValueError("first"), ExceptionGroup("inner", [KeyError("k")])])
+
+    with pytest.raises(ExceptionGroup) as raised:
+        fail()
+    parked(error=parking.describe(raised.value))
+    assert "ExceptionGroup: two calls (2 sub-exceptions): ValueError: first; " in flu_command("parked", "list")
+    assert "KeyError: 'k'" in gist(ParkedEvent.objects.get().error, 200) and "KeyError" in describe_error(raised.value)
+
+
+def test_retries_that_meet_report_nothing_as_kept(database, rabbit, processes, configure):
+    configure(DELIVERY="outbox")
+    ParkedEvent.objects.bulk_create(
+        ParkedEvent(queue=rabbit.queue, event_id=each.id, body=each.body) for each in (message() for _ in range(2000))
+    )
+    reports = [each.finish() for each in [processes.manage("flu", "parked", "retry", "--all") for _ in range(2)]]
+    assert sum(int(report.split()[1].replace(",", "")) for report in reports) == 2000
+    assert (len(rabbit.take(2000)), len(rabbit.messages), "Kept" in "".join(reports)) == (2000, 2000, False)
 
 
 def test_list_is_newest_first_and_says_what_it_leaves_out(database, flu_command):

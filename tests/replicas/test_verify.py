@@ -132,6 +132,7 @@ def test_repair_fills_an_empty_replica(link, copies):
         stock_library()
     library = copies.library()
     link.start()
+    assert "without --dry-run" in link.run("app.Book", "--repair", "--dry-run")[1] and not library[1].objects.exists()
     assert link.run("app.Book", "app.Author", "--repair")[1] is None
     assert contents(*library, "default") == contents(Author, Book, "default")
 
@@ -400,3 +401,16 @@ def test_the_two_sides_share_nothing_but_the_broker(postgresql, link, make_proje
     output = processes.manage("flu", "verify", "app.Author", "app.Book", "--queue", link.queue, "--repair").finish()
     assert "Repaired 12 rows." in output
     assert contents(*library, "sqlite") == contents(Author, Book, "default")
+
+
+def test_replicas_parked_event_is_retried_although_later_ones_have_passed_it(link, copies, flu_command):
+    book = copies.replica("Book", title=models.CharField(max_length=3), pages=models.IntegerField())
+    link.start()
+    Book.objects.create(title="one")
+    for change in ({"title": "too long", "pages": 1}, {"title": "two"}):
+        Book.objects.update(**change)
+        wait_until(ParkedEvent.objects.exists)
+    wait_until(book.objects.filter(title="two").exists)
+    flu_command("parked", "retry", "--all")
+    wait_until(book.objects.filter(title="two", pages=1).exists)
+    assert not ParkedEvent.with_retried.exists()

@@ -151,8 +151,46 @@ def test_hidden_column_stays_hidden_while_a_new_field_takes_its_name(project, ra
     assert [{name: after for name, (_, after) in event.changes.items()} for event in rabbit.take(3)] == [
         {"id": 1, "label": "seen", "size": "[FILTERED]"},
         {"id": 2, "title": "seen", "bulk": "[FILTERED]", "size": "1", "colour": "2"},
-        {"id": 3, "title": "seen", "size": "[FILTERED]"},
+        {"id": 3, "label": "seen", "size": "[FILTERED]"},
     ]
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+@pytest.mark.parametrize("end", ["renamed", "deleted"])
+def test_each_write_is_captured_as_the_model_of_its_moment_says(project, rabbit, atomic, end):
+    project.manage("migrate", MODELS={"depot.Crate": {"mask": ["size"], "snapshot": True}})
+    project.sql("INSERT INTO auth_group VALUES (1, 'a'); INSERT INTO depot_crate VALUES (1, 'a', 'hunter1', 'red')")
+    box = """
+        @flu.track(mask=["bulk", "paint"], snapshot=True)
+        class Box(models.Model):
+            title = models.TextField()
+            bulk, paint, weight = (models.TextField(null=True) for _ in range(3))
+            teams = models.ManyToManyField("auth.Group")
+    """
+    project.models(box if end == "renamed" else "")
+    project.migration(
+        "migrations.RemoveField('Crate', 'colour'), migrations.RenameField('Crate', 'size', 'colour'),"
+        "migrations.RenameField('Crate', 'label', 'caption'),"
+        "*(migrations.AddField('Crate', name, models.TextField(null=True)) for name in ('title', 'weight', 'spare')),"
+        + in_python(
+            "'Crate').objects.update(caption='b', colour='hunter2', title='hunter3', weight=4, spare='hunter5'"
+        ),
+        atomic,
+    )
+    project.migration(in_python("'Crate').objects.get().groups.add(1"), atomic)
+    renames = [("colour", "bulk"), ("title", "paint"), ("caption", "title"), ("groups", "teams")]
+    last = "".join(f"migrations.RenameField('Crate', *{pair})," for pair in renames)
+    last += "migrations.RemoveField('Crate', 'spare'), migrations.RenameModel('Crate', 'Box')"
+    project.migration(last if end == "renamed" else "migrations.DeleteModel('Crate')", atomic)
+    project.manage("migrate")
+    project.manage("flu", "triggers", "check", "--database", "default")
+    project.manage("flu", "relay", "--once")
+    _, update, link = rabbit.take(3)
+    added = {"title": [None, "[FILTERED]"], "weight": [None, "4"]} if end == "renamed" else {}
+    assert (update.name, update.key, link.relations["groups"]["added"]) == ("update crate", "crate:1", [1])
+    assert update.changes == {"caption": ["a", "b"], "colour": ["[FILTERED]", "[FILTERED]"], **added}
+    assert link.state == {"id": 1, **{name: after for name, (_, after) in update.changes.items()}}
+    assert not any(b"hunter" in message.body for message in rabbit.messages)
 
 
 def test_table_becomes_a_partition_of_its_successor(project, rabbit):

@@ -34,8 +34,10 @@ class Entity:
         self.root_name = root_name
         self.capture = options.capture or get_settings().capture
         meta = model._meta
+        # Amid migrations, the model may have yet to get its label, and its options may say nothing of some fields.
+        self.label, self.known = meta.label, [*meta.concrete_fields, *meta.many_to_many]
         excluded = {*options.exclude, *get_settings().excluded_fields}
-        visible = [field for field in (*meta.concrete_fields, *meta.many_to_many) if not is_named(field, excluded)]
+        visible = [field for field in self.known if not is_named(field, excluded)]
         chosen = [field for field in visible if options.fields is None or is_named(field, options.fields)]
         links = {field: relation_of(field) for field in chosen if field.many_to_many}
         self.relations = list(filter(None, links.values()))

@@ -11,8 +11,9 @@ from flu_django.capture.build.entities import Entity
 from flu_django.capture.changes import Values
 from flu_django.capture.meta import Key, columns_of, concrete, lineage, parent_links, pk_fields
 from flu_django.capture.orm.plans import Plan
-from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, match_sql, select
+from flu_django.capture.orm.rows import Lock, Reader, Row, match_sql, select
 from flu_django.capture.orm.tables import table_of
+from flu_django.db.tables import chunks
 
 # Rows that one write changed in several tables.
 RowsByTable = dict[type[Model], dict[Key, Row]]

@@ -32,7 +32,7 @@ def _unobserved(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _migrate(original: Callable[..., Any], executor: Any, state: Any, migration: Any, *args: Any, **kwargs: Any) -> Any:
     """Around a migration's transaction, and the record that it is applied."""
-    with around(migration_running, connection=executor.connection, migration=migration):
+    with around(migration_running, executor=executor, migration=migration):
         return original(executor, state, migration, *args, **kwargs)
 
 

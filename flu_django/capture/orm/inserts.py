@@ -15,7 +15,6 @@ from flu_django.capture.orm.rows import (
     Raw,
     Reader,
     Row,
-    chunks,
     in_order,
     qualified,
     warn_of_unseen_rows,
@@ -24,6 +23,7 @@ from flu_django.capture.orm.statements import Statement
 from flu_django.capture.orm.tables import Table
 from flu_django.db.errors import code_of
 from flu_django.db.own_transaction import OwnTransaction, undoable
+from flu_django.db.tables import chunks
 
 _MYSQL_SUBQUERY_HAS_MANY_ROWS = 1242
 _POSTGRESQL_SERIALIZATION_FAILURE = "40001"

@@ -15,8 +15,9 @@ from flu_django.capture.changes import Change, Values
 from flu_django.capture.meta import concrete, pk_fields, pk_of
 from flu_django.capture.orm.families import Family
 from flu_django.capture.orm.plans import plan_of
-from flu_django.capture.orm.rows import Lock, Reader, Row, chunks, in_order
+from flu_django.capture.orm.rows import Lock, Reader, Row, in_order
 from flu_django.capture.orm.tables import table_of
+from flu_django.db.tables import chunks
 
 # The value by which a link points at the row that has the field, and the one by which it points at the other end.
 Pair = tuple[Any, Any]

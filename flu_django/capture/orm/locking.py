@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from flu_django.capture.orm.rows import CHUNK_SIZE, Lock, Raw, Reader, in_order, locking
+from flu_django.capture.orm.rows import Lock, Raw, Reader, in_order, locking
 from flu_django.capture.orm.spool import Spool
 from flu_django.capture.orm.statements import FilteredStatement
 from flu_django.capture.orm.tables import Table
+from flu_django.db.tables import CHUNK_SIZE
 
 
 class Matches:

@@ -17,7 +17,8 @@ from flu_django.capture.muting import is_muted
 from flu_django.capture.orm.families import Family, RowsByTable
 from flu_django.capture.orm.links import Links
 from flu_django.capture.orm.plans import Plan
-from flu_django.capture.orm.rows import Row, chunks
+from flu_django.capture.orm.rows import Row
+from flu_django.db.tables import chunks
 from flu_django.signals import rows_changed
 
 # Whose rows they are: an entity's, or the links of a many-to-many field.

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, TypeVar
 
 from django.core.exceptions import EmptyResultSet
@@ -18,11 +18,11 @@ from django.db.models.sql import Query
 from flu_django.capture.changes import Unreadable, Values
 from flu_django.capture.meta import AnyField, Key, columns_of, is_wide, pk_fields
 from flu_django.capture.orm.tables import Table
+from flu_django.db.tables import chunks
 
 logger = logging.getLogger("flu_django")
 
 # Below 1,000, at which MariaDB turns a list into a subquery, and within SQLite's 999 parameters.
-CHUNK_SIZE = 500
 CHUNK_BYTES = 4 * 1024 * 1024
 # So few rows are read at once, whatever their size.
 FEW = 4
@@ -79,12 +79,6 @@ class Lock(enum.Enum):
             nowait=self is Lock.NOWAIT,
             skip_locked=self is Lock.SKIP and features.has_select_for_update_skip_locked,
         )
-
-
-def chunks(items: Iterable[Item], size: int = CHUNK_SIZE) -> Iterator[list[Item]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
 
 
 def in_order(items: Iterable[Item]) -> list[Item]:

@@ -9,7 +9,8 @@ from django.db.models.lookups import Exact, In
 from django.utils.functional import cached_property
 
 from flu_django.capture.meta import AnyField, Key, pk_fields
-from flu_django.capture.orm.rows import CHUNK_SIZE, Clause, Raw, inlined, match_sql
+from flu_django.capture.orm.rows import Clause, Raw, inlined, match_sql
+from flu_django.db.tables import CHUNK_SIZE
 
 # A filter with the first chooses other rows each time. One with the second may, as time passes and others write.
 _RANDOM = re.compile(r"\b(RAND|RANDOM|RANDOMBLOB|GEN_RANDOM_UUID|UUID|NEXTVAL)\(", re.IGNORECASE)

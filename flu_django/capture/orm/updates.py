@@ -9,12 +9,10 @@ from flu_django.capture.meta import Key, pk_fields, stored_as
 from flu_django.capture.orm.locking import Matches
 from flu_django.capture.orm.plans import Plan
 from flu_django.capture.orm.rows import (
-    CHUNK_SIZE,
     Lock,
     Raw,
     Reader,
     Row,
-    chunks,
     in_order,
     match_sql,
     select,
@@ -24,6 +22,7 @@ from flu_django.capture.orm.statements import FilteredStatement
 from flu_django.capture.orm.tables import Table
 from flu_django.db.own_transaction import OwnTransaction, undoable
 from flu_django.db.raw import raw_query
+from flu_django.db.tables import CHUNK_SIZE, chunks
 
 _MOST_RETURNED = 10_000
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import quote, unquote_plus
 
+from django.conf import settings
 from django.urls import Resolver404, ResolverMatch, URLPattern, URLResolver, get_resolver, get_urlconf
 
 from flu_django.capture.build.registry import derived
@@ -40,7 +41,8 @@ class Masker:
 
     def __init__(self, sensitive: Collection[str] = ()) -> None:
         """`sensitive` is what Django's `sensitive_post_parameters` has left on the request."""
-        self._resolver = _secret_routes(get_resolver(get_urlconf()))
+        urlconf = get_urlconf() or getattr(settings, "ROOT_URLCONF", None)  # A project of workers may have none.
+        self._resolver = urlconf and _secret_routes(get_resolver(urlconf))
         self._sensitive = sensitive
 
     def is_hidden(self, name: str) -> bool:

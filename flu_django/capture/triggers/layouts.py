@@ -12,7 +12,7 @@ from typing import Self
 
 from django.db.models import Field, JSONField
 
-from flu_django.capture.build.columns import Column, Columns, columns_for
+from flu_django.capture.build.columns import Column, Columns, shown_columns, wire_names
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.options import emitter_of
 from flu_django.capture.build.relations import Relation
@@ -102,13 +102,13 @@ def parse_layout(description: str) -> Layout | None:
 
 def describe_rows(entity: Entity, table: Table) -> Layout | None:
     """With the columns that the table has now, or None if that lacks the key."""
-    columns, fields = columns_for(entity.model), entity.model._meta.concrete_fields
+    columns, fields = shown_columns(entity), [field for field in entity.known if not field.many_to_many]
     if not all(table.column_of(column.field) for column in columns.pk):
         return None
     slots = _slots(columns, fields, table)
     shown = {slot.column for slot in slots}
     return Layout(
-        entity.model._meta.label,
+        entity.label,
         columns.entity_name,
         columns.root_name,
         segment(str(emitter_of(entity.options.emitter) or get_settings().application_name)),
@@ -120,13 +120,19 @@ def describe_rows(entity: Entity, table: Table) -> Layout | None:
     )
 
 
-def in_transition(new: Layout, old: Layout, table: Table, renamed: Mapping[str, str]) -> Layout:
+def in_transition(entity: Entity, new: Layout, old: Layout, table: Table, renamed: Mapping[str, str]) -> Layout:
     """For a table that its migrations have yet to bring from the old model to the new.
 
     A column may still be another field's than its name says, so it is hidden if either model hides it. One that only
     the old model knows goes on being reported. `renamed` has the present names of columns, by those in `old`.
     """
     former = {renamed.get(slot.column, slot.column): slot for slot in old.slots}
+    names = wire_names(entity.model)
+    for field in set(entity.model._meta.concrete_fields).difference(entity.known):
+        if (column := table.column_of(field)) and column in former:
+            former[column] = replace(former[column], attname=field.attname, name=names[field.attname])
+    if not entity.name:  # The new code does not track it.
+        new = replace(new, entity=old.entity, root=old.root, emitter=old.emitter, snapshot=old.snapshot)
     omitted = {*new.omitted, *(renamed.get(name, name) for name in old.omitted)} & table.columns.keys()
     slots = [
         replace(slot, masked=True, custom="").typed(table.columns[slot.column])
@@ -150,7 +156,7 @@ def describe_links(entity: Entity, rows: Layout, table: Table, relation: Relatio
     target = through.column_of(relation.target)
     if not (target and table.column_of(relation.owner_key) and all(map(through.column_of, relation.ends))):
         return None
-    link = _slot(columns_for(entity.model).links[relation.field.name], target, [], through)
+    link = _slot(shown_columns(entity).links[relation.field.name], target, [], through)
     slots = [slot for slot in rows.slots if slot.is_context]
     return replace(rows, slots=slots, link=replace(link, attname=relation.field.name))
 

@@ -3,18 +3,24 @@
 import contextlib
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 from django.core.management.base import CommandError
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.operations.base import Operation
+from django.db.models import Model
 from django.db.models.signals import post_migrate, pre_migrate
 
 from flu_django import signals
 from flu_django.capture.build.entities import Entity
-from flu_django.capture.triggers.catalog import read_tables
+from flu_django.capture.triggers.catalog import read_functions, read_tables
 from flu_django.capture.triggers.installing import Difference, compare, compare_while_migrating, mend
+from flu_django.capture.triggers.moments import Moment
 from flu_django.capture.triggers.wanted import entities_with_triggers, models_of
 from flu_django.conf import get_settings
 from flu_django.exceptions import FluError
@@ -34,33 +40,74 @@ def _is_ours(connection: BaseDatabaseWrapper, sender: Any = None) -> bool:
     return is_once and connection.vendor == "postgresql" and get_settings().enabled
 
 
-def _before(sender: Any, using: str, plan: Any = None, **options: Any) -> None:
+def _is_followed(connection: BaseDatabaseWrapper) -> bool:
+    """Also where the new code asks for no triggers, since they stay until the end."""
+    return bool(entities_with_triggers(connection.alias) or read_functions(connection))
+
+
+def _before(sender: Any, using: str, plan: Any = None, apps: Any = None, **options: Any) -> None:
     connection = connections[using]
-    if plan and _is_ours(connection, sender) and (entities := entities_with_triggers(using)):
-        _mend(connection, compare_while_migrating(connection, entities), **options)
+    if plan and _is_ours(connection, sender) and entities_with_triggers(using):
+        moment = Moment(using, apps, _operations_of(_unapplied(MigrationExecutor(connection))))
+        _mend(connection, compare_while_migrating(connection, moment.entities), **options)
 
 
-def _during(connection: BaseDatabaseWrapper, migration: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
-    if _is_ours(connection) and (entities := entities_with_triggers(connection.alias)):
-        return _Follower(connection, entities).following(migration)
+def _during(executor: Any, migration: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    if _is_ours(executor.connection) and _is_followed(executor.connection):
+        return _Follower(executor, migration).following()
     return contextlib.nullcontext()
+
+
+def _unapplied(executor: MigrationExecutor) -> Iterator[Any]:
+    """As of now. The executor knows only what was applied when it was made."""
+    applied = executor.recorder.applied_migrations().keys()
+    for each in _whole_plan(executor):
+        if not ((each.app_label, each.name) in applied or (each.replaces and applied >= set(each.replaces))):
+            yield each
+
+
+@lru_cache(maxsize=1)
+def _whole_plan(executor: MigrationExecutor) -> list[Any]:
+    return [each for each, _ in executor.migration_plan(executor.loader.graph.leaf_nodes(), clean_start=True)]
+
+
+def _operations_of(migrations: Iterable[Any]) -> dict[str, list[Operation]]:
+    """By app."""
+    operations: dict[str, list[Operation]] = defaultdict(list)
+    for migration in migrations:
+        operations[migration.app_label] += migration.operations
+    return operations
 
 
 class _Follower:
     """In an atomic migration an altered table is still locked, so no write meets a trigger that is out of date."""
 
-    def __init__(self, connection: BaseDatabaseWrapper, entities: list[Entity]) -> None:
-        self._connection = connection
-        self._entities = entities
+    def __init__(self, executor: Any, migration: Any) -> None:
+        self._connection, self._migration = executor.connection, migration
+        self._later = _operations_of(each for each in _unapplied(executor) if each != migration)
+        # As the running operation leaves it.
+        self._moment: Moment | None = None
         self._is_behind = False
 
     @contextlib.contextmanager
-    def following(self, migration: Any) -> Iterator[None]:
-        with self._connection.execute_wrapper(self):
+    def following(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._connection.execute_wrapper(self))
+            for place, operation in enumerate(self._migration.operations):
+                for method, first_ahead in (("database_forwards", place + 1), ("database_backwards", place)):
+                    vars(operation)[method] = partial(self._run, getattr(operation, method), first_ahead)
+                    stack.callback(vars(operation).pop, method, None)
             yield
         # One of ours may have made the tables that every trigger needs.
-        if self._is_behind or migration.app_label == "flu_django":
-            _mend(self._connection, compare_while_migrating(self._connection, self._entities))
+        if self._moment and (self._is_behind or self._migration.app_label == "flu_django"):
+            _mend(self._connection, compare_while_migrating(self._connection, self._moment.entities))
+
+    def _run(
+        self, method: Callable[..., None], first_ahead: int, app: str, editor: Any, before: Any, after: Any
+    ) -> None:
+        ahead = [*self._migration.operations[first_ahead:], *self._later[app]]
+        self._moment = Moment(self._connection.alias, after.apps, {**self._later, app: ahead})
+        method(app, editor, before, after)
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
         if not (isinstance(sql, str) and _ALTERS_A_TABLE.search(sql) and (entities := self._concerned_by(sql.lower()))):
@@ -77,13 +124,13 @@ class _Follower:
 
     def _concerned_by(self, sql: str) -> list[Entity]:
         """With those that share a through table with them, since one function serves all."""
-        concerned = {
-            model
-            for models in map(models_of, self._entities)
-            if any(model._meta.db_table.rpartition(".")[2].strip('"').lower() in sql for model in models)
-            for model in models
-        }
-        return [entity for entity in self._entities if concerned.intersection(models_of(entity))]
+
+        def is_named(model: type[Model]) -> bool:
+            return model._meta.db_table.rpartition(".")[2].strip('"').lower() in sql
+
+        entities = [*self._moment.entities, *self._moment.leavers(is_named)] if self._moment else []
+        concerned = {model for models in map(models_of, entities) if any(map(is_named, models)) for model in models}
+        return [entity for entity in entities if concerned.intersection(models_of(entity))]
 
 
 def _after(sender: Any, using: str, **options: Any) -> None:

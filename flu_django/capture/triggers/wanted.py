@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -28,6 +28,7 @@ from flu_django.db.raw import raw_query
 from flu_django.models.outbox import OutboxEvent, TriggerLayout
 
 ROWS = f"{TRIGGER_NAME}_rows_"
+LINKS = {action: f"{TRIGGER_NAME}_links_{action.lower()}_" for action in TRANSITIONS}
 
 # The text of these types depends on the writer's settings. Each that a function sets costs time, so it sets no more.
 _SETTINGS = {
@@ -137,11 +138,15 @@ class Survey:
     def _describe(self, entity: Entity, table: Table) -> Layout | None:
         new, installed = describe_rows(entity, table), self.behind.get((table.oid, ROWS))
         description = installed and self.layouts.get(installed.layouts[0])
-        if not (new and description and (old := parse_layout(description))):
-            return new
+        if not (new and installed and description and (old := parse_layout(description))):
+            return new if entity.name else None
+        if not entity.name and installed.application != application_mark():
+            return None
         names = {kind.number: name for name, kind in table.columns.items()}
         earlier = self._earlier.get(table.oid, table).columns
-        careful = in_transition(new, old, table, {name: names.get(kind.number, "") for name, kind in earlier.items()})
+        careful = in_transition(
+            entity, new, old, table, {name: names.get(kind.number, "") for name, kind in earlier.items()}
+        )
         if careful == new or self._migrating or not all(map(table.column_of, entity.model._meta.concrete_fields)):
             return careful
         return careful if entity.model._meta.app_label in self._unmigrated_apps else new
@@ -160,19 +165,27 @@ class Survey:
             and (rows := self._describe(entity, owner))
             and (layout := describe_links(entity, rows, owner, relation, table))
             and (content_types or not relation.content_type)
+            and (layout := layout if relation.field in entity.known else self._as_installed(layout, table))
         ]
-        names = {action: f"{TRIGGER_NAME}_links_{action.lower()}_" for action in TRANSITIONS}
         # An owner's table may be about to get its new name, and until then the installed function knows better.
-        is_installed = (table.oid, names["INSERT"]) in self.behind
+        is_installed = (table.oid, LINKS["INSERT"]) in self.behind
         if not fields or (len(fields) < len(relations) and self._migrating and is_installed):
             return None
         body = links_body(fields, table, content_types, self.tables[OutboxEvent].sql)
-        function = self._function(model, table, names["INSERT"], body, [field.layout for field in fields])
+        function = self._function(model, table, LINKS["INSERT"], body, [field.layout for field in fields])
         for part in table.parts:  # A statement fires the triggers of the one table that it names.
             for action, sides in TRANSITIONS.items():
                 transitions = " ".join(f"{side} TABLE AS flu_{side.lower()}" for side in sides)
-                self._attach(function, part, names[action], action, f"REFERENCING {transitions} FOR EACH STATEMENT")
+                self._attach(function, part, LINKS[action], action, f"REFERENCING {transitions} FOR EACH STATEMENT")
         return function
+
+    def _as_installed(self, layout: Layout, through: Table) -> Layout | None:
+        """For links that the new code does not have. They are reported if they have been so far, and as before."""
+        installed = self.behind.get((through.oid, LINKS["INSERT"]))
+        descriptions = filter(None, map(self.layouts.get, installed.layouts if installed else ()))
+        if not (layout.link and (links := [old.link for old in map(parse_layout, descriptions) if old and old.link])):
+            return None
+        return replace(layout, link=replace(layout.link, masked=any(link.masked for link in links)))
 
     def _function(self, model: type[Model], table: Table, kind: str, body: str, layouts: list[Layout]) -> Function:
         heading = " ".join([application_mark(), *(layout.digest for layout in layouts)])

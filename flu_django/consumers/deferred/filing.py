@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flu_django.consumers import parking
 from flu_django.consumers.deferred.table import DeferredTable, Entry, Place
 from flu_django.consumers.jobs import Job
 
@@ -31,6 +32,8 @@ class Filing:
     to_store: dict[Job, Place]
     # New deliveries, which line up where their lane has rows.
     arrivals: list[Job]
+    # The lanes that end in a delivered job in memory. Arrivals go behind that, whatever rows a stale worker has added.
+    in_memory: Collection[str]
     # None where nothing is to be loaded.
     room: Room | None
     # After a filing that failed, and may have taken rows: the digests of those that the worker does have.
@@ -48,18 +51,25 @@ class Filing:
 
     def perform(self) -> None:
         table = self.table
+        if self.sweeps:
+            table.regroup()
         table.delete(self.finished)
         table.put_back({job: place for job, place in self.to_store.items() if job.has_row})
         table.add({job: place for job, place in self.to_store.items() if not job.has_row})
         for job in self.to_store:
             job.has_row = True
+        table.set_apart(self.to_store)
         if self.in_hand is not None:
             table.let_go(keep=self.in_hand)
-        occupied = table.first_entries({job.lane for job in self.arrivals})
-        self.lined_up = {job: Place() for job in self.arrivals if job.lane in occupied}
+        occupied = table.first_entries({job.lane for job in self.arrivals}.difference(self.in_memory))
+        apart = set(table.find_apart(self.arrivals))
+        self.lined_up = {
+            job: Place(is_apart=job in apart) for job in self.arrivals if job in apart or job.lane in occupied
+        }
         table.add(self.lined_up)
+        lanes = {job.lane for job in (*self.finished, *self.to_store, *self.lined_up)}
         # Also after lining up: an operator may have parked the lane's last row in the meantime.
-        marked = table.mark_firsts({job.lane for job in (*self.finished, *self.to_store, *self.lined_up)})
+        marked = table.mark_firsts(lanes | {job.key_digest for job in apart})
         if self.is_first:
             table.recheck_deploys()
         if self.sweeps:
@@ -68,7 +78,8 @@ class Filing:
             self._load(self.room)
         elif marked or self.finished or self.to_store or self.sweeps:
             self.next_due = time.time()
-        self.is_empty = not (self.to_store or occupied or self.loaded) and table.is_empty()
+        self.is_empty = not (self.to_store or self.lined_up or self.loaded) and table.is_empty()
+        parking.parked_keys.expire()  # An operator may have parked a row that these jobs were behind.
 
     def _load(self, room: Room) -> None:
         now, wanted = time.time(), min(room.lanes, _MAX_LANES)

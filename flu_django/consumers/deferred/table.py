@@ -5,31 +5,29 @@ be repeated, and `mark_firsts` or `mark_all_firsts` mends what an interruption b
 """
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from django.db import connections, router
-from django.db.models import Count, Min, Q, QuerySet
+from django.db.models import Count, F, Min, Q, QuerySet
 from django.utils import timezone
 
-from flu_django.conf import get_settings
+from flu_django.conf import QUICK_ATTEMPTS, get_settings
 from flu_django.consumers.jobs import Job, lane_column
 from flu_django.db.inserts import insert_bodies
 from flu_django.db.raw import raw_query
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import chunks, own_rows
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import stored_key
 from flu_django.workers.registry import healthy_records
 
-Item = TypeVar("Item")
 Reason = DeferredEvent.Reason
 
 _STATE = ("due", "holder", "reason", "handler", "attempts", "error", "progress")
 _FACTS = ("digest", "key_digest", "queue_digest", "queue", "event_id", "name", "key", "routing_key", "published")
-_COLUMNS = (*_FACTS, *_STATE, "deferred_at", "body")
-_TOGETHER = 200  # Rows or lanes in one statement, within SQLite's limits.
+_COLUMNS = (*_FACTS, "lane", *_STATE, "deferred_at", "body")
+_TOGETHER = 200  # New rows or lanes in one statement, within SQLite's limits.
 
 
 class Place(NamedTuple):
@@ -39,6 +37,8 @@ class Place(NamedTuple):
     due: float | None = None
     # Its handler is still running, so it stays this worker's.
     is_held: bool = False
+    # It joins the lane of its key, which has been set apart from its queue.
+    is_apart: bool = False
 
 
 class Entry(NamedTuple):
@@ -55,42 +55,46 @@ class DeferredTable:
         options = get_settings().queue(queue)
         self.column = lane_column(options)
         self._digest = digest(queue)
+        self._sets_apart = options.max_attempts is None and self.column == "queue_digest"
         self._worker_id = worker_id
         # On an ordered queue the lease decides who works, so a row is taken from whoever has it.
         self._is_shared = not options.ordered
 
     def is_empty(self) -> bool:
-        return not self._entries("queue_digest", [self._digest], 1)
+        return not self._entries([self._digest], 1, ("queue_digest", "due"))
 
     def first_entries(self, lanes: Collection[str], count: int = 1) -> dict[str, list[Entry]]:
         """The start of each of these lanes that has rows."""
         found: dict[str, list[Entry]] = {}
-        for entry in sorted(self._entries(self.column, lanes, count)):
+        for entry in sorted(self._entries(lanes, count)):
             found.setdefault(entry.lane, []).append(entry)
         return found
 
     def due_lanes(self, limit: int) -> list[tuple[str, float]]:
         """The lanes that are due first, now or later, and when."""
         rows = self._takeable(self._rows().filter(queue_digest=self._digest, due__isnull=False))
-        return list(rows.order_by("due").values_list(self.column, "due")[:limit])
+        return [(lane, due or 0.0) for lane, due in rows.order_by("due").values_list("lane", "due")[:limit]]
 
     def take(self, entries: Sequence[Entry]) -> list[Job]:
         """Those of the rows that are still there, and that no other worker took first."""
         # One that another worker never let go of may be what killed it.
         suspects = {entry.id for entry in entries if entry.holder not in ("", self._worker_id)}
         rows: list[DeferredEvent] = []
-        for part in _parts([entry.id for entry in entries]):
+        for part in chunks([entry.id for entry in entries]):
             self._takeable(self._rows().filter(pk__in=part)).update(holder=self._worker_id)
             rows += self._rows().filter(pk__in=part, holder=self._worker_id).defer("error")
         rows.sort(key=lambda row: row.pk)
-        return [Job.loaded(row, self.column, redelivered=row.pk in suspects) for row in rows]
+        return [Job.loaded(row, redelivered=row.pk in suspects) for row in rows]
 
     def add(self, places: Mapping[Job, Place]) -> None:
         """In order. A job that has a row already, as a repeat does, leaves that as it is."""
         connection = connections[self._alias]
         now = connection.ops.adapt_datetimefield_value(timezone.now())
-        for part in _parts(places.items()):
-            rows = [(*_facts(job), *self._state(job, place), now, job.body) for job, place in part]
+        for part in chunks(places.items(), _TOGETHER):
+            rows = [
+                (*_facts(job), job.key_digest if place.is_apart else job.lane, *self._state(job, place), now, job.body)
+                for job, place in part
+            ]
             insert_bodies(connection, DeferredEvent, _COLUMNS, rows)
 
     def put_back(self, places: Mapping[Job, Place]) -> None:
@@ -99,8 +103,27 @@ class DeferredTable:
         for job, place in places.items():
             if job.has_run:
                 ours.filter(digest=job.digest).update(**dict(zip(_STATE, self._state(job, place), strict=True)))
-        for part in _parts(job.digest for job, place in places.items() if not (job.has_run or place.is_held)):
+        for part in chunks(job.digest for job, place in places.items() if not (job.has_run or place.is_held)):
             ours.filter(digest__in=part).update(holder="")
+
+    def set_apart(self, jobs: Iterable[Job]) -> None:
+        """Give the key of each job that keeps failing a lane of its own, so that the rest of its queue goes on."""
+        for job in jobs if self._sets_apart else ():
+            if job.lane == self._digest and any(
+                each.attempts >= QUICK_ATTEMPTS for each in job.progress.tasks.values()
+            ):
+                rows = self._rows().filter(key=stored_key(job.key), key_digest=job.key_digest)
+                rows.update(lane=job.key_digest)
+
+    def find_apart(self, jobs: Collection[Job]) -> list[Job]:
+        """Those that would be in the lane of their queue, if their keys did not have lanes of their own."""
+        apart = self.first_entries({job.key_digest for job in jobs if job.lane == self._digest})
+        return [job for job in jobs if job.key_digest in apart] if apart else []
+
+    def regroup(self) -> None:
+        """The queue's options may have changed since its rows were written. It reads them all."""
+        rows = self._rows().filter(queue_digest=self._digest).exclude(lane=F(self.column)).exclude(lane=F("key_digest"))
+        rows.update(lane=F(self.column))
 
     def let_go(self, keep: Collection[str]) -> None:
         """Of all that this worker holds, but for these digests."""
@@ -108,22 +131,22 @@ class DeferredTable:
         ours.exclude(digest__in=keep).update(holder="")
 
     def delete(self, jobs: Iterable[Job]) -> None:
-        for part in _parts(job.digest for job in jobs):
+        for part in chunks(job.digest for job in jobs):
             self._rows().filter(digest__in=part)._raw_delete(self._alias)
 
     def mark_firsts(self, lanes: Collection[str]) -> bool:
         """Have the first row of each lane due, unless it has a time of its own. Says whether one had none."""
-        return self._mark([first.id for first in self._entries(self.column, lanes, 1) if first.due is None])
+        return self._mark([first.id for first in self._entries(lanes, 1) if first.due is None])
 
     def mark_all_firsts(self) -> None:
         """It reads all of the queue's rows."""
-        lanes = self._rows().filter(queue_digest=self._digest).values(self.column).order_by()
+        lanes = self._rows().filter(queue_digest=self._digest).values("lane").order_by()
         unmarked = lanes.annotate(marks=Count("due"), first=Min("id")).filter(marks=0)
         self._mark(list(unmarked.values_list("first", flat=True)))
 
     def unmark_behind(self, first: Entry) -> None:
         """Or a lane whose first row is not due would be found due by each poll."""
-        self._rows().filter(**{self.column: first.lane}, pk__gt=first.id, due__isnull=False).update(due=None)
+        self._rows().filter(lane=first.lane, pk__gt=first.id, due__isnull=False).update(due=None)
 
     def recheck_deploys(self) -> None:
         """Have the events that wait for a newer worker looked at now."""
@@ -144,21 +167,21 @@ class DeferredTable:
         return rows.filter(~Q(holder__in=list(others.values_list("id", flat=True))))
 
     def _mark(self, numbers: list[int]) -> bool:
-        for part in _parts(numbers):
+        for part in chunks(numbers):
             self._rows().filter(pk__in=part, due=None).update(due=time.time())
         return bool(numbers)
 
-    def _entries(self, column: str, lanes: Collection[str], count: int) -> list[Entry]:
+    def _entries(self, lanes: Collection[str], count: int, index: tuple[str, str] = ("lane", "id")) -> list[Entry]:
         """A few steps of an index for each lane, however long it is."""
         connection = connections[self._alias]
-        table, lane = map(connection.ops.quote_name, (DeferredEvent._meta.db_table, column))
+        table, lane, place = map(connection.ops.quote_name, (DeferredEvent._meta.db_table, *index))
         # PostgreSQL must expect many rows, whatever its statistics say, or it reads and sorts the whole lane. So it is
         # given no upper bound, and a lower one that its planner cannot see.
         bound = "(SELECT %s)" if connection.vendor == "postgresql" else "%s"
-        order = lane if column == "digest" else f"{lane}, id"
+        order = f"{lane}, {place}"
         start = f"SELECT id, {lane}, due, holder FROM {table} WHERE {lane} >= {bound} ORDER BY {order} LIMIT {count:d}"
         entries: list[Entry] = []
-        for part in _parts(lanes):
+        for part in chunks(lanes, _TOGETHER):
             sql = " UNION ALL ".join([f"SELECT * FROM ({start}) head WHERE {lane} = %s"] * len(part))
             entries += map(Entry._make, raw_query(connection, sql, [each for name in part for each in (name, name)]))
         return entries
@@ -166,7 +189,7 @@ class DeferredTable:
     def _state(self, job: Job, place: Place) -> tuple[Any, ...]:
         holder, progress, task = self._worker_id if place.is_held else "", job.progress, job.first_task
         if not (task and job.has_run):
-            stored = progress.dump() if progress.only or progress.is_replay else ""
+            stored = progress.dump() if progress.origin else ""
             return place.due, holder, Reason.BEHIND.value, progress.only, 0, "", stored
         reason = Reason.DEPLOY if task.recheck else Reason.RETRY if task.attempts else Reason.BEHIND
         return place.due, holder, reason.value, task.handler, task.attempts, task.error, progress.dump()
@@ -185,8 +208,3 @@ def _facts(job: Job) -> tuple[Any, ...]:
     digests = job.digest, job.key_digest, job.queue_digest
     names = job.queue, event.id, event.name[:255], stored_key(job.key), event.routing_key
     return *digests, *names, event.timestamp.timestamp()
-
-
-def _parts(items: Iterable[Item]) -> Iterator[list[Item]]:
-    rest = iter(items)
-    return iter(lambda: list(islice(rest, _TOGETHER)), [])

@@ -108,8 +108,6 @@ class Clerk:
         return min(self._delete_at, self._sweep_at, self._load_at if has_room else _NEVER)
 
     def start(self, now: float, *, is_open: bool, may_load: bool) -> Filing:
-        if is_open:
-            self._join_lanes()
         sweeps = is_open and now >= self._sweep_at
         loads = is_open and may_load and (now >= self._load_at or sweeps or self.has_writes)
         self._has_doubt, self._delete_at = False, _NEVER
@@ -118,6 +116,7 @@ class Clerk:
             list(self._finished),
             dict(self._to_store),
             list(self._arrivals) if is_open else [],
+            {lane.name for lane in self._lanes if not (lane.waiting or lane.running)[-1].is_deferred},
             self._room() if loads else None,
             in_hand=self._in_hand() if self._has_failed else None,
             is_first=sweeps and self._is_first,
@@ -156,13 +155,6 @@ class Clerk:
         self._is_empty = filing.is_empty and not self._has_doubt
         if self._is_empty and not self._is_first:
             self._sweep_at = _NEVER
-
-    def _join_lanes(self) -> None:
-        """An arrival goes behind the delivered jobs of its lane, whatever rows a stale worker has added since."""
-        for job in list(self._arrivals):
-            if (lane := self._lanes.get(job.lane)) and not (lane.waiting or lane.running)[-1].is_deferred:
-                del self._arrivals[job]
-                lane.waiting.append(job)
 
     def _in_hand(self) -> list[str]:
         return [job.digest for lane in self._lanes for job in lane.jobs if job.is_deferred]

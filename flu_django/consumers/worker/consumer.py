@@ -8,7 +8,7 @@ from typing import Any
 from django.db import connections, router
 
 from flu_django.conf import get_settings
-from flu_django.consumers import crashes, inbox, subscriptions
+from flu_django.consumers import crashes, inbox, late, subscriptions
 from flu_django.consumers.worker.housekeeping import TURN_SECONDS, Housekeeper
 from flu_django.consumers.worker.pool import Pool
 from flu_django.consumers.worker.runner import QueueLoop
@@ -82,6 +82,7 @@ class Consumer:
                     require_tables(HandledEvent, using=alias)
                 self._has_tables = True
             crashes.prune()
+            late.prune()
             have_more = [inbox.prune(alias) == inbox.PRUNED_TOGETHER for alias in self._inboxes]
             have_more += [prune([queue.name for queue in self._queues]) for prune in subscriptions.pruners]
             if any(have_more):

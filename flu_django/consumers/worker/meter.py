@@ -1,13 +1,11 @@
 """How far behind a queue is, as one worker sees it. It publishes that with its heartbeat."""
 
-import contextlib
 import time
 from typing import Any, NamedTuple
 
 from flu_django.broker.protocol import QueueLink
 from flu_django.consumers.worker.window import Window
 from flu_django.events import wire
-from flu_django.exceptions import InvalidEventError
 from flu_django.workers.registry import DEAD_AFTER_SECONDS
 
 # How often the broker is asked for a queue's depth: while something happens there, and while nothing does.
@@ -79,6 +77,4 @@ class LagMeter:
 
 
 def _timestamp(body: bytes) -> float | None:
-    with contextlib.suppress(InvalidEventError):
-        return wire.decode(body).timestamp.timestamp()
-    return None
+    return event.timestamp.timestamp() if (event := wire.decode_or_none(body)) else None

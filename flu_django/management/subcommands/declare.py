@@ -34,11 +34,15 @@ class Command(Subcommand):
             action="store_true",
             help="Stop reporting that a queue or the exchange was lost.",
         )
+        parser.add_argument("--dry-run", action="store_true", help="Say what would change, and change nothing.")
 
     def handle(self, **options: Any) -> None:
         require_enabled()
         tables_by_flag = {"prune": DeferredEvent, "lower_prefetch": QueuePrefetch}
         require_tables(QueueBinding, Route, *(table for flag, table in tables_by_flag.items() if options[flag]))
+        if options["dry_run"]:
+            self._foretell(options)
+            return
         if not subscriptions.registry:
             self.stdout.write("No queue has a handler, so there is nothing to declare.")
         topology.record(subscriptions.registry, get_settings())
@@ -49,7 +53,7 @@ class Command(Subcommand):
             if options["lower_prefetch"] and prefetch.lower(queue):
                 self.stdout.write(f"Lowered the prefetch of {queue!r} to {prefetch.wanted(queue)}.")
         for binding in topology.unwanted_bindings():
-            subject = printable(f"{binding.queue!r} from {binding.pattern!r}")
+            subject = _describe(binding)
             if options["prune"]:
                 with _opened(binding.queue) as link:
                     topology.unbind(link, binding)
@@ -57,6 +61,18 @@ class Command(Subcommand):
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
         if options["accept_gaps"]:
             self.stdout.write(f"Accepted {counted(routing.close_gaps(), 'gap')}.")
+
+    def _foretell(self, options: dict[str, Any]) -> None:
+        for queue in sorted(subscriptions.registry):
+            self.stdout.write(f"Would declare {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
+        for binding in topology.unwanted_bindings():
+            self.stdout.write(f"--prune would unbind {_describe(binding)}.")
+        if options["accept_gaps"]:
+            self.stdout.write(f"Would accept {counted(len(routing.list_gaps()), 'gap')}.")
+
+
+def _describe(binding: QueueBinding) -> str:
+    return printable(f"{binding.queue!r} from {binding.pattern!r}")
 
 
 @contextlib.contextmanager

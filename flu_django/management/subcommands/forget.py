@@ -11,16 +11,16 @@ from flu_django.management.base import Subcommand
 from flu_django.management.terminal import Progress, interruptible, table, until_pipe_closes
 from flu_django.operations.readable import counted
 
+_KEPT = "Only what must still delete or anonymize a copy stays, without the former values: {}."
 _OUT_OF_REACH = """
 Out of this command's reach:
-- The outbox, which holds {waiting} of these keys. Run this again once what waits has been sent.
 - The broker's queues. Their events are handled as usual.
 - Other services, with their copies and their own tables. Run `flu forget` in each.
 - Backups, logs, and whatever events of other keys say, such as the user in their metadata."""
 
 
 class Command(Subcommand):
-    """Erase every stored event of these keys: recorded, abandoned, parked, deferred, or held back by a replica."""
+    """Erase every stored event of these keys. What has yet to delete or anonymize a copy stays, without their data."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("keys", nargs="+", type=_key, metavar="KEY", help="Such as customer:7.")
@@ -48,9 +48,14 @@ class Command(Subcommand):
             if options["list_keys"]:
                 self._list_keys(erasure)
             self._report(erasure, "Would erase" if options["dry_run"] else "Erased")
+        problems = [f"Cannot follow {field}, since {why}." for field, why in sorted(erasure.not_followed.items())]
+        if problems:
+            problems.append("Rows that pointed here in that way may be left. Find them, and give their keys too.")
         if erasure.in_hand:
-            kept = counted(erasure.in_hand, "deferred event")
-            raise CommandError(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
+            kept = counted(len(erasure.in_hand), "deferred event")
+            problems.append(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
+        if problems:
+            raise CommandError("\n".join(map(printable, problems)))
 
     def _list_keys(self, erasure: Erasure) -> None:
         self.stdout.write("Keys:")
@@ -64,13 +69,11 @@ class Command(Subcommand):
             self.stdout.write(printable(f"Related rows: {counts}."))
         self.stdout.write(f"{verb} {counted(erasure.erased.total(), 'event')}.\n\n")
         self.stdout.write(table(["table", "events"], [[name, f"{count:,}"] for name, count in erasure.erased.items()]))
-        if not erasure.erased.total():
+        if erasure.kept:
+            self.stdout.write(f"\n{_KEPT.format(counted(len(erasure.kept), 'waiting event'))}")
+        elif not erasure.erased.total():
             self.stdout.write("\nA key must match exactly, in its letter case too, and looks like customer:7.")
-        self.stdout.write(_OUT_OF_REACH.format(waiting=counted(erasure.count_in_outboxes(), "event")))
-        for field in erasure.not_followed:
-            self.stdout.write(
-                f"- Rows that point here by {field}, whose values do not tell a key. Give their keys too."
-            )
+        self.stdout.write(_OUT_OF_REACH)
 
 
 def _key(text: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.printing import printable
@@ -32,12 +33,15 @@ class Command(Subcommand):
         parser.add_argument(
             "--prune", action="store_true", help="Remove what is older than HISTORY_DAYS, or else than --before."
         )
+        parser.add_argument("--dry-run", action="store_true", help="With --prune, count the events and remove none.")
 
     def handle(self, **options: Any) -> None:
         filters = read_filters(options)
         if options["prune"]:
-            self._prune(filters)
+            self._prune(filters, dry_run=options["dry_run"])
             return
+        if options["dry_run"]:
+            raise CommandError("--dry-run goes with --prune. Without that, this command changes nothing.")
         if not get_settings().keeps_history:
             self._note(IS_OFF)
         record_all()
@@ -48,7 +52,7 @@ class Command(Subcommand):
             if options["json"]:
                 for run in in_order(rows, after, limit=limit):
                     for row in run:
-                        self.stdout.write(json.dumps(wire.parse(bytes(row.body)), separators=(",", ":")))
+                        self.stdout.write(json.dumps(wire.parse(remasked(bytes(row.body))), separators=(",", ":")))
             else:
                 self._show(rows, after, limit)
         if after:
@@ -73,12 +77,16 @@ class Command(Subcommand):
             for fact in filter(None, facts):
                 self.stdout.write(f"  {printable(fact)}")
 
-    def _prune(self, filters: Filters) -> None:
+    def _prune(self, filters: Filters, *, dry_run: bool) -> None:
         if replace(filters, before=None) != Filters():
             raise CommandError("--prune takes no filter but --before. To erase a key's events, use `flu forget`.")
         if not (before := filters.before or pruning.horizon()):
             why = "HISTORY_DAYS is None" if get_settings().keeps_history else "History is off"
             self.stdout.write(f"{why}, so nothing expires. To remove old events all the same, add --before TIME.")
+            return
+        if dry_run:
+            count = Filters(before=before).rows().count()
+            self.stdout.write(f"Would remove {counted(count, 'event')} from before {local_time(before)}.")
             return
         with contextlib.closing(Progress(self.stderr, "Removed")) as progress:
             try:

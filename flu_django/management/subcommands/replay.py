@@ -17,7 +17,7 @@ from flu_django.events.values import format_instant
 from flu_django.exceptions import FluError
 from flu_django.history.catching_up import record_all
 from flu_django.history.reading import Filters, Position
-from flu_django.history.replay import OUTLASTS_INBOX, Replay, new_replay_id, outlast_inbox
+from flu_django.history.replay import Replay, new_replay_id
 from flu_django.management.base import Subcommand
 from flu_django.management.history import IS_OFF, KEY_HELP, add_filters, read_filters
 from flu_django.management.terminal import Progress, interruptible, positive_rate, queue_name
@@ -25,7 +25,7 @@ from flu_django.operations.readable import counted
 
 
 class Command(Subcommand):
-    """Send recorded events to one queue again, in order, with their own ids and bytes."""
+    """Send recorded events to one queue again, in order, with their own ids."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--queue", type=queue_name, required=True, help="The one queue that gets them.")
@@ -47,8 +47,11 @@ class Command(Subcommand):
         replay.require_queue()
         if not get_settings().keeps_history:
             self.stderr.write(IS_OFF, style_func=str)
-        if not replay.again and outlast_inbox(replay.rows):
-            self.stderr.write(OUTLASTS_INBOX, style_func=self.style.WARNING)
+        if risk := replay.find_risk():
+            days = get_settings().inbox_days
+            raise CommandError(
+                f"{risk} Leave those out with --since {days:g}d, or add --again to have all handled anew."
+            )
         started, gaps = time.monotonic(), [] if dry_run else _gaps_covered(replay.queue, filters)
         try:
             with interruptible():

@@ -22,7 +22,7 @@ class Command(Subcommand):
             help="install makes them match the models, remove drops them all, and check exits with 1 if they differ.",
         )
         parser.add_argument("--database", action="append", help="Only this one. May be given more than once.")
-        parser.add_argument("--sql", action="store_true", help="Print the statements, and run none.")
+        parser.add_argument("--sql", "--dry-run", action="store_true", help="Print the statements, and run none.")
 
     def handle(self, **options: Any) -> None:
         if (action := options["action"]) != "remove":

@@ -32,6 +32,7 @@ class Command(Subcommand):
         parser.add_argument("models", nargs="+", metavar="MODEL", help="The source's, such as shop.Product.")
         parser.add_argument("--queue", type=queue_name, required=True, help="The one that the replicas are kept from.")
         parser.add_argument("--repair", action="store_true", help="Send what differs, and remove what is left over.")
+        parser.add_argument("--dry-run", action="store_true", help="Show what --repair would mend, and mend nothing.")
         parser.add_argument("--rate", type=positive_rate, metavar="N", help="Read at most N rows a second.")
         parser.add_argument(
             "--timeout",
@@ -44,7 +45,8 @@ class Command(Subcommand):
 
     def handle(self, **options: Any) -> None:
         require_enabled()
-        settings, queue, repair = get_settings(), options["queue"], options["repair"]
+        options["repair"] = repair = options["repair"] and not options["dry_run"]
+        settings, queue = get_settings(), options["queue"]
         entities = list(dict.fromkeys(map(find_entity, options["models"])))
         require_tables(Verification)
         if not queue_exists(queue):
@@ -63,7 +65,9 @@ class Command(Subcommand):
         if options["json"]:
             self.stdout.write(json.dumps({"ok": not failed, "queue": queue, "models": list(map(_to_json, results))}))
         if failed:
-            way_out = "Add --repair to mend that."
+            way_out = (
+                "Add --repair to mend that." if not options["dry_run"] else "--repair mends that, without --dry-run."
+            )
             if repair:
                 way_out = "In the replica's project, `flu parked list` and `flu deferred list` may say why."
             raise CommandError(f"The replica of {', '.join(each.model for each in failed)} differs. {way_out}")

@@ -13,7 +13,7 @@ from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.changes import Values
 from flu_django.capture.export import Export
 from flu_django.capture.meta import Key
-from flu_django.capture.orm.rows import chunks
+from flu_django.db.tables import chunks
 from flu_django.delivery import sequences
 from flu_django.replicas.verification import results
 from flu_django.replicas.verification.conversation import Conversation, VerificationError

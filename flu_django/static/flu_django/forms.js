@@ -1,7 +1,8 @@
 "use strict";
 {
   // After a double click the browser would show the answer to the second, which only says that the first was there.
-  const PATIENCE = 15000;
+  // A later click counts, since the user may have stopped the first request.
+  const PATIENCE = 1000;
   let sentAt = -Infinity;
 
   document.addEventListener("submit", (event) => {

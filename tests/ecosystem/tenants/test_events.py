@@ -4,11 +4,14 @@ import contextlib
 import json
 
 import pytest
+from django.contrib.admin import AdminSite
+from django.contrib.auth.models import User
 from django.db import connection, transaction
 from django.db.models import F
 from django_tenants.utils import schema_context
 
 import flu_django as flu
+from flu_django.admin import access, failures
 from flu_django.models import AbandonedEvent
 from tests.ecosystem.tenants.models import Order, tenant_emitter
 from tests.support.waiting import wait_until
@@ -132,3 +135,15 @@ def test_handler_finds_the_tenant_by_the_emitter(rabbit, processes, manage, in_p
     create_order("globex", 20)
     updates = {event.emitter: event.changes for event in rabbit.take(4) if event.action == "update"}
     assert updates == {"shop-acme": {"total": [10, 20]}, "shop-globex": {"total": [20, 40]}}
+
+
+def test_tenants_see_no_events_of_each_other(configure, rf):
+    request = rf.get("/")
+    request.user = User(is_superuser=True)
+    page = failures.AbandonedEventAdmin(AbandonedEvent, AdminSite())
+    assert page.has_view_permission(request)
+    with schema_context("acme"):
+        assert not (page.has_view_permission(request) or page.has_retry_permission(request))
+        assert not access.mixes_tenants(Order)
+        configure(MODELS={Order._meta.label: {}})
+        assert access.mixes_tenants(Order)
