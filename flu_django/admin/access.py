@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from django.contrib.admin import ModelAdmin
 from django.contrib.admin.utils import flatten_fieldsets
 from django.core.exceptions import ObjectDoesNotExist
 from django.db import connections
@@ -31,6 +32,10 @@ def may_view_deleted(model_admin: Any, request: HttpRequest, row: Model) -> bool
     may_read_all = request.user.has_perm("flu_django.view_recordedevent")
     # A queryset that shows only some rows cannot be asked about one that is gone.
     is_decided = not (visible := model_admin.get_queryset(request)).query.has_filters()
+    is_decided &= not _overrides(model_admin, "get_object")
+    # With `when`, events need not tell the change that hid the row.
+    if (entity := entity_of(type(row))) and entity.options.when:
+        is_decided &= not _overrides(model_admin, "has_view_permission", "has_change_permission")
     meta, quote = row._meta, connections[visible.db].ops.quote_name
     pointing = [
         each.related_model for each in meta.get_fields(include_hidden=True) if each.one_to_many or each.one_to_one
@@ -50,6 +55,10 @@ def may_view_deleted(model_admin: Any, request: HttpRequest, row: Model) -> bool
         return may_read_all
 
 
+def _overrides(model_admin: Any, *methods: str) -> bool:
+    return any(getattr(type(model_admin), name) is not getattr(ModelAdmin, name) for name in methods)
+
+
 def field_filter(model_admin: Any, request: HttpRequest, row: Model) -> Callable[[Event], Event]:
     """Takes the fields that this user may not see out of the row's events."""
     if (names := _history_fields(model_admin, request, row)) is None:
@@ -58,18 +67,17 @@ def field_filter(model_admin: Any, request: HttpRequest, row: Model) -> Callable
     names |= {field.name for table in lineage(model) for field in pk_fields(table)}
 
     def shown(event: Event) -> Event:
+        entity = entities_by_name().get(event.entity_name or "") or entity_of(model)
+        fields = fields_by_name(entity.model if entity else model, event.timestamp)
+        kept = {name for name, holders in fields.items() if all(field.name in names for field in holders)}
         if event.kind != ENTITY_CHANGE:  # A manual event may repeat a field's value.
             hidden = {
                 key
-                for name, field in fields_by_name(model).items()
-                if field.name not in names
-                for key in (name, field.name)
+                for name, holders in fields.items()
+                if name not in kept or (entity and any(map(entity.masks, holders)))
+                for key in (name, name.removesuffix("_id"))
             }
             return replace(event, data=mask_keys(event.data, lambda key, _: key in hidden))
-        entity = entities_by_name().get(event.entity_name or "")
-        kept = {
-            name for name, field in fields_by_name(entity.model if entity else model).items() if field.name in names
-        }
         parts = {
             part: {name: value for name, value in getattr(event, part).items() if name in kept}
             for part in ("changes", "relations", "associations", "state")

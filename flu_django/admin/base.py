@@ -1,5 +1,6 @@
 """What the lists and pages of all stored events share: nothing is edited there, and rows may go at any time."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -56,6 +57,7 @@ class EventAdmin(SharedAdmin):
     # What has become of an event that is no longer there, as in "has been deleted".
     gone_because: str
     has_index_of_names = True
+    change_list_template = "admin/flu_django/event_list.html"
     fields = ["name"]
     list_per_page = 50
     paginator = listing.IndexPaginator
@@ -106,7 +108,7 @@ class EventAdmin(SharedAdmin):
 
     def lookup_allowed(self, lookup: str, value: str, request: HttpRequest | None = None) -> bool:
         """Django allows any lookup of any field, with which a body could be read letter by letter."""
-        return lookup in _FILTERS or (lookup.removesuffix("__exact") in _LOOKUPS and "\0" not in value)
+        return (lookup in _FILTERS or lookup.removesuffix("__exact") in _LOOKUPS) and "\0" not in value
 
     def prepare(self, rows: Collection[Any]) -> None:
         """For being shown."""
@@ -136,8 +138,9 @@ class EventAdmin(SharedAdmin):
     # Actions.
 
     def selected(self, request: HttpRequest, rows: Rows) -> Selection:
-        """It tells the user of those that have gone since the list was shown."""
-        selection = Selection.of(rows)
+        """Without those that have come since the list was shown. It tells the user of those that have gone."""
+        newest = request.POST.get("flu_newest", "")
+        selection = Selection.of(rows.filter(pk__lte=int(newest)) if re.fullmatch(r"\d{1,18}", newest) else rows)
         is_across = request.POST.get("select_across", "0").lower() not in ("", "0", "false")
         total = len(selection) if is_across else len(set(request.POST.getlist(ACTION_CHECKBOX_NAME)))
         actions.tell_gone(request, total - len(selection), total, self.gone_because)

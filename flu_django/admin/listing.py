@@ -118,6 +118,7 @@ class ShrinkingChangeList(ChangeList):
     """A page that is no longer there gives way to the last. Django would show every row instead, with no filter."""
 
     def get_results(self, request: HttpRequest) -> None:
+        self.newest = own_rows(self.model).order_by("pk").values_list("pk", flat=True).last()
         try:
             super().get_results(request)
         except IncorrectLookupParameters:

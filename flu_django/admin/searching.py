@@ -11,7 +11,7 @@ from flu_django.events.values import clean_text
 from flu_django.operations import failures
 from flu_django.operations.selections import Rows
 
-_MAX_SEARCHED_IDS = 500
+_MAX_SEARCHED_IDS, _MAX_SEARCHED_KEYS = 500, 50
 
 
 def search(rows: Rows, typed: str, fields: Iterable[str], *, has_index_of_names: bool) -> Rows:
@@ -19,6 +19,7 @@ def search(rows: Rows, typed: str, fields: Iterable[str], *, has_index_of_names:
     if not typed.strip():
         return rows
     table, texts = own_rows(rows.model), dict.fromkeys([*spellings(typed), typed.strip().lower()])
+    texts |= dict.fromkeys(filter(None, map(str.strip, typed.split(", ")[:_MAX_SEARCHED_KEYS])))
     conditions = [failures.exactly(field, text) for field in fields for text in texts]
     conditions.append(failures.with_ids([typed, *failures.split_ids(typed)[:_MAX_SEARCHED_IDS]]))
     # Only those that match at all, since an OR keeps a database from reading an index in order.

@@ -1,16 +1,18 @@
 """A stored event under today's masks, for showing it or sending it again."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from flu_django.capture.build.columns import columns_for
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.lookup import entities_by_name, fields_by_name
-from flu_django.capture.build.registry import derived
+from flu_django.capture.build.registry import derived, tracked_entities
+from flu_django.capture.meta import AnyField
 from flu_django.capture.requests.urls import Masker
 from flu_django.events import wire
 from flu_django.events.event import ENTITY_CHANGE
-from flu_django.events.names import FILTERED, hides, mask_keys
+from flu_django.events.names import FILTERED, hides, mask_keys, snake_case
 from flu_django.exceptions import InvalidEventError
 
 # Gives what an event may show of a field's value.
@@ -23,7 +25,11 @@ def remasked(body: bytes) -> bytes:
         document = wire.parse(body)
         match document:
             case {"meta": {"kind": str(kind)} as meta, "data": dict(data)}:
-                masked = {**document, "meta": meta | _masked_part(meta, "requestMetadata"), "data": _data(kind, data)}
+                masked = {
+                    **document,
+                    "meta": meta | _masked_part(meta, "requestMetadata"),
+                    "data": _data(kind, meta, data),
+                }
             case _:
                 masked = mask_keys(document)
         return body if masked == document else wire.dump(masked)
@@ -35,7 +41,7 @@ def _masked_part(section: dict[str, Any], *names: str) -> dict[str, Any]:
     return {name: mask_keys(section[name]) for name in names if name in section}
 
 
-def _data(kind: str, data: dict[str, Any]) -> Any:
+def _data(kind: str, meta: dict[str, Any], data: dict[str, Any]) -> Any:
     match kind, data:
         case "request", {"params": dict(params), "path": str(path)}:
             masker = Masker()
@@ -46,16 +52,16 @@ def _data(kind: str, data: dict[str, Any]) -> Any:
             return (
                 data
                 | _masked_part(data, "userMetadata", "requestMetadata")
-                | _change(data, entities_by_name().get(name))
+                | _change(data, _entities().get(name), _time_of(meta))
             )
     return mask_keys(data)
 
 
-def _change(data: dict[str, Any], entity: Entity | None) -> dict[str, Any]:
-    masks = _masks_of(entity) if entity else {}
+def _change(data: dict[str, Any], entity: Entity | None, at: datetime) -> dict[str, Any]:
+    fields, hidden = (fields_by_name(entity.model, at), _hidden_fields(entity)) if entity else ({}, set())
 
     def show(name: str, value: Any) -> Any:
-        is_hidden = masks[name] and value is not None if name in masks else hides(name, value)
+        is_hidden = value is not None and not hidden.isdisjoint(fields[name]) if name in fields else hides(name, value)
         return FILTERED if is_hidden else mask_keys(value)
 
     def show_each(name: str, values: Any) -> Any:
@@ -76,6 +82,23 @@ def _change(data: dict[str, Any], entity: Entity | None) -> dict[str, Any]:
     return {**masked, "entityId": show(key[0].name, given)} if key and given is not None else masked
 
 
+def _time_of(meta: dict[str, Any]) -> datetime:
+    try:
+        return datetime.fromisoformat(meta["timestamp"])
+    except (KeyError, TypeError, ValueError):
+        return datetime.min.replace(tzinfo=UTC)
+
+
 @derived
-def _masks_of(entity: Entity) -> dict[str, bool]:
-    return {name: entity.masks(field) for name, field in fields_by_name(entity.model).items()}
+def _entities() -> dict[str, Entity]:
+    """Also by the name that each had before it was given one with `entity`."""
+    return {snake_case(entity.model.__name__): entity for entity in tracked_entities()} | entities_by_name()
+
+
+@derived
+def _hidden_fields(entity: Entity) -> set[AnyField]:
+    """An event tells its row's key even if that is excluded."""
+    fields = (*entity.model._meta.fields, *entity.model._meta.many_to_many)
+    return {*filter(entity.masks, fields), *entity.excluded} - {
+        column.field for column in columns_for(entity.model).pk if not column.masked
+    }

@@ -9,7 +9,6 @@ from typing import Self
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions, get_settings
-from flu_django.consumers import inbox
 from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.consumers.subscriptions import Subscription, matching, registry
 from flu_django.events import wire
@@ -107,14 +106,6 @@ class Job:
                 return subscription
         return None
 
-    def may_be_late(self, handler: str) -> bool:
-        """Whether it was sent again, and must be looked at in its turn before this handler may have it."""
-        progress, event = self.progress, self.event
-        if not (event and (progress.parked_row or progress.is_replay)):
-            return False
-        is_doubtful = bool(progress.parked_row) or (not progress.again and inbox.has_forgotten(event))
-        return is_doubtful and handler in self.subscriptions and self.subscriptions[handler].minds_order(event)
-
     def _assign(self, event: Event, since: float) -> None:
         """A task for each handler that wants it. That of a handler which this worker lacks is kept."""
         progress, tasks = self.progress, self.progress.tasks
@@ -122,7 +113,7 @@ class Job:
         tasks.pop(UNKNOWN_HANDLER, None)
         for handler in [progress.only] if progress.only else self.subscriptions:
             if handler not in tasks and handler not in progress.done:
-                tasks[handler] = Task(handler, 0, since, alone=self.may_be_late(handler))
+                tasks[handler] = Task(handler, 0, since)
         if not (tasks or progress.done):
             tasks[UNKNOWN_HANDLER] = Task(UNKNOWN_HANDLER, due=since)
 

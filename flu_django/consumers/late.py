@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from flu_django.consumers import inbox, outcomes, parking
 from flu_django.consumers.jobs import Job
 from flu_django.consumers.subscriptions import Subscription, matching
-from flu_django.db.tables import own_rows_of
+from flu_django.db.tables import chunks, own_rows_of
 from flu_django.events.event import Event
 from flu_django.exceptions import FluError, Park
-from flu_django.models.failures import ParkedEvent
+from flu_django.models.failures import ParkedEvent, stored_key
 
 _TOO_OLD = "It was replayed without --again, and is older than INBOX_DAYS, so it may have been handled before."
 
@@ -31,38 +31,81 @@ def note_handled(subscription: Subscription, events: Sequence[Event]) -> None:
         may_follow = any(
             each.id != subscription.id and each.id in matching(row.queue, new) for each in _recipients(row, old)
         )
-        return row.queue == subscription.queue and could_undo(row, old) and not (row.handler and may_follow)
+        return could_undo(row, old) and not (row.handler and may_follow)
 
-    parking.parked_keys.mark(events, counts)
+    parking.parked_keys.mark(events, counts, queue=subscription.queue)
 
 
-def screen(job: Job, event: Event) -> None:
-    """The job's turn has come. Park it if it is too late."""
-    progress = job.progress
-    if progress.parked_row:
-        rows = own_rows_of(ParkedEvent.with_retried).filter(pk=progress.parked_row, queue=job.queue, event_id=event.id)
-        if row := rows.exclude(overtaken_by="").first():
-            _park_again(job, event, row)
-        rows.delete()
-        progress.parked_row = 0
-    for task in list(progress.tasks.values()) if progress.is_replay else ():
-        is_doubtful = not task.attempts and job.may_be_late(task.handler)
-        if is_doubtful and (each := job.subscriptions[task.handler]).atomic and not inbox.has(each, event):
-            outcomes.park(job, task, ParkedEvent.Reason.FAILED, Park(_TOO_OLD))
+def screen(subscription: Subscription, jobs: Sequence[Job]) -> int:
+    """The turn of these has come. Returns how many of the first may run together. If none, the first was too late.
+
+    One that is in doubt runs first or not at all, since those ahead of it may yet overtake it.
+    """
+    rows = _parked_before(subscription, jobs)
+    for place, job in enumerate(jobs):
+        is_in_doubt = job in rows or _is_too_old(subscription, job)
+        if is_in_doubt and (place or not _admit(subscription, job, rows.get(job))):
+            return place
+    return len(jobs)
 
 
 def prune() -> None:
-    """The rows of retries that never had their turn, as in a queue that was deleted."""
-    own_rows_of(ParkedEvent.with_retried).filter(retried_at__lt=inbox.horizon()).only("pk").delete()
+    """A retry that never had its turn, as in a queue that was deleted, is a parked event again."""
+    rows = own_rows_of(ParkedEvent.with_retried).filter(retried_at__lt=inbox.horizon())
+    rows.filter(body=b"").only("pk").delete()
+    rows.update(retried_at=None)
 
 
-def _park_again(job: Job, event: Event, row: ParkedEvent) -> None:
+def _parked_before(subscription: Subscription, jobs: Sequence[Job]) -> dict[Job, ParkedEvent]:
+    """Besides its retry, a parked event comes again in a replay, or after a worker died before its ack."""
+    keys = parking.parked_keys.among({stored_key(job.key) for job in jobs if job.key})
+    suspects = [
+        (job, event.id)
+        for job in jobs
+        if (job.progress.parked_row or (keys and stored_key(job.key) in keys))
+        and not (job.progress.again or job.progress.overtaken_by)
+        and (event := job.event)
+        and subscription.minds_order(event)
+    ]
+    if not suspects:
+        return {}
+    rows = own_rows_of(ParkedEvent.with_retried).filter(queue=subscription.queue, handler__in=["", subscription.id])
+    ids = (event_id for _, event_id in suspects)
+    found = {row.event_id: row for part in chunks(ids) for row in rows.filter(event_id__in=part).order_by("pk")}
+    return {job: found[event_id] for job, event_id in suspects if event_id in found}
+
+
+def _is_too_old(subscription: Subscription, job: Job) -> bool:
+    progress, event = job.progress, job.event
+    if not (event and progress.is_replay and subscription.atomic) or progress.again:
+        return False
+    is_doubtful = not progress.tasks[subscription.id].attempts and subscription.minds_order(event)
+    return is_doubtful and inbox.has_forgotten(event) and not inbox.has(subscription, event)
+
+
+def _admit(subscription: Subscription, job: Job, row: ParkedEvent | None) -> bool:
+    progress, task = job.progress, job.progress.tasks[subscription.id]
+    if row is None:
+        outcomes.park(job, task, ParkedEvent.Reason.FAILED, Park(_TOO_OLD))
+        return False
+    is_its_retry = row.pk == progress.parked_row
+    if row.body and not row.overtaken_by:
+        if is_its_retry:
+            row.delete()
+        return True
+    if row.body and is_its_retry:  # One without a body is what `flu forget` has left.
+        _park_again(row, job.event)
+    for each in [task] if row.handler else list(progress.tasks.values()):
+        progress.finish(each)
+    return False
+
+
+def _park_again(row: ParkedEvent, event: Event | None) -> None:
     """As a new row, since the retry may be about to put the old one out of sight."""
-    fields = {"handler": row.handler, "attempts": row.attempts, "overtaken_by": row.overtaken_by}
-    parking.store(again := parking.make_row(job.queue, job.body, event, row.reason, row.error, **fields))
+    fields = {"handler": row.handler, "attempts": row.attempts}
+    again = parking.make_row(row.queue, bytes(row.body), event, row.reason, row.error, **fields)
+    parking.store(again, replaces=row.pk)
     parking.announce(again, event, OvertakenError(f"Event {row.overtaken_by!r} was handled ahead of its retry."))
-    for task in list(job.progress.tasks.values()):
-        job.progress.finish(task)
 
 
 def _recipients(row: ParkedEvent, event: Event) -> list[Subscription]:

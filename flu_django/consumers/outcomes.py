@@ -126,7 +126,7 @@ def park_undecodable(job: Job) -> None:
 
 def park(job: Job, task: Task, reason: Reason, error: BaseException) -> None:
     fields = {"handler": task.handler, "attempts": task.attempts, "overtaken_by": job.progress.overtaken_by}
-    parking.park(job.queue, job.body, job.event, reason, error, **fields)
+    parking.park(job.queue, job.body, job.event, reason, error, job.progress.parked_row, **fields)
     job.progress.finish(task)
 
 

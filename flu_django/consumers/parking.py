@@ -37,6 +37,7 @@ def park(
     event: Event | None,
     reason: ParkedEvent.Reason,
     error: BaseException,
+    replaces: int = 0,
     **fields: Any,
 ) -> None:
     """Raises if the row cannot be stored, and then the message must not be acked.
@@ -45,7 +46,7 @@ def park(
     """
     text = describe(error) if reason == ParkedEvent.Reason.FAILED else clean_text(str(error))
     row = make_row(queue, body, event, reason, text, **fields)
-    store(row)
+    store(row, replaces)
     announce(row, event, error)
 
 
@@ -75,11 +76,13 @@ def announce(row: ParkedEvent, event: Event | None, error: BaseException) -> Non
         logger.exception("Signalling parked message %r failed.", row.event_id)
 
 
-def store(row: ParkedEvent) -> None:
+def store(row: ParkedEvent, replaces: int = 0) -> None:
+    """`replaces` is the row whose retry this was."""
     rows, body = own_rows_of(ParkedEvent.with_retried), bytes(row.body)
     same = rows.filter(event_id=row.event_id, queue=row.queue, handler=row.handler)
     # A new row takes the place of an earlier one: a retry that is under way deletes that by its id.
     earlier = [each for each in same.only("body", "overtaken_by") if bytes(each.body) == body] if row.event_id else []
+    earlier += rows.filter(pk=replaces, event_id=row.event_id).only("overtaken_by") if replaces else ()
     row.overtaken_by = max(each.overtaken_by for each in (row, *earlier))
 
     def insert(start: bytes) -> QuerySet[ParkedEvent]:

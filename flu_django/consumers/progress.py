@@ -53,7 +53,7 @@ class Progress:
     is_replay: bool = False
     # The id of that replay, if it asks for the event to be handled again.
     again: str = ""
-    # In the retry of a parked event: its row, until its turn has come. Or else what it is known to be overtaken by.
+    # In the retry of a parked event: its row or else, where the operator has insisted, what has overtaken it.
     parked_row: int = 0
     overtaken_by: str = ""
 

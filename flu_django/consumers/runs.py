@@ -76,9 +76,8 @@ class Run:
         if (event := job.event) is None:
             outcomes.park_undecodable(job)
             return
-        late.screen(job, event)
         for task in list(job.progress.tasks.values()):
-            if not self._is_due(task):
+            if task.handler not in job.progress.tasks or not self._is_due(task):
                 continue
             if task.fatal is not None:
                 outcomes.park(job, task, outcomes.Reason.FAILED, task.fatal)
@@ -86,8 +85,10 @@ class Run:
                 outcomes.await_deploy(job, event, task)
                 self._tried.add(task)
             elif subscription.batch:
-                self._try_batch(subscription, self._clear(subscription, self._gather(subscription, place)), set())
-            else:
+                shares = self._gather(subscription, place)
+                if shares := shares[: late.screen(subscription, [share.job for share in shares])]:
+                    self._try_batch(subscription, self._clear(subscription, shares), set())
+            elif late.screen(subscription, [job]):
                 shares = [_Share(job, event, task)]
                 if not job.redelivered or self._clear(subscription, shares):
                     self._attempt(subscription, shares)

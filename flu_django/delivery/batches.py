@@ -73,8 +73,9 @@ def _built(table: OutboxTable, rows: list[Row]) -> list[Row]:
 
 def build_all(table: OutboxTable) -> None:
     """Put events in the place of all that triggers have written, for those who look for a key."""
-    unbuilt = table.rows().filter(event_id="")
-    while heads := heads_of(unbuilt):
+    unbuilt, first = table.rows().filter(event_id=""), 0
+    while heads := heads_of(unbuilt.filter(id__gte=first)):
+        first = heads[0].id
         rows = read(table, choose(heads)).rows.values()
         table.save([row for row in rows if row.is_unsaved])
 

@@ -70,14 +70,16 @@ class FailedKeys:
             self._known = version, time.monotonic() + _FRESH_SECONDS, known
         if known is not None:
             return known.intersection(keys)
-        return {key for part in chunks(keys) for key in self._keys().filter(key__in=part, overtaken_by="").distinct()}
+        return {key for part in chunks(keys) for key in self._keys().filter(key__in=part)}
 
-    def mark(self, passing: Iterable[Event], counts: Callable[[Any, Event, Event], bool] = lambda *_: True) -> None:
-        """`counts(row, its event, a later one)` can spare a row."""
+    def mark(
+        self, passing: Iterable[Event], counts: Callable[[Any, Event, Event], bool] = lambda *_: True, **only: str
+    ) -> None:
+        """`counts(row, its event, a later one)` can spare a row, and `only` filters them."""
         by_key, passed = defaultdict(list), defaultdict(list)
         for event in passing:
             by_key[stored_key(key_of_event(event))].append(event)
-        rows = own_rows_of(self._manager).filter(overtaken_by="")
+        rows = own_rows_of(self._manager).filter(overtaken_by="", **only)
         for part in chunks(self.among(by_key.keys() - {""})):
             for row, old in events_in(rows.filter(key__in=part).defer("error")):
                 if new := next((new for new in by_key[row.key] if is_later(new, old) and counts(row, old, new)), None):
@@ -96,16 +98,16 @@ def mark_abandoned(keys: FailedKeys, passing: Collection[Message]) -> None:
         keys.mark(filter(None, (wire.decode_or_none(message.body) for message in passing if message.key in found)))
 
 
-def mark_left_behind(batch: Collection[Message], confirmed: Collection[Message]) -> None:
-    """Those of a batch that are faulty or were refused, in case they end up abandoned."""
+def mark_left_behind(batch: Collection[Message], confirmed: Collection[Message]) -> list[Message]:
+    """Those of a batch that are faulty or were refused, in case they end up abandoned. Returns those with a mark."""
     if len(confirmed) == len(batch):
-        return
+        return []
     left = set(batch).difference(confirmed)
     keys, passing = {message.key for message in left} - {None}, defaultdict(list)
     for message in confirmed:
-        if message.key in keys:
-            passing[message.key].append(wire.decode(message.body))
+        if message.key in keys and (event := wire.decode_or_none(message.body)):
+            passing[message.key].append(event)
     for message in left:
-        if later := passing.get(message.key):
-            old = wire.decode(message.body)
+        if (later := passing.get(message.key)) and (old := wire.decode_or_none(message.body)):
             message.overtaken_by = next((new.id for new in later if is_later(new, old)), message.overtaken_by)
+    return [message for message in left if message.overtaken_by]

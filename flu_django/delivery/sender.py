@@ -5,14 +5,15 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from django.db import Error
+from django.db import Error, router
 
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.conf import Settings
 from flu_django.db.errors import first_line
+from flu_django.db.tables import has_table
 from flu_django.delivery import abandonment, batches, overtaking, retries
 from flu_django.delivery.abandonment import Abandoned
 from flu_django.delivery.batches import Batch
@@ -60,6 +61,8 @@ class Sender:
         self._had_rows = self._knows_leftovers = False
         # Confirmed or abandoned, which the table does not say yet.
         self._settled: list[int] = []
+        # Confirmed, and yet to mark the abandoned events that they have passed.
+        self._passing: list[Message] = []
         self._read_ahead: Batch | None = None
         self._recorder = Recorder(self.table, settings, has_thread=has_threads)
         self._abandoned_keys = overtaking.FailedKeys(AbandonedEvent.objects)
@@ -147,7 +150,10 @@ class Sender:
                 reads_ahead = batch.has_more and not self.outage
                 outcomes = self.publisher.publish(sound, meanwhile=read_following if reads_ahead else None)
                 self._note(outcomes.outage)
-                self._mark_overtaken(rows, outcomes.confirmed)
+                if self._settings.store_abandoned_events:
+                    passed = overtaking.mark_left_behind(rows, outcomes.confirmed)
+                    self._put_off({rows[each].id: _delay(0, each, rows[each]) for each in passed}, rows)
+                    self._passing += outcomes.confirmed
                 self._settled += [rows[message].id for message in outcomes.confirmed]
                 activity.note("published", len(outcomes.confirmed))
                 self._finish_settled()
@@ -168,16 +174,18 @@ class Sender:
         self.outage = outage
         self._backoff.note(failed=outage is not None)
 
-    def _mark_overtaken(self, batch: Collection[Message], confirmed: Collection[Message]) -> None:
-        if not self._settings.store_abandoned_events:
-            return
-        overtaking.mark_left_behind(batch, confirmed)
+    def _mark_abandoned(self) -> None:
+        """Before the rows of those that passed are deleted, so that neither an error nor a crash loses a mark."""
         try:
-            overtaking.mark_abandoned(self._abandoned_keys, confirmed)
-        except Error as error:  # Trouble with that table must hold up no other event.
-            logger.warning("Cannot mark the abandoned events that have been overtaken. %s", first_line(error))
+            overtaking.mark_abandoned(self._abandoned_keys, self._passing)
+        except Error:
+            if has_table(AbandonedEvent, router.db_for_write(AbandonedEvent)):
+                raise
+        self._passing = []
 
     def _finish_settled(self) -> None:
+        if self._passing:
+            self._mark_abandoned()
         if self._settled:
             self._recorder.finish(self._settled)
             self._settled = []

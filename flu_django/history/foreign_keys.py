@@ -1,6 +1,7 @@
 """The foreign keys through which a row can belong to another, as the models have them now."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from django.db import router
 from django.db.models import Model
 
 from flu_django.capture.build.columns import columns_for
-from flu_django.capture.build.lookup import entities_by_name
-from flu_django.capture.build.registry import derived, entity_of
+from flu_django.capture.build.registry import entity_of
 from flu_django.capture.meta import concrete, parent_links
 from flu_django.db.tables import has_table
+
+UUID = re.compile(r"[\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}")
 
 # Stands for the entities that a generic foreign key points at.
 _ANY = ""
@@ -86,19 +88,3 @@ def generic_targets() -> dict[str, str]:
     """The entity of each content type, by its id as text."""
     types = apps.get_model("contenttypes.ContentType").objects.all()
     return {str(each.pk): columns_for(model).root_name for each in types if (model := each.model_class())}
-
-
-def present_name(entity: str) -> str:
-    """What keys call an entity now."""
-    tracked = entities_by_name().get(entity)
-    return tracked.name if tracked and tracked.name == tracked.root_name else entity
-
-
-@derived
-def former_names() -> dict[str, list[str]]:
-    """By the present name."""
-    found = defaultdict(list)
-    for name in entities_by_name():
-        if present_name(name) != name:
-            found[present_name(name)].append(name)
-    return found

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from functools import partial, reduce
 from operator import or_
-from typing import Any
 
 from django.db import transaction
 from django.db.models import Q
 
+from flu_django.capture.build.lookup import with_former_keys
 from flu_django.conf import get_settings
 from flu_django.consumers.progress import Progress
 from flu_django.db.tables import chunks, own_rows, own_rows_of
@@ -21,7 +21,7 @@ from flu_django.delivery.table import OutboxTable
 from flu_django.events.event import STATUSES, key_of_event
 from flu_django.events.printing import spellings
 from flu_django.events.values import clean_text
-from flu_django.history.related import Pointers, former_keys
+from flu_django.history.related import Pointers
 from flu_django.history.remains import Remains
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.clock import UtcNow
@@ -54,6 +54,8 @@ class Erasure:
         # The rows that stay without the person's data, and the deferred ones that a handler was running for.
         self.kept: set[tuple[str, str, int]] = set()
         self.in_hand: set[int] = set()
+        # The keys of the overtaken updates that were erased, though nothing tells whether they had yet to anonymize.
+        self.in_doubt: set[str] = set()
         # The fields that `add_related` could not follow, each with the reason.
         self.not_followed: dict[str, str] = {}
         self._emitter = emitter
@@ -63,7 +65,8 @@ class Erasure:
         for database in self._outboxes:
             batches.build_all(OutboxTable(database))
         tables: list[Rows] = [own_rows(OutboxEvent, database) for database in self._outboxes]
-        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent), own_rows_of(ParkedEvent.with_retried)]
+        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent)]
+        tables.append(own_rows_of(ParkedEvent.with_retried).exclude(retried_at__isnull=False, body=b""))
         self._tables = [self._of_emitter(table) for table in (*tables, own_rows(RecordedEvent))]
         # By database, what replicas hold back until a row's create comes. Their tombstones stay.
         self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]
@@ -91,7 +94,7 @@ class Erasure:
         """The most distant keys go first. If this is cut short, the next run can still find those that are left."""
         self.in_hand.clear()
         for some in chunks((key for level in reversed(self.levels) for key in sorted(level)), _KEYS_TOGETHER):
-            keys = [each for key in some for each in (key, *former_keys(key))]
+            keys = [each for key in some for each in with_former_keys(key)]
             remains = self._find_remains(keys)
             for table in self._tables:
                 self._erase(table, self._select(table, keys), remains, dry_run=dry_run)
@@ -99,7 +102,7 @@ class Erasure:
                 self.erased["replicas"] += rows.count() if dry_run else rows.update(held="")
 
     def _find_remains(self, keys: list[str]) -> Remains:
-        remains, (*waiting, history) = Remains(), self._tables
+        remains, (*waiting, history) = Remains(self._outboxes), self._tables
         selected = [rows for table in waiting if (rows := self._select(table, keys)).exists()]
         for rows in [*selected, self._select(history, keys)] if selected else ():
             for _, event in events_in(rows):
@@ -112,7 +115,12 @@ class Erasure:
         name, bodies = TABLES[table.model], {}
         self._met_outbox |= table.model is OutboxEvent
         for row, event in events_in(rows) if table.model is not RecordedEvent else ():
-            if _may_yet_erase(row, event.action) and (body := remains.of(event, bytes(row.body))):
+            is_sent = isinstance(row, OutboxEvent) and row.state != OutboxEvent.State.WAITING
+            if is_sent or not (body := remains.of(event, bytes(row.body))):
+                continue
+            if getattr(row, "overtaken_by", "") and not remains.is_certain(event):
+                self.in_doubt.add(key_of_event(event))
+            else:
                 bodies[row.pk] = body
         for step in [Step(len(selection), selection.numbers)] if dry_run else _change(selection, bodies):
             self.kept |= {(name, table.db, number) for number in step.done if number in bodies}
@@ -152,13 +160,6 @@ def _has_leases(database: str) -> bool:
     return any(own_rows(LeaseRecord, each).filter(expires_at__gt=UtcNow()).exists() for each in (None, database))
 
 
-def _may_yet_erase(row: Any, action: str | None) -> bool:
-    if isinstance(row, OutboxEvent):
-        return row.state == OutboxEvent.State.WAITING
-    # Nothing tells which fields of an overtaken update are still the row's.
-    return action == "destroy" or not getattr(row, "overtaken_by", "")
-
-
 def _change(selection: Selection, bodies: dict[int, bytes]) -> Steps:
     """Give the rows these bodies, and delete the others."""
     table = selection.table
@@ -168,8 +169,14 @@ def _change(selection: Selection, bodies: dict[int, bytes]) -> Steps:
     for number, body in bodies.items():
         more = {"size": len(body), "is_recorded": True} if table.model is OutboxEvent else {"error": _NO_ERROR}
         yield Step(1, [number] if table.filter(pk=number).update(body=body, **more) else [])
+    numbers = [number for number in selection.numbers if number not in bodies]
+    if table.model is ParkedEvent:  # A retry that is in its queue is dropped in its turn, if its row has no body.
+        for part in chunks(numbers):
+            retried = list(table.filter(pk__in=part, retried_at__isnull=False).values_list("pk", flat=True))
+            table.filter(pk__in=retried).update(body=b"", error=_NO_ERROR)
+            yield Step(0, retried)
     with transaction.atomic(table.db):  # A row must not lose the events that lead to it before its own.
-        steps = list(failures.purge(Selection(table, [number for number in selection.numbers if number not in bodies])))
+        steps = list(failures.purge(Selection(table, numbers)))
     yield from steps
 
 

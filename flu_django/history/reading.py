@@ -10,6 +10,7 @@ from django.db.models import Q, QuerySet
 from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
+from flu_django.capture.build.lookup import with_former_keys
 from flu_django.db.tables import own_rows
 from flu_django.events.printing import spellings
 from flu_django.events.values import format_instant
@@ -72,12 +73,19 @@ class Filters:
         rows = own_rows(RecordedEvent)
         for field in ("key", "name", "request_id"):
             if (typed := getattr(self, field)) is not None:
-                rows = rows.filter(exactly(field, find_spelling(field, typed) or typed)) if typed else rows.none()
+                rows = rows.filter(having(field, find_spelling(field, typed) or typed)) if typed else rows.none()
         if self.emitter is not None:
             rows = rows.filter(exactly("emitter", self.emitter.strip()))
         if self.since:
             rows = rows.filter(occurred_at__gte=self.since)
         return rows.filter(occurred_at__lt=self.before) if self.before else rows
+
+
+def having(field: str, value: str) -> Q:
+    """A key stands for its row, which had another before its model was renamed."""
+    return Q(
+        *(exactly(field, each) for each in (with_former_keys(value) if field == "key" else [value])), _connector=Q.OR
+    )
 
 
 def find_spelling(field: str, typed: str) -> str | None:
@@ -88,7 +96,7 @@ def find_spelling(field: str, typed: str) -> str | None:
         (
             text
             for text in (*spellings(typed), typed.strip().lower())
-            if text and rows.filter(exactly(field, text)).first() is not None
+            if text and rows.filter(having(field, text)).first() is not None
         ),
         None,
     )

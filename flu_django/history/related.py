@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from flu_django.capture.build.columns import columns_for
-from flu_django.capture.build.lookup import entities_by_name, fields_by_name, is_ours
+from flu_django.capture.build.lookup import entities_by_name, fields_by_name, is_ours, present_name
 from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import entity_of
 from flu_django.capture.meta import concrete
@@ -16,18 +16,12 @@ from flu_django.delivery.overtaking import events_in
 from flu_django.events.event import Event, key_of_event
 from flu_django.events.names import snake_case
 from flu_django.events.values import clean_text
-from flu_django.history.foreign_keys import ForeignKey, foreign_keys, former_names, generic_targets, present_name
+from flu_django.history.foreign_keys import UUID, ForeignKey, foreign_keys, generic_targets
 from flu_django.operations.failures import with_bytes
 from flu_django.operations.selections import Rows
 
 # In the place of an entity or a primary key that an event does not tell.
 _UNKNOWN = "\1"
-
-
-def former_keys(key: str) -> list[str]:
-    """Those that its row had before its model was renamed."""
-    entity, _, pk = key.partition(":")
-    return [f"{name}:{pk}" for name in former_names().get(entity, ())]
 
 
 class Pointers:
@@ -56,9 +50,10 @@ class Pointers:
         """These keys, then those that point at them, and so on."""
         levels, seen, entities = [set(keys)], set(keys), set[str]()
         while True:
-            by_entity, found = defaultdict(list), set[str]()
+            by_entity, found = defaultdict[str, list[str]](list), set[str]()
             for entity, _, pk in (key.partition(":") for key in levels[-1]):
-                by_entity[present_name(entity)].append(pk)
+                # A generic key may hold a UUID without its hyphens.
+                by_entity[present_name(entity)] += [pk, pk.replace("-", "")] if UUID.fullmatch(pk) else [pk]
             for entity, pks in by_entity.items():
                 if entity not in entities:
                     entities.add(entity)
@@ -73,7 +68,8 @@ class Pointers:
         """Also what it pointed at before this change. Where no model says, `customer_id` points at a `customer`."""
         entity, colon, pk = key_of_event(event).partition(":")
         child, tracked = present_name(entity) + colon + pk, entities_by_name().get(event.entity_name or "")
-        fields = fields_by_name(tracked.model) if tracked else {}
+        named = fields_by_name(tracked.model, event.timestamp) if tracked else {}
+        fields = {name: holders[0] for name, holders in named.items()}
         for name, value in event.associations.items():
             field: Any = fields.get(name)
             values = event.changes.get(name) or [value, value]

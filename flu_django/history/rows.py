@@ -15,7 +15,7 @@ from flu_django.capture.remasking import remasked
 from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.events.names import FILTERED
-from flu_django.history.reading import in_order
+from flu_django.history.reading import having, in_order
 from flu_django.models import history
 from flu_django.models.history import RecordedEvent
 from flu_django.operations.failures import exactly
@@ -30,7 +30,7 @@ class RowName(NamedTuple):
 
     @property
     def condition(self) -> Q:
-        return exactly("key", self.key) & exactly("emitter", self.emitter)
+        return having("key", self.key) & exactly("emitter", self.emitter)
 
 
 def connect() -> None:

@@ -14,9 +14,8 @@ from flu_django.delivery.sequences import offset_of
 from flu_django.delivery.table import OutboxTable
 from flu_django.events.event import Event
 from flu_django.history.fates import Fate, fates_of
-from flu_django.history.reading import Position, Recorded, read, windows_of
+from flu_django.history.reading import Position, Recorded, having, read, windows_of
 from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
-from flu_django.operations.failures import exactly
 
 PAGE_SIZE = 50
 
@@ -40,7 +39,7 @@ class Page(NamedTuple):
 
 
 def rows_with(field: str, value: str) -> Recorded:
-    return own_rows(RecordedEvent).filter(exactly(field, value))
+    return own_rows(RecordedEvent).filter(having(field, value))
 
 
 def latest_page(rows: Recorded, before: Position | None = None) -> Page:

@@ -123,19 +123,20 @@ def _change_free(rows: Rows, apply: Callable[[DeferredEvent], None]) -> dict[int
 
 
 def _park(row: DeferredEvent) -> None:
-    event = wire.decode(bytes(row.body))
-    for parked in _parked_rows(row, event):
-        parking.store(parked)
+    event, progress, mark = wire.decode(bytes(row.body)), Progress.load(row.progress), ""
+    for parked in _parked_rows(row, event, progress):
+        parked.overtaken_by = mark or progress.overtaken_by
+        parking.store(parked, progress.parked_row)
+        mark = parked.overtaken_by
         transaction.on_commit(partial(parking.announce, parked, event, SetAsideError(_WHY)), row._state.db)
     row.delete()
 
 
-def _parked_rows(row: DeferredEvent, event: Event) -> Iterator[ParkedEvent]:
+def _parked_rows(row: DeferredEvent, event: Event, progress: Progress) -> Iterator[ParkedEvent]:
     """One for each handler that is not done, or one for them all if none has seen the event."""
-    progress = Progress.load(row.progress)
     for task in progress.tasks.values() if progress.tasks or progress.done else [Task(progress.only)]:
         is_unmatched = row.reason == DeferredEvent.Reason.DEPLOY and not task.attempts
         reason = ParkedEvent.Reason.UNMATCHED if is_unmatched else ParkedEvent.Reason.FAILED
         error = f"{_WHY}\n{task.error}".strip()
-        fields = {"handler": task.handler, "attempts": task.attempts, "overtaken_by": progress.overtaken_by}
+        fields = {"handler": task.handler, "attempts": task.attempts}
         yield parking.make_row(row.queue, bytes(row.body), event, reason, error, **fields)

@@ -69,7 +69,7 @@ def retry(selection: Selection, *, overtaken: bool = False) -> Steps:
 def what_follows(model: type[FailedEvent]) -> str:
     """After a retry that was sent."""
     if model is ParkedEvent:
-        return "Each is back in its queue. One that fails again is deferred, and gets all of its attempts anew."
+        return "Each is back in its queue. One that fails again is deferred, if its queue allows a second attempt."
     return "Each is back in the outbox, to be sent next. One that is refused again is abandoned again."
 
 

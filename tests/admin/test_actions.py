@@ -1,5 +1,6 @@
 """An action touches only what was shown, and accounts for each event."""
 
+import re
 from datetime import timedelta
 from itertools import product
 
@@ -44,6 +45,20 @@ def test_confirmed_delete_spares_what_has_grown_old_since(client):
     question = act(client, f"{ABANDONED}?when=before-week", "delete_selected", [old], select_across="1")
     AbandonedEvent.objects.update(abandoned_at=F("abandoned_at") - timedelta(days=2))
     assert (told(answer(client, question)), AbandonedEvent.objects.get()) == (["Deleted 1 abandoned event."], young)
+
+
+def test_select_all_takes_no_event_that_has_come_since_the_list_was_shown(client):
+    shown = rows.deferred(wait=60)
+    newest = re.search(r'name="flu_newest" value="(\d+)"', client.get(DEFERRED).text)[1]
+    later = rows.deferred()
+    page = act(client, DEFERRED, "park_selected", [shown], select_across="1", flu_newest=newest)
+    assert (told(page), DeferredEvent.objects.get()) == (["Parked 1 deferred event."], later)
+
+
+def test_several_keys_are_found_together(client):
+    wanted = {rows.abandoned(key=key) for key in ("order:1", "order:2")}
+    rows.abandoned(key="order:3")
+    assert set(listed(client, ABANDONED, q="order:1, order:2")) == wanted
 
 
 def test_answer_holds_only_for_its_own_question(events, client):
@@ -124,7 +139,7 @@ def test_event_that_is_behind_names_what_holds_it_up(client):
 def test_odd_address_gets_an_explanation(client, settings):
     settings.TIME_ZONE = "Asia/Tokyo"
     for url, query in product(
-        [ABANDONED, DEFERRED, RECORDED], ["body=x", "body__contains=x", "key__regex=(", "key=%00"]
+        [ABANDONED, DEFERRED, RECORDED], ["body=x", "body__contains=x", "key__regex=(", "key=%00", "name=%00"]
     ):
         assert "does not know" in told(client.get(f"{url}?{query}", follow=True))[0]
     for query in ("since=0001-01-01", "before=9999-12-31T23:59-12:00"):

@@ -57,7 +57,7 @@ def test_list_is_searched_and_filtered(client, log_in):
     assert list(client.get(RECORDED, {"since": yesterday}).context["cl"].result_list) == [new]
     assert "too large to show" in client.get(RECORDED).text
     assert "That is no time" in client.get(RECORDED, {"since": "Tuesday"}).text
-    assert client.get(RECORDED, {"q": "x" * 5000, "name": "\0"}).status_code == 200
+    assert client.get(RECORDED, {"q": "x" * 5000, "name": "\0"}, follow=True).status_code == 200
 
 
 def test_long_list_says_where_it_ends_and_is_not_replayed(client, log_in, monkeypatch):
@@ -254,6 +254,22 @@ def test_deleting_a_row_does_not_open_its_timeline(track, client, log_in, monkey
     for _ in ("while it exists", "once it is deleted"):
         assert client.get(timeline(1)).status_code == 403
         Product.objects.all().delete()
+
+
+@pytest.mark.parametrize("method", ["get_object", "has_view_permission"])
+def test_deleting_opens_no_timeline_where_the_rule_cannot_be_asked(track, client, log_in, monkeypatch, method):
+    rules = {
+        "get_object": lambda self, request, pk, field=None: Product.objects.filter(pk=pk, name="open").first(),
+        "has_view_permission": lambda self, request, row=None: not row or row.name == "open",
+    }
+    monkeypatch.setattr(type(admin.site.get_model_admin(Product)), method, rules[method], raising=False)
+    track({"when": lambda product, action: product.name == "open"} if method == "has_view_permission" else {})
+    product = Product.objects.create(pk=1, name="open", price=1)
+    product.name = "secret"
+    product.save()
+    product.delete()
+    log_in("view_product")
+    assert client.get(timeline(1)).status_code == 403
 
 
 def test_earlier_row_with_the_same_key_is_shown_only_with_permission(events, client, log_in):

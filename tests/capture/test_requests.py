@@ -211,6 +211,8 @@ def test_name_that_a_model_masks_is_masked_wherever_a_form_puts_it(every_view, e
         ("postgres://ann:s3cret@db/shop", "postgres://[FILTERED]@db/shop"),
         ("//s3cret@example.com/@ann", "//[FILTERED]@example.com/@ann"),
         ("https://example.com/#access_token=s3cret&a=1", "https://example.com/#access_token=[FILTERED]&a=1"),
+        ("q=a&token__exact=s3cret", "q=a&token__exact=[FILTERED]"),
+        ("x=1 && y=====", "x=1 && y====="),
         ("/accounts/reset/MQ/s3cret/#top", "/accounts/reset/MQ/[FILTERED]/#top"),
     ],
 )

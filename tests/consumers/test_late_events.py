@@ -1,13 +1,17 @@
 """An old event undoes no newer one, unless an operator asks for that."""
 
 import time
+from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError
+from django.utils import timezone
 
 import flu_django as flu
-from flu_django.models import ParkedEvent
+from flu_django.consumers import late
+from flu_django.models import ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
+from tests.operations import rows
 from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 
@@ -136,3 +140,67 @@ def test_overtaken_event_that_fails_again_keeps_its_mark(consumers, flu_command)
     wait_until(lambda: marks() == [later.id])
     flu_command("parked", "retry", "--all", "--overtaken")
     wait_until(lambda: consumers.attempts() == [0, 1, 0] and marks() == [later.id])
+
+
+@pytest.mark.parametrize("message", ["original", "retry"])
+def test_overtaken_event_that_the_broker_delivers_again_is_not_handled(consumers, flu_command, kill, message):
+    consumers.queue(max_attempts=1)
+    consumers.send(key="a", fail_until="fixed")
+    if message == "retry":
+        process = consumers.start()
+        wait_until(marks)
+        process.terminate()
+        process.finish()
+    (later,) = consumers.send(key="a")
+    flu_command("parked", "retry", "--all")
+    consumers.send(key="b", crash=True)
+    (process := consumers.start()).wait()
+    kill(process)
+    consumers.open("fixed")
+    consumers.start()
+    wait_until(lambda: consumers.attempts().count(2) >= 2)
+    assert (consumers.handled(key="a"), marks()[0]) == ([1], later.id)
+
+
+def test_replay_does_not_handle_an_overtaken_event(consumers, configure, flu_command):
+    configure(HISTORY_DAYS=30)
+    queue = consumers.queue(max_attempts=1)
+    consumers.send(key="a", fail_until="fixed")
+    (later,) = consumers.send(key="a")
+    consumers.start()
+    wait_until(lambda: marks() == [later.id] and RecordedEvent.objects.count() == 2)
+    consumers.open("fixed")
+    flu_command("replay", "--queue", queue, "--since", "1h")
+    consumers.send(key="b")
+    consumers.handled(1, key="b")
+    assert (consumers.handled(key="a"), marks()) == ([1], [later.id])
+
+
+def test_retry_that_an_operator_parks_before_its_turn_keeps_its_mark(consumers, flu_command):
+    consumers.queue()
+    consumers.send(key="x", retries=1, after=9999)
+    consumers.send(key="a")
+    process = consumers.start()
+    consumers.deferred(2)
+    process.terminate()
+    process.finish()
+    flu_command("deferred", "park", "--all")
+    ParkedEvent.objects.filter(key="x").delete()
+    (later,) = consumers.send(key="a")
+    consumers.send(key="y", retries=1, after=9999)
+    flu_command("parked", "retry", "--all")
+    consumers.start()
+    consumers.deferred(2)
+    flu_command("deferred", "park", "--all")
+    assert list(ParkedEvent.with_retried.filter(key="a").values_list("overtaken_by", "retried_at")) == [
+        (later.id, None)
+    ]
+
+
+def test_retry_that_never_has_its_turn_is_listed_again(each_database):
+    lost, _, _ = rows.parked(), rows.parked(), (erased := rows.parked())
+    ParkedEvent.objects.filter(pk=erased.pk).update(body=b"")
+    ParkedEvent.objects.update(retried_at=timezone.now())
+    ParkedEvent.with_retried.filter(pk__in=[lost.pk, erased.pk]).update(retried_at=timezone.now() - timedelta(days=99))
+    late.prune()
+    assert (ParkedEvent.objects.get(), ParkedEvent.with_retried.count()) == (lost, 2)

@@ -1,11 +1,15 @@
 """The retry of an abandoned event undoes no newer one, unless an operator asks for that."""
 
+import contextlib
+
 import pytest
 from django.core.management import CommandError
-from django.db import transaction
+from django.db import OperationalError, transaction
 
 import flu_django as flu
-from flu_django.delivery import overtaking
+from flu_django.conf import get_settings
+from flu_django.delivery import abandonment, overtaking
+from flu_django.delivery.sender import Sender
 from flu_django.models import AbandonedEvent
 from tests.app.models import Note
 from tests.operations import rows
@@ -78,3 +82,21 @@ def test_overtaken_event_that_is_abandoned_again_keeps_its_mark(database, rabbit
     rows.abandoned(key="a", overtaken_by="later")
     flu_command("abandoned", "retry", "--all", "--overtaken")
     assert marks() == ["later"]
+
+
+@pytest.mark.parametrize("step", ["marking", "abandoning"])
+def test_mark_outlasts_a_sender_that_fails(database, rabbit, configure, flu_command, monkeypatch, step):
+    def fail(*arguments):
+        raise OperationalError
+
+    configure(DELIVERY="outbox")
+    flu.publish("set", LARGE, key="a")
+    if step == "marking":
+        flu_command("relay", "--once", "--database", "default")
+    new = flu.publish("set", {}, key="a")
+    sender = Sender("default", get_settings(), has_threads=False)
+    with monkeypatch.context() as patch, contextlib.closing(sender.publisher), pytest.raises(OperationalError):
+        patch.setattr(*(overtaking, "mark_abandoned") if step == "marking" else (abandonment, "store"), fail)
+        sender.send_next()
+    flu_command("relay", "--once", "--database", "default")
+    assert AbandonedEvent.objects.get().overtaken_by == new.id

@@ -1,12 +1,16 @@
 """`flu forget`."""
 
 import json
+from datetime import timedelta
 
 import pytest
 from django.core.management import CommandError
+from django.db.migrations.recorder import MigrationRecorder
 from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
 
 import flu_django as flu
+from flu_django.capture.build.lookup import fields_by_name
 from flu_django.delivery.recording.history import store
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
@@ -103,8 +107,26 @@ def test_related_follows_renamed_fields_and_models(renamed, flu_command):
             "create volume", f"volume:{number}", {"entityName": "volume", "associations": {"writer_id": number}}
         )
     rows.recorded("book sold", "book:1")
+    assert "create poet" in flu_command("history", "author:1")
     flu_command("forget", "author:1", "--related")
     assert keys() == ["volume:2"]
+
+
+def test_former_name_that_another_model_has_now_is_that_models(renamed, flu_command):
+    renamed("RenameModel('Label', 'Author')")
+    rows.recorded(key="label:1")
+    flu_command("forget", "author:1")
+    assert keys() == ["label:1"]
+
+
+def test_name_stands_for_the_field_that_had_it_then(renamed):
+    renamed("RenameField('Book', 'editor', 'author')", "migrations.AddField('Book', 'editor', None)")
+    MigrationRecorder.Migration.objects.create(app="app", name="0001_past", applied=timezone.now() - timedelta(days=2))
+    try:
+        ages = [timezone.now() - timedelta(days=days) for days in (3, 1)]
+        assert [fields_by_name(Book, at)["editor_id"][0].name for at in ages] == ["author", "editor"]
+    finally:
+        MigrationRecorder.Migration.objects.filter(name="0001_past").delete()
 
 
 def test_related_follows_generic_keys(database, events, configure, flu_command):
@@ -118,6 +140,12 @@ def test_related_follows_generic_keys(database, events, configure, flu_command):
     RecordedEvent.objects.filter(name="create remark").delete()
     with pytest.raises(CommandError, match=r"app.Remark.object_id, since .* expired"):
         flu_command("forget", "author:2", "--related")
+
+
+def test_related_follows_a_uuid_without_its_hyphens(database, flu_command):
+    rows.recorded("create card", "card:1", {"entityName": "card", "associations": {"member_id": "a" * 32}})
+    flu_command("forget", "member:aaaaaaaa-aaaa-aaaa-aaaa-aaaaaaaaaaaa", "--related")
+    assert keys() == []
 
 
 def test_row_whose_events_have_expired_still_leads_on(database, events, flu_command):
@@ -162,6 +190,52 @@ def test_event_that_must_still_erase_a_copy_stays_without_the_data(consumers, co
     flu_command(*(["parked", "retry"] if waits == "parked" else ["deferred", "run"]), "--all")
     consumers.handled(1)
     assert list(Effect.objects.values_list("handler", "key")) == [(ending, "nobody" if ending == "update" else "")]
+
+
+def parked_update(email, emitter="shop", **fields):
+    data = {"entityName": "customer", "entityId": 1, "actionName": "update", "changes": {"email": ["ada@", email]}}
+    body = rows.body("update customer", "customer:1", data, emitter=emitter)
+    return failed.parked(key="customer:1", body=body, **fields)
+
+
+@pytest.mark.parametrize("overtaken_by", ["", "a later one"])
+@pytest.mark.parametrize("row", ["anonymized", "deleted"])
+def test_row_has_the_last_word_where_later_events_have_left_no_trace(each_database, flu_command, row, overtaken_by):
+    with flu.muted():
+        Customer.objects.create(pk=1 if row == "anonymized" else 2, email="nobody")
+    parked_update("ada@example.org", overtaken_by=overtaken_by)
+    flu_command("forget", "customer:1")
+    kept = [json.loads(bytes(each.body))["data"]["changes"] for each in ParkedEvent.objects.all()]
+    assert kept == [{"email": ["[FILTERED]", "nobody"]}] * (row == "anonymized")
+
+
+def test_another_services_overtaken_update_is_erased_and_named(database, flu_command):
+    parked_update("nobody", emitter="bank", overtaken_by="a later one")
+    with pytest.raises(CommandError, match="overtaken update of customer:1"):
+        flu_command("forget", "customer:1")
+    assert keys(ParkedEvent) == []
+
+
+def test_erased_event_whose_retry_is_in_its_queue_is_dropped_in_its_turn(consumers, configure, flu_command):
+    configure(TIMEOUT=1)
+    with flu.muted():
+        Customer.objects.create(pk=1, email="ada@example.com")
+    consumers.queue(handlers=["copy_customer"], subscribe={"name": None, "entity": "customer"}, max_attempts=1)
+    Customer.objects.update(email="ada@example.org")
+    process = consumers.start()
+    wait_until(ParkedEvent.objects.exists)
+    process.terminate()
+    process.finish()
+    Customer.objects.all().delete()
+    flu.flush(30)
+    consumers.open("fixed")
+    flu_command("parked", "retry", "--all")
+    flu_command("forget", "customer:1")
+    assert "ada@" not in stored_text() and "Erased 0 events" in flu_command("forget", "customer:1")
+    Customer.objects.create(pk=2, email="last").delete()
+    consumers.start()
+    wait_until(lambda: Effect.objects.filter(handler="destroy").count() == 2)
+    assert not Effect.objects.filter(handler="update").exists()
 
 
 @pytest.mark.parametrize("capture", ["orm", "triggers"])

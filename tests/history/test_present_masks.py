@@ -72,3 +72,19 @@ def test_masks_follow_a_model_and_a_field_through_their_renames(configure, renam
     data = {"entityName": "volume", "changes": {"heading": [None, "987654"], "pages": [None, 1]}}
     changes = json.loads(remasked(rows.body("create volume", data=data)))["data"]["changes"]
     assert changes == {"heading": [None, "[FILTERED]"], "pages": [None, 1]}
+
+
+@pytest.mark.parametrize(
+    ("past", "options"),
+    [
+        (["RenameField('Book', 'pages', 'title')", "migrations.AddField('Book', 'pages', None)"], {"mask": ["title"]}),
+        ([], {"mask": ["pages"], "entity": "volume"}),
+        ([], {"exclude": ["pages"]}),
+    ],
+)
+def test_value_is_hidden_however_its_field_came_to_be(configure, renamed, past, options):
+    renamed(*past)
+    configure(MODELS={"app.Book": options})
+    data = {"entityName": "book", "entityId": 1, "changes": {"pages": [None, 987654]}}
+    masked = json.loads(remasked(rows.body("create book", data=data)))["data"]
+    assert (masked["entityId"], masked["changes"]) == (1, {"pages": [None, "[FILTERED]"]})

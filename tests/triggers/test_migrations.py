@@ -193,6 +193,23 @@ def test_each_write_is_captured_as_the_model_of_its_moment_says(project, rabbit,
     assert not any(b"hunter" in message.body for message in rabbit.messages)
 
 
+def test_write_after_a_rename_is_unapplied_has_the_former_name(project, rabbit):
+    project.manage("migrate")
+    project.sql("INSERT INTO depot_crate VALUES (1, 'a')")
+    project.models("""
+        @flu.track
+        class Box(models.Model):
+            label, size, colour = (models.TextField(null=True) for _ in range(3))
+            groups = models.ManyToManyField("auth.Group")
+    """)
+    project.migration("""migrations.RunSQL("SELECT 1", "UPDATE depot_crate SET label = 'b'")""")
+    project.migration("migrations.RenameModel('Crate', 'Box')")
+    project.manage("migrate")
+    project.manage("migrate", "depot", "0001")
+    project.manage("flu", "relay", "--once")
+    assert [event.name for event in rabbit.take(2)] == ["create crate", "update crate"]
+
+
 def test_table_becomes_a_partition_of_its_successor(project, rabbit):
     project.manage("migrate")
     statements = [

@@ -38,6 +38,7 @@ class Entity:
         self.label, self.known = meta.label, [*meta.concrete_fields, *meta.many_to_many]
         excluded = {*options.exclude, *get_settings().excluded_fields}
         visible = [field for field in self.known if not is_named(field, excluded)]
+        self.excluded = [field for field in self.known if field not in visible]
         chosen = [field for field in visible if options.fields is None or is_named(field, options.fields)]
         links = {field: relation_of(field) for field in chosen if field.many_to_many}
         self.relations = list(filter(None, links.values()))

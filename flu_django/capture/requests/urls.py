@@ -15,6 +15,7 @@ from flu_django.events.names import FILTERED, mask_keys
 
 # What comes before a link's path: its scheme, credentials and host, or nothing.
 _LINK_START = re.compile(r"\s*+(([a-z][a-z\d+.-]*+:)?//(?P<credentials>[^/?#]*@)?[^/?#]*|(?=/))", re.IGNORECASE)
+_QUERY_START = re.compile(r"\??[\w.%\[\]-]++=")
 # A route's own pattern may be slow on a long text.
 _MAX_PATH_LENGTH = 2048
 # Links in the queries of links. Each level reads the rest of the text again.
@@ -59,7 +60,7 @@ class Masker:
 
     def link(self, value: str, depth: int = 0) -> str:
         if not (found := _LINK_START.match(value)):
-            return value
+            return self._bare_query(value, depth)
         if depth > _MAX_LINK_DEPTH:
             return FILTERED
         start = found[0].replace(found["credentials"], f"{FILTERED}@", 1) if found["credentials"] else found[0]
@@ -70,6 +71,13 @@ class Masker:
                 path = mask_arguments(path, self._resolver.resolve(path), is_secret)
         fragment = self.query(fragment, (), depth + 1)[1:] if "=" in fragment else fragment  # As OAuth fills it.
         return start + path + self.query(query, (), depth + 1) + mark + fragment
+
+    def _bare_query(self, value: str, depth: int) -> str:
+        """As the admin passes on a list's filters. Any other text stays as it is."""
+        if depth >= _MAX_LINK_DEPTH or not _QUERY_START.match(value):
+            return value
+        masked = self.query(value.removeprefix("?"), (), depth + 1)[not value.startswith("?") :]
+        return masked if FILTERED in masked else value
 
     def query(self, query: str, excluded: Collection[str], depth: int = 0) -> str:
         kept = []

@@ -1,6 +1,7 @@
 """Keeps the triggers current through `migrate`: before it, after each statement that alters a table, and at its end."""
 
 import contextlib
+import copy
 import re
 import sys
 from collections import defaultdict
@@ -105,7 +106,8 @@ class _Follower:
     def _run(
         self, method: Callable[..., None], first_ahead: int, app: str, editor: Any, before: Any, after: Any
     ) -> None:
-        ahead = [*self._migration.operations[first_ahead:], *self._later[app]]
+        # Copies, since a rename that is being unapplied swaps its own names.
+        ahead = [*map(copy.copy, self._migration.operations[first_ahead:]), *self._later[app]]
         self._moment = Moment(self._connection.alias, after.apps, {**self._later, app: ahead})
         method(app, editor, before, after)
 

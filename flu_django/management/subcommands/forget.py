@@ -11,7 +11,7 @@ from flu_django.management.base import Subcommand
 from flu_django.management.terminal import Progress, interruptible, table, until_pipe_closes
 from flu_django.operations.readable import counted
 
-_KEPT = "Only what must still delete or anonymize a copy stays, without the former values: {}."
+_KEPT = "Only what must still delete or anonymize a copy stays, with no values but those that the row has now: {}."
 _OUT_OF_REACH = """
 Out of this command's reach:
 - The broker's queues. Their events are handled as usual.
@@ -51,6 +51,10 @@ class Command(Subcommand):
         problems = [f"Cannot follow {field}, since {why}." for field, why in sorted(erasure.not_followed.items())]
         if problems:
             problems.append("Rows that pointed here in that way may be left. Find them, and give their keys too.")
+        problems += [
+            f"An overtaken update of {key} is not kept, and may have been the one to anonymize a copy. Check that copy."
+            for key in sorted(erasure.in_doubt)
+        ]
         if erasure.in_hand:
             kept = counted(len(erasure.in_hand), "deferred event")
             problems.append(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
