@@ -127,7 +127,8 @@ def take_over(shop):
     assert sent == {}
 
     abandoned = {row.event_id: bytes(row.body) for row in database.rows("abandonedevent")}
-    present.run("flu", "abandoned", "retry", "--all")
+    assert "1 overtaken" in present.run("flu", "abandoned", "retry", "--all", code=1)  # By an amendment.
+    present.run("flu", "abandoned", "retry", "--all", "--overtaken")
     wait_until(lambda: not database.rows("outboxevent"))
     assert (newly_arrived(shop), database.rows("abandonedevent")) == (abandoned, [])
 
@@ -142,8 +143,9 @@ def take_over(shop):
     consumer = present.start_step("manage.py flu consume")
     present.run("flu", "parked", "retry", "--all")
     hopeless = [(row.reason, row.event_id, bytes(row.body)) for row in parked if not row.handler]
-    wait_until(lambda: len(database.rows("parkedevent")) == len(hopeless))
-    assert [(row.reason, row.event_id, bytes(row.body)) for row in database.rows("parkedevent")] == hopeless
+    wait_until(
+        lambda: [(row.reason, row.event_id, bytes(row.body)) for row in database.rows("parkedevent")] == hopeless
+    )
     present.act("amend()")  # Behind all the others.
     (last,) = wait_until(lambda: newly_arrived(shop))
     wait_until(lambda: len(receipts(shop, last)) == 2)
