@@ -33,7 +33,8 @@ def note_handled(subscription: Subscription, events: Sequence[Event]) -> None:
         )
         return could_undo(row, old) and not (row.handler and may_follow)
 
-    parking.parked_keys.mark(events, counts, queue=subscription.queue)
+    if not parking.parked_keys.are_none():
+        parking.parked_keys.mark(events, counts, queue=subscription.queue)
 
 
 def screen(subscription: Subscription, jobs: Sequence[Job]) -> int:
@@ -41,6 +42,8 @@ def screen(subscription: Subscription, jobs: Sequence[Job]) -> int:
 
     One that is in doubt runs first or not at all, since those ahead of it may yet overtake it.
     """
+    if parking.parked_keys.are_none() and not any(job.progress.is_replay or job.progress.parked_row for job in jobs):
+        return len(jobs)
     rows = _parked_before(subscription, jobs)
     for place, job in enumerate(jobs):
         is_in_doubt = job in rows or _is_too_old(subscription, job)

@@ -61,14 +61,12 @@ class FailedKeys:
         """The table may have gained a row."""
         self._version = next(self._versions)
 
+    def are_none(self) -> bool:
+        return (known := self._few_keys()) is not None and not known
+
     def among(self, keys: Collection[str]) -> set[str]:
         """Given as rows store them."""
-        version, until, known = self._known
-        if version != self._version or time.monotonic() >= until:
-            version, found = self._version, list(self._keys().filter(key__gt="")[: _MAX_KEYS + 1])
-            known = set(found) if len(found) <= _MAX_KEYS else None
-            self._known = version, time.monotonic() + _FRESH_SECONDS, known
-        if known is not None:
+        if (known := self._few_keys()) is not None:
             return known.intersection(keys)
         return {key for part in chunks(keys) for key in self._keys().filter(key__in=part)}
 
@@ -79,14 +77,24 @@ class FailedKeys:
         by_key, passed = defaultdict(list), defaultdict(list)
         for event in passing:
             by_key[stored_key(key_of_event(event))].append(event)
+        if not (keys := self.among(by_key.keys() - {""})):
+            return
         rows = own_rows_of(self._manager).filter(overtaken_by="", **only)
-        for part in chunks(self.among(by_key.keys() - {""})):
+        for part in chunks(keys):
             for row, old in events_in(rows.filter(key__in=part).defer("error")):
                 if new := next((new for new in by_key[row.key] if is_later(new, old) and counts(row, old, new)), None):
                     passed[new.id].append(row.pk)
         for event_id, numbers in passed.items():
             for part in chunks(numbers):
                 rows.filter(pk__in=part).update(overtaken_by=event_id)
+
+    def _few_keys(self) -> set[str] | None:
+        version, until, known = self._known
+        if version != self._version or time.monotonic() >= until:
+            version, found = self._version, list(self._keys().filter(key__gt="")[: _MAX_KEYS + 1])
+            known = set(found) if len(found) <= _MAX_KEYS else None
+            self._known = version, time.monotonic() + _FRESH_SECONDS, known
+        return known
 
     def _keys(self) -> QuerySet[Any, str]:
         return own_rows_of(self._manager).values_list("key", flat=True)
