@@ -7,6 +7,7 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
 
+from flu_django.capture.build import registry
 from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
 from flu_django.consumers import subscriptions
@@ -28,6 +29,17 @@ collect_ignore = ["ecosystem"]  # It needs other packages and settings: `make ec
 def no_subscriptions():
     yield
     subscriptions.registry.clear()
+
+
+@pytest.fixture(autouse=True)
+def no_leftover_triggers():
+    """One test's own model that asks for triggers would have the queries of all later tests wake a sender."""
+    yield
+    for model in [
+        model for model, options in registry._declared.items() if options.capture and model._meta.apps is not apps
+    ]:
+        del registry._declared[model]
+        registry._forget()
     replicas.clear()
 
 

@@ -10,9 +10,7 @@ from django.db import connections
 from django.db.backends.signals import connection_created
 
 import flu_django as flu
-from flu_django.conf import get_settings
-from flu_django.delivery import background
-from flu_django.delivery.origins import destination_of
+from flu_django.delivery import background, lease
 from flu_django.models import OutboxEvent
 from flu_django.models.workers import LeaseRecord
 from tests.history.rows import sessions
@@ -81,8 +79,7 @@ def test_idle_process_ends_its_threads_and_holds_no_connection(postgresql, rabbi
     )
     idle.wait_for_output("No thread is left.", 60)
     wait_until(lambda: not sessions(postgresql, "application_name = 'idle'"))
-    its_lease = LeaseRecord.objects.get(digest=f"sender:{destination_of(get_settings())}")
-    assert (rabbit.names(), its_lease.holder) == (["sent"] * 2, "")
+    assert (rabbit.names(), lease.is_any_held("default")) == (["sent"] * 2, False)
 
 
 def test_quiet_process_takes_over_from_one_that_exits(postgresql, proxy, rabbit, processes, monkeypatch):
