@@ -263,7 +263,11 @@ def test_deleting_opens_no_timeline_where_the_rule_cannot_be_asked(track, client
         "has_view_permission": lambda self, request, row=None: not row or row.name == "open",
     }
     monkeypatch.setattr(type(admin.site.get_model_admin(Product)), method, rules[method], raising=False)
-    track({"when": lambda product, action: product.name == "open"} if method == "has_view_permission" else {})
+    track(
+        {"when": lambda product, action: product.name == "open", "capture": "orm"}
+        if method == "has_view_permission"
+        else {}
+    )
     product = Product.objects.create(pk=1, name="open", price=1)
     product.name = "secret"
     product.save()

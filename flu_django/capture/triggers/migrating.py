@@ -88,7 +88,7 @@ class _Follower:
         self._later = _operations_of(each for each in _unapplied(executor) if each != migration)
         # As the running operation leaves it.
         self._moment: Moment | None = None
-        self._is_behind = False
+        self._is_behind = self._is_running = False
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -106,10 +106,17 @@ class _Follower:
     def _run(
         self, method: Callable[..., None], first_ahead: int, app: str, editor: Any, before: Any, after: Any
     ) -> None:
+        if self._is_running:  # Many an operation goes backwards by calling its own method for going forwards.
+            method(app, editor, before, after)
+            return
         # Copies, since a rename that is being unapplied swaps its own names.
         ahead = [*map(copy.copy, self._migration.operations[first_ahead:]), *self._later[app]]
         self._moment = Moment(self._connection.alias, after.apps, {**self._later, app: ahead})
-        method(app, editor, before, after)
+        self._is_running = True
+        try:
+            method(app, editor, before, after)
+        finally:
+            self._is_running = False
 
     def __call__(self, execute: Callable[..., Any], sql: Any, *args: Any) -> Any:
         if not (isinstance(sql, str) and _ALTERS_A_TABLE.search(sql) and (entities := self._concerned_by(sql.lower()))):
