@@ -29,6 +29,7 @@ collect_ignore = ["ecosystem"]  # It needs other packages and settings: `make ec
 def no_subscriptions():
     yield
     subscriptions.registry.clear()
+    replicas.clear()
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,6 @@ def no_leftover_triggers():
     ]:
         del registry._declared[model]
         registry._forget()
-    replicas.clear()
 
 
 @pytest.fixture(scope="session")

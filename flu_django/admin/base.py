@@ -1,6 +1,5 @@
 """What the lists and pages of all stored events share: nothing is edited there, and rows may go at any time."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -19,7 +18,7 @@ from flu_django.admin import actions, listing, questions
 from flu_django.admin.searching import search
 from flu_django.capture.remasking import remasked
 from flu_django.checks.tenants import is_in_tenant
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import own_rows, row_number
 from flu_django.events import wire
 from flu_django.events.printing import printable, shorten
 from flu_django.operations import readable
@@ -139,8 +138,8 @@ class EventAdmin(SharedAdmin):
 
     def selected(self, request: HttpRequest, rows: Rows) -> Selection:
         """Without those that have come since the list was shown. It tells the user of those that have gone."""
-        newest = request.POST.get("flu_newest", "")
-        selection = Selection.of(rows.filter(pk__lte=int(newest)) if re.fullmatch(r"\d{1,18}", newest) else rows)
+        newest = row_number(request.POST.get("flu_newest", ""))
+        selection = Selection.of(rows if newest is None else rows.filter(pk__lte=newest))
         is_across = request.POST.get("select_across", "0").lower() not in ("", "0", "false")
         total = len(selection) if is_across else len(set(request.POST.getlist(ACTION_CHECKBOX_NAME)))
         actions.tell_gone(request, total - len(selection), total, self.gone_because)

@@ -58,7 +58,11 @@ def public_schema() -> Iterator[None]:
 
 def is_in_tenant() -> bool:
     connection = tenant_connection()
-    return connection is not None and connection.schema_name != getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    return connection is not None and connection.schema_name != public_schema_name()
+
+
+def public_schema_name() -> str:
+    return getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
 
 
 def tenant_connection() -> Any:
@@ -71,7 +75,7 @@ def _app_lists() -> dict[str, Sequence[str]]:
     """The lists that the router reads, by name. That of the public schema comes first."""
     if not getattr(settings, "HAS_MULTI_TYPE_TENANTS", False):
         return {name: getattr(settings, name, ()) for name in ("SHARED_APPS", "TENANT_APPS")}
-    types, public = getattr(settings, "TENANT_TYPES", {}), getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    types, public = getattr(settings, "TENANT_TYPES", {}), public_schema_name()
     return {f"TENANT_TYPES[{name!r}]['APPS']": types.get(name, {}).get("APPS", ()) for name in (public, *types)}
 
 

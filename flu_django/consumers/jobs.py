@@ -11,6 +11,7 @@ from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions, get_settings
 from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.consumers.subscriptions import Subscription, matching, registry
+from flu_django.db.tables import row_number
 from flu_django.events import wire
 from flu_django.events.event import Event, key_of_event
 from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, OVERTAKEN_HEADER, PARKED_HEADER, REPLAY_HEADER
@@ -141,5 +142,5 @@ class Intake:
 def _progress_of(headers: Mapping[str, str]) -> Progress:
     names = HANDLER_HEADER, AGAIN_HEADER, PARKED_HEADER, OVERTAKEN_HEADER
     only, again, row, overtaken_by = (clean_text(headers.get(name, ""))[:255] for name in names)
-    number = int(row) if row.isdecimal() and len(row) <= 18 and OVERTAKEN_HEADER not in headers else 0
+    number = 0 if OVERTAKEN_HEADER in headers else row_number(row) or 0
     return Progress(only, is_replay=REPLAY_HEADER in headers, again=again, parked_row=number, overtaken_by=overtaken_by)

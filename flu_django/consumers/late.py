@@ -105,8 +105,9 @@ def _admit(subscription: Subscription, job: Job, row: ParkedEvent | None) -> boo
 
 def _park_again(row: ParkedEvent, event: Event | None) -> None:
     """As a new row, since the retry may be about to put the old one out of sight."""
-    fields = {"handler": row.handler, "attempts": row.attempts}
-    again = parking.make_row(row.queue, bytes(row.body), event, row.reason, row.error, **fields)
+    again = parking.make_row(
+        row.queue, bytes(row.body), event, row.reason, row.error, handler=row.handler, attempts=row.attempts
+    )
     parking.store(again, replaces=row.pk)
     parking.announce(again, event, OvertakenError(f"Event {row.overtaken_by!r} was handled ahead of its retry."))
 

@@ -15,7 +15,9 @@ from flu_django.exceptions import ConfigurationError
 Item = TypeVar("Item")
 Record = TypeVar("Record", bound=Model)
 
-CHUNK_SIZE = 500  # Within SQLite's 999 parameters.
+# Below 1,000, at which MariaDB turns a list into a subquery, and within SQLite's 999 parameters.
+CHUNK_SIZE = 500
+_KEYS_TOGETHER = 999  # As many as both allow, for a statement with no other parameter.
 
 
 class _AtThisMoment(Lookup):
@@ -47,6 +49,11 @@ def chunks(items: Iterable[Item], size: int = CHUNK_SIZE) -> Iterator[list[Item]
     return iter(lambda: list(islice(rest, size)), [])
 
 
+def row_number(text: str) -> int | None:
+    """None unless it is a number that every database can compare with an id."""
+    return int(text) if text.isdecimal() and len(text) <= 18 else None
+
+
 def rows_with_keys(
     connection: BaseDatabaseWrapper, model: type[Model], columns: Sequence[str], keys: Sequence[str]
 ) -> list[tuple[Any, ...]]:
@@ -55,7 +62,7 @@ def rows_with_keys(
     query = f"SELECT {', '.join(map(quote, columns))} FROM {quote(model._meta.db_table)} WHERE {quote(columns[0])}"
     rows = []
     with connection.cursor() as cursor:
-        for part in chunks(keys, 999):
+        for part in chunks(keys, _KEYS_TOGETHER):
             if connection.vendor == "postgresql":  # As one parameter, since psycopg is slow to fill in many.
                 cursor.execute(f"{query} = ANY(string_to_array(%s, ',')::uuid[])", [",".join(part)])
             else:

@@ -11,7 +11,7 @@ from django.db import Error
 from flu_django.consumers import inbox, subscriptions
 from flu_django.consumers.progress import Progress
 from flu_django.consumers.subscriptions import Subscription
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import chunks, own_rows
 from flu_django.events.event import Event
 from flu_django.models.consumers import HandledEvent, digest
 from flu_django.models.deferred import DeferredEvent
@@ -63,8 +63,8 @@ def _read_inboxes(wanting: dict[str, list[Subscription]]) -> tuple[dict[str, dat
     for using, digests in by_database.items():
         with contextlib.suppress(Error):
             rows = own_rows(HandledEvent, using).values_list("pk", "handled_at")
-            for start in range(0, len(digests), _DIGESTS_TOGETHER):
-                handled.update(rows.filter(pk__in=digests[start : start + _DIGESTS_TOGETHER]))
+            for part in chunks(digests, _DIGESTS_TOGETHER):
+                handled.update(rows.filter(pk__in=part))
             unreadable.remove(using)
     return handled, unreadable
 

@@ -65,15 +65,17 @@ class Erasure:
         for database in self._outboxes:
             batches.build_all(OutboxTable(database))
         tables: list[Rows] = [own_rows(OutboxEvent, database) for database in self._outboxes]
-        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent)]
-        tables.append(own_rows_of(ParkedEvent.with_retried).exclude(retried_at__isnull=False, body=b""))
-        self._tables = [self._of_emitter(table) for table in (*tables, own_rows(RecordedEvent))]
+        parked = own_rows_of(ParkedEvent.with_retried).exclude(retried_at__isnull=False, body=b"")
+        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent), parked, own_rows(RecordedEvent)]
+        self._tables = [self._of_emitter(table) for table in tables]
         # By database, what replicas hold back until a row's create comes. Their tombstones stay.
         self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]
         self.levels = [{clean_text(self._meant_by(key)) for key in keys}]
         # An earlier version parked the events of flu-rails with no key.
         self._keyless = defaultdict(list)
-        for row, event in events_in(self._tables[-2].filter(key="").exclude(event_id=""), lambda count: note(0)):
+        for row, event in events_in(
+            self._of_emitter(parked).filter(key="").exclude(event_id=""), lambda count: note(0)
+        ):
             self._keyless[key_of_event(event)].append(row.pk)
 
     def add_related(self) -> None:
@@ -130,10 +132,9 @@ class Erasure:
 
     def _meant_by(self, typed: str) -> str:
         """Spaces around it are a slip, and an escape stands for its character, unless there is a key that has them."""
-        *literal, _ = texts = spellings(typed)
-        found = (
-            text for text in texts for table in self._tables if literal and table.filter(exactly("key", text)).exists()
-        )
+        if len(texts := spellings(typed)) == 1:
+            return typed.strip()
+        found = (text for text in texts for table in self._tables if table.filter(exactly("key", text)).exists())
         return next(found, typed.strip())
 
     def _of_emitter(self, rows: Rows) -> Rows:

@@ -11,7 +11,7 @@ from django.db.models.functions import Length
 
 from flu_django.broker.publisher import WINDOW_EVENTS, in_windows
 from flu_django.capture.build.lookup import with_former_keys
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import own_rows, row_number
 from flu_django.events.printing import spellings
 from flu_django.events.values import format_instant
 from flu_django.models.history import OLDEST_FIRST, RecordedEvent, as_stored
@@ -36,11 +36,11 @@ class Position(NamedTuple):
     @classmethod
     def parse(cls, text: str) -> Self:
         """Raises ValueError."""
-        microseconds, _, number = text.strip().rpartition("-")
-        if not (number.isdecimal() and len(number) <= 18):
+        microseconds, _, digits = text.strip().rpartition("-")
+        if (number := row_number(digits)) is None:
             raise ValueError(text)
         try:
-            return cls(as_stored(_EPOCH + int(microseconds) * _MICROSECOND), int(number))
+            return cls(as_stored(_EPOCH + int(microseconds) * _MICROSECOND), number)
         except OverflowError:
             raise ValueError(text) from None
 

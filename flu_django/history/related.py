@@ -109,13 +109,12 @@ class Pointers:
 
     def _living(self, entity: str, pks: list[str]) -> Iterator[str]:
         """A row whose own events have expired may still lead to others."""
+        content_types = [each for each, name in self._types.items() if name == entity]
         for key in self._keys_to(entity):
             emitter = tracked.options.emitter if (tracked := entity_of(key.model)) else None
             if self._emitter is None or self._emitter == fixed_emitter(emitter):
                 for part in chunks(pks):
-                    yield from key.rows_pointing_at(
-                        part, [each for each, name in self._types.items() if name == entity]
-                    )
+                    yield from key.rows_pointing_at(part, content_types)
 
 
 def _text(pk: object) -> str:

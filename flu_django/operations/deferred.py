@@ -138,5 +138,6 @@ def _parked_rows(row: DeferredEvent, event: Event, progress: Progress) -> Iterat
         is_unmatched = row.reason == DeferredEvent.Reason.DEPLOY and not task.attempts
         reason = ParkedEvent.Reason.UNMATCHED if is_unmatched else ParkedEvent.Reason.FAILED
         error = f"{_WHY}\n{task.error}".strip()
-        fields = {"handler": task.handler, "attempts": task.attempts}
-        yield parking.make_row(row.queue, bytes(row.body), event, reason, error, **fields)
+        yield parking.make_row(
+            row.queue, bytes(row.body), event, reason, error, handler=task.handler, attempts=task.attempts
+        )

@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import BinaryField, F, Func, IntegerField, Q, Value
 from django.db.models.lookups import Exact, GreaterThan
 
+from flu_django.db.tables import row_number
 from flu_django.events.printing import spellings
 from flu_django.events.values import clean_text
 from flu_django.models.failures import ROW_PREFIX, stored_key
@@ -42,7 +43,7 @@ def with_ids(references: Iterable[str]) -> Q:
     """Matches event ids as people paste them, and `row:12` for a message that has none."""
     typed = {clean_text(text) for reference in references for text in spellings(reference)}
     numbers = [text.lower().removeprefix(ROW_PREFIX) for text in typed if text.lower().startswith(ROW_PREFIX)]
-    rows = [int(number) for number in numbers if number.isdecimal() and len(number) <= 18]
+    rows = [number for number in map(row_number, numbers) if number is not None]
     return Q(event_id__in=typed | {text.lower() for text in typed}) | Q(pk__in=rows)
 
 

@@ -75,12 +75,11 @@ def what_follows(model: type[FailedEvent]) -> str:
 
 def _mark_by_waiting_events(keys: Collection[str], outboxes: list[OutboxTable]) -> None:
     """An abandoned event would join the outbox behind those."""
+    abandoned = FailedKeys(AbandonedEvent.objects)
     for outbox in outboxes:
         waiting = outbox.waiting().filter(key__in=set(keys)).values_list("key", "routing_key")
         for newest in chunks(number for _, _, number in waiting.annotate(Max("id")).order_by()):
-            FailedKeys(AbandonedEvent.objects).mark(
-                event for _, event in events_in(outbox.rows().filter(pk__in=newest))
-            )
+            abandoned.mark(event for _, event in events_in(outbox.rows().filter(pk__in=newest)))
 
 
 def _send(

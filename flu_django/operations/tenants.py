@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from django.conf import settings
-
-from flu_django.checks.tenants import MOVE_ROWS, tenant_connection
+from flu_django.checks.tenants import MOVE_ROWS, public_schema_name, tenant_connection
 from flu_django.events.printing import shorten
 from flu_django.models import OutboxEvent
 from flu_django.operations.findings import Finding
@@ -16,7 +14,7 @@ def examine_tenants() -> Iterator[Finding]:
     with connection.cursor() as cursor:
         cursor.execute(
             "SELECT schemaname FROM pg_tables WHERE tablename = %s AND schemaname <> %s ORDER BY 1",
-            [OutboxEvent._meta.db_table, getattr(settings, "PUBLIC_SCHEMA_NAME", "public")],
+            [OutboxEvent._meta.db_table, public_schema_name()],
         )
         schemas = ", ".join(schema for (schema,) in cursor.fetchall())
     if schemas:

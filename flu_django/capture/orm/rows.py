@@ -22,7 +22,6 @@ from flu_django.db.tables import chunks
 
 logger = logging.getLogger("flu_django")
 
-# Below 1,000, at which MariaDB turns a list into a subquery, and within SQLite's 999 parameters.
 CHUNK_BYTES = 4 * 1024 * 1024
 # So few rows are read at once, whatever their size.
 FEW = 4

@@ -40,9 +40,6 @@ class Lanes:
     def of(self, jobs: Sequence[Job]) -> Iterable[Lane]:
         return {self._all[job.lane]: None for job in jobs}
 
-    def get(self, name: str) -> Lane | None:
-        return self._all.get(name)
-
     @property
     def has_ready(self) -> bool:
         return bool(self._ready)

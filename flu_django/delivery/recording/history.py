@@ -12,7 +12,7 @@ from django.db.models import Max
 from flu_django.db import packets
 from flu_django.db.errors import first_line
 from flu_django.db.inserts import copy_if_all_new, insert_bodies
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import chunks, own_rows
 from flu_django.events import wire
 from flu_django.events.message import Message
 from flu_django.exceptions import InvalidEventError
@@ -77,8 +77,7 @@ def _latest_by_key(rows: list[_Row]) -> dict[str, tuple[int, datetime]]:
         return {}
     older = [row for row in rows if row.occurred_at < newest]
     latest: dict[str, tuple[int, datetime]] = {}
-    for start in range(0, len(older), _KEYS_TOGETHER):
-        part = older[start : start + _KEYS_TOGETHER]
+    for part in chunks(older, _KEYS_TOGETHER):
         later = table.filter(key__in={row.key for row in part}, occurred_at__gt=min(row.occurred_at for row in part))
         maxima = later.exclude(sequence=None).values_list("key").annotate(Max("sequence"), Max("occurred_at"))
         latest |= {key: (sequence, occurred_at) for key, sequence, occurred_at in maxima}

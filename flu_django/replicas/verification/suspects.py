@@ -53,7 +53,7 @@ class Examiner:
         pairs = ((table.keys.show(table.key_of(row)), table.digest(row)) for row in rows)
         questions = (
             (keys, {"keys": keys, "digests": base64.b64encode(b"".join(digest for _, digest in part)).decode()})
-            for part in _chunks((pair, len(str(pair[0])) + 64) for pair in pairs)
+            for part in _in_parts((pair, len(str(pair[0])) + 64) for pair in pairs)
             for keys in [[key for key, _ in part]]
         )
         for keys, answer in self._conversation.ask_each("rows", questions):
@@ -96,7 +96,7 @@ class Examiner:
     def _mend(self, suspects: Sequence[Suspect], export: Export) -> None:
         event_key = self._source.event_key
         surplus = [[each.key, event_key(each.key), marks] for each in suspects if (marks := _surplus(each.marks))]
-        questions = ((None, {"rows": part}) for part in _chunks((row, len(orjson.dumps(row))) for row in surplus))
+        questions = ((None, {"rows": part}) for part in _in_parts((row, len(orjson.dumps(row))) for row in surplus))
         for _ in self._conversation.ask_each("remove", questions):
             pass
         keys = [self._source.table.keys.find(each.key) for each in suspects if _surplus(each.marks) != each.marks]
@@ -106,7 +106,7 @@ class Examiner:
 
     def _look(self, suspects: Sequence[Suspect]) -> Iterator[tuple[Suspect, dict[str, Any]]]:
         sized = ((each, len(orjson.dumps(each[1]))) for each in self._read(suspects))
-        questions = (([each for each, _ in part], {"rows": [row for _, row in part]}) for part in _chunks(sized))
+        questions = (([each for each, _ in part], {"rows": [row for _, row in part]}) for part in _in_parts(sized))
         for asked, answer in self._conversation.ask_each("look", questions):
             yield from zip(asked, answer["marks"], strict=True)
 
@@ -124,6 +124,6 @@ def _surplus(marks: dict[str, Any]) -> dict[str, Any]:
     return {item: mark for item, mark in marks.items() if item == LEFT_OVER or item.split(" ")[1:2] == ["-"]}
 
 
-def _chunks(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
+def _in_parts(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
     """Each fits one question."""
     return in_windows(sized, _QUESTION_ROWS, min(_QUESTION_BYTES, get_settings().max_event_bytes // 2))
