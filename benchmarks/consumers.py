@@ -15,7 +15,7 @@ from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL
 from flu_django.broker.publisher import Publisher
 from flu_django.conf import get_settings
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.events import wire
 
 QUEUE = f"{settings.FLU['EXCHANGE']}.work"

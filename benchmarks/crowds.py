@@ -17,7 +17,7 @@ from benchmarks.memory import memory_mb
 from benchmarks.servers import BROKER_URL
 from flu_django.broker.publisher import Publisher
 from flu_django.conf import get_settings
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.events import wire
 from flu_django.models.consumers import HandledEvent
 from flu_django.models.deferred import DeferredEvent

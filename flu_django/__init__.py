@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from flu_django.capture.muting import muted
     from flu_django.capture.orm.watching import watch
     from flu_django.capture.requests.visits import track_requests
-    from flu_django.consumers.calls import current_attempt
-    from flu_django.consumers.subscriptions import subscribe
+    from flu_django.consumers.handlers.calls import current_attempt
+    from flu_django.consumers.handlers.subscriptions import subscribe
     from flu_django.delivery.flushing import aflush, flush, scope
     from flu_django.events.event import Event
     from flu_django.events.scopes import current_scope
@@ -44,14 +44,14 @@ _HOMES = {
     "Retry": "exceptions",
     "aflush": "delivery.flushing",
     "apublish": "capture.manual",
-    "current_attempt": "consumers.calls",
+    "current_attempt": "consumers.handlers.calls",
     "current_scope": "events.scopes",
     "flush": "delivery.flushing",
     "muted": "capture.muting",
     "publish": "capture.manual",
     "replica": "replicas.registry",
     "scope": "delivery.flushing",
-    "subscribe": "consumers.subscriptions",
+    "subscribe": "consumers.handlers.subscriptions",
     "track": "capture.build.registry",
     "track_requests": "capture.requests.visits",
     "watch": "capture.orm.watching",

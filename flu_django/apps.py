@@ -64,12 +64,12 @@ def _start_delivery() -> None:
     from django.core.signals import request_finished
     from django.db.backends.signals import connection_created
 
-    from flu_django.consumers import topology
+    from flu_django.consumers.queue import bindings
     from flu_django.db import sqlite
     from flu_django.delivery import process
     from flu_django.signals import connect_first
 
-    topology.connect()
+    bindings.connect()
     connection_created.connect(sqlite.wait_for_writers)
     # For a project without the middleware. Django's own receiver closes the connection that it would ask on.
     connect_first(request_finished, process.sweep)

@@ -10,7 +10,7 @@ from django.db import connections
 from flu_django.capture.build import registry
 from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.delivery import backlog
 from flu_django.history import catching_up, timeline
 from flu_django.models.workers import LeaseRecord

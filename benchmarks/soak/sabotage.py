@@ -40,15 +40,15 @@ def _reorder() -> None:
 
 def _overtake() -> None:
     """New events do not line up behind the deferred ones of their key. They still arrive in order."""
-    from flu_django.consumers.worker.clerk import Clerk
+    from flu_django.consumers.queue.deferrals import Deferrals
 
-    admit = Clerk.admit
-    Clerk.admit = lambda clerk, job, may_have_row: admit(clerk, job, may_have_row=False)
+    admit = Deferrals.admit
+    Deferrals.admit = lambda deferrals, job, may_have_row: admit(deferrals, job, may_have_row=False)
 
 
 def _handle_twice() -> None:
     """The inbox remembers nothing, and the sender repeats itself as it would after a crash."""
-    from flu_django.consumers import inbox
+    from flu_django.consumers.handlers import inbox
     from flu_django.delivery.table import OutboxTable
 
     delete = OutboxTable.delete

@@ -11,7 +11,7 @@ from django.contrib.admin.models import CHANGE, DELETION, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.http import HttpRequest
 
-from flu_django.consumers.late import OvertakenError
+from flu_django.consumers.queue.late import OvertakenError
 from flu_django.events.printing import printable
 from flu_django.exceptions import FluError
 from flu_django.models.failures import FailedEvent, ParkedEvent

@@ -17,7 +17,7 @@ from flu_django.admin import actions
 from flu_django.admin.base import SharedAdmin
 from flu_django.checks.tenants import is_in_tenant
 from flu_django.conf import get_settings
-from flu_django.consumers import lag, pausing
+from flu_django.consumers.queue import lag, pausing
 from flu_django.db.tables import own_rows
 from flu_django.exceptions import FluError
 from flu_django.models.deferred import DeferredEvent

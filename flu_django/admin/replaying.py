@@ -12,7 +12,7 @@ from flu_django.admin import actions
 from flu_django.admin.base import EventAdmin
 from flu_django.admin.listing import MAX_LISTED
 from flu_django.conf.rules import NAME
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.events.printing import printable
 from flu_django.exceptions import FluError
 from flu_django.history.replay import Replay, new_replay_id

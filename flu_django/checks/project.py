@@ -14,7 +14,7 @@ from flu_django.checks.options import why_not_callable
 from flu_django.checks.tenants import public_schema
 from flu_django.conf import get_settings
 from flu_django.conf.rules import Problem, suggest
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.events.event import ACTIONS, STATUSES
 from flu_django.events.names import snake_case
 from flu_django.models import OutboxEvent

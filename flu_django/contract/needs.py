@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.capture.meta import AnyField
 from flu_django.conf import get_settings, rules
-from flu_django.consumers import subscriptions
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.contract.fitting import Problem, misfits
 from flu_django.contract.promises import ANY_EMITTER, Promise, Value, one_of
 from flu_django.events.event import ACTIONS, ENTITY_CHANGE

@@ -51,23 +51,23 @@ def after_commit(
     release: Release,
     messages: list[Message],
     otherwise: Callable[[], None] | None = None,
-) -> "Held":
+) -> "CommitHook":
     """Call `release` with the messages once they are committed: at once in autocommit, never after a rollback.
 
     `otherwise` is called if the transaction ends without a commit that Django saw succeed. It must make no query.
     """
-    held = Held(release, messages, otherwise)
+    hook = CommitHook(release, messages, otherwise)
     if not in_transaction(connection):
-        held.messages = None
+        hook.messages = None
         release(messages)
-        return held
+        return hook
     if (buffer := connection.__dict__.get("flu_buffer")) is None:
         buffer = connection.__dict__["flu_buffer"] = _TransactionBuffer(connection)
-    buffer.add(held)
-    return held
+    buffer.add(hook)
+    return hook
 
 
-class Held:
+class CommitHook:
     """Messages that await a commit. It is also their `on_commit` hook."""
 
     __slots__ = ("buffer", "messages", "otherwise", "release", "rolled_back")
@@ -84,20 +84,20 @@ class Held:
         _release([self])  # For `captureOnCommitCallbacks`, which calls hooks without a commit.
 
 
-def _release(entries: list[Held]) -> None:
-    for release, run in groupby((held for held in entries if held.messages is not None), lambda held: held.release):
+def _release(entries: list[CommitHook]) -> None:
+    for release, run in groupby((hook for hook in entries if hook.messages is not None), lambda hook: hook.release):
         batch: list[Message] = []
-        for held in run:
-            batch += held.messages or ()
-            held.messages = None
+        for hook in run:
+            batch += hook.messages or ()
+            hook.messages = None
         release(batch)
 
 
 class _TransactionBuffer:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
-        self._open: list[Held] = []
-        self._committed: list[Held] = []
+        self._open: list[CommitHook] = []
+        self._committed: list[CommitHook] = []
         # How many entries each savepoint keeps. One that is not listed is older than all of them.
         self._marks: dict[str, int] = {}
         self._managed_by_hand = False
@@ -115,13 +115,13 @@ class _TransactionBuffer:
         if connection.vendor == "mysql":
             connection.execute_wrappers.insert(0, self._watch_for_deadlock)
 
-    def add(self, held: Held) -> None:
+    def add(self, hook: CommitHook) -> None:
         connection = self._connection
-        held.buffer = self
-        self._open.append(held)
+        hook.buffer = self
+        self._open.append(hook)
         self._managed_by_hand = not (connection.in_atomic_block and connection.commit_on_exit)
         if connection.in_atomic_block:
-            connection.on_commit(held)
+            connection.on_commit(hook)
 
     def savepoint(self, original: Callable[[], str | None]) -> str | None:
         if (sid := original()) is not None:
@@ -202,14 +202,14 @@ class _TransactionBuffer:
             # One hook releases all, since Django takes hooks off the front of a list, which is quadratic. It goes
             # first, since another may raise, and what another writes comes later.
             hooks = self._connection.run_on_commit
-            first = next(([hook] for hook in hooks if type(hook[1]) is Held), [])
-            hooks[:] = first + [hook for hook in hooks if type(hook[1]) is not Held]
+            first = next(([hook] for hook in hooks if type(hook[1]) is CommitHook), [])
+            hooks[:] = first + [hook for hook in hooks if type(hook[1]) is not CommitHook]
 
     def _discard(self, keep: int) -> None:
-        for held in self._open[keep:]:
-            held.messages, held.rolled_back = None, True
-            if held.otherwise:
-                held.otherwise()
+        for hook in self._open[keep:]:
+            hook.messages, hook.rolled_back = None, True
+            if hook.otherwise:
+                hook.otherwise()
         del self._open[keep:]
 
     def _end(self) -> None:

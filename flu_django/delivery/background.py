@@ -14,12 +14,12 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.conf import Settings
-from flu_django.db import aside
+from flu_django.db import unpooled
 from flu_django.db.errors import first_line
+from flu_django.db.outages import RetriedStep, close_connections
 from flu_django.db.raw import unlogged
 from flu_django.db.tables import has_table
 from flu_django.db.transactions import is_idle
-from flu_django.db.trouble import Trouble, close_connections
 from flu_django.delivery.errands import keep_running, start_thread
 from flu_django.delivery.exiting import Exit
 from flu_django.delivery.lease import SenderLease
@@ -50,10 +50,10 @@ class BackgroundSender:
     def __init__(self, database: str, settings: Settings, *, has_threads: bool = True) -> None:
         self._database = database
         self._settings = settings
-        self._database_name = aside.database_name(database)
+        self._database_name = unpooled.database_name(database)
         self.sender = Sender(database, settings, has_threads=has_threads)
         self.lease = SenderLease(database, self.sender.table.destination or "")
-        self._trouble = Trouble(f"Sending the outbox of {database!r}")
+        self._trouble = RetriedStep(f"Sending the outbox of {database!r}")
         # Reentrant, because a signal handler may publish or exit on a thread that holds it.
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
@@ -156,10 +156,10 @@ class BackgroundSender:
         """Says whether there is to be another."""
         self._has_news.clear()
         self._is_hurried.clear()
-        rest, is_over = 1.0, aside.database_name(self._database) != self._database_name
+        rest, is_over = 1.0, unpooled.database_name(self._database) != self._database_name
         if not is_over and (self.lease.is_held or self._exit or time.monotonic() >= self._look_at):
             try:
-                with self._own_connection(), self._trouble.survived():
+                with self._own_connection(), self._trouble:
                     rest = self._work()
             except BaseException:
                 self.sender.publisher.drop()  # It may be halfway through a batch.
@@ -177,7 +177,7 @@ class BackgroundSender:
         return self._stand_by()
 
     def _own_connection(self) -> contextlib.AbstractContextManager[None]:
-        return aside.apart(self._database, lock=_inside_sqlite)
+        return unpooled.connected(self._database, lock=_inside_sqlite)
 
     def _work(self) -> float:
         """Returns how long to rest, if the lease is held."""
@@ -239,7 +239,7 @@ class BackgroundSender:
 
     def _end(self, *, for_good: bool) -> bool:
         if for_good:
-            if aside.database_name(self._database) == self._database_name:
+            if unpooled.database_name(self._database) == self._database_name:
                 with self._own_connection():
                     self.lease.release(for_good=True)
             self.sender.stand_down()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from flu_django.db.trouble import Trouble, close_connections
+from flu_django.db.outages import RetriedStep, close_connections
 from flu_django.delivery.retries import Backoff
 
 logger = logging.getLogger("flu_django")
@@ -107,7 +107,7 @@ class Errand:
 
     def __init__(self, step: str) -> None:
         self.is_due = False
-        self.trouble = Trouble(step)
+        self.trouble = RetriedStep(step)
         self._future: Future[bool] | None = None
         self._rest_until = -math.inf
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from flu_django.db.transactions import Held, after_commit, in_test_case, in_transaction
+from flu_django.db.transactions import CommitHook, after_commit, in_test_case, in_transaction
 from flu_django.delivery import origins, process, storing
 from flu_django.delivery.unstored import UnstoredEvents
 from flu_django.events.message import Message
@@ -35,7 +35,7 @@ class PendingBuffer:
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
         self._connection = connection
         self.unstored = UnstoredEvents(connection)
-        self._hook: Held | None = None
+        self._hook: CommitHook | None = None
 
     def add(self, messages: list[Message]) -> None:
         connection, origin = self._connection, origins.stamp(self._connection.alias)

@@ -12,8 +12,8 @@ from django.db.models import Min, QuerySet
 
 from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
+from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import has_table, require_tables
-from flu_django.db.trouble import Trouble
 from flu_django.delivery import lease
 from flu_django.delivery.backlog import outbox_databases
 from flu_django.delivery.sender import MAX_REST_SECONDS, POLL_SECONDS, Sender
@@ -40,7 +40,7 @@ class Relay:
         self._required = required
         self._lease = Leases(self.worker, [database], database=database, interval=POLL_SECONDS)
         self._sender = Sender(database, get_settings(), takes_all=not get_settings().in_memory)
-        self._trouble = Trouble(f"Relaying the outbox of {database!r}")
+        self._trouble = RetriedStep(f"Relaying the outbox of {database!r}")
         self._stopping = threading.Event()
         self._running = threading.Lock()
         self._has_outbox = False
@@ -72,7 +72,7 @@ class Relay:
         """Returns how long to rest."""
         # The probe must pass also while the database is down or has no outbox, when no heartbeat is written.
         self.worker.alive_at = time.monotonic()
-        with self._trouble.survived():
+        with self._trouble:
             return self._relay_or_stand_by() if self._find_outbox() else TABLE_CHECK_SECONDS
         return MAX_REST_SECONDS
 

@@ -14,8 +14,8 @@ from django.db.models.functions import Coalesce
 from flu_django.broker.protocol import EXCHANGE, MARK, PublishLink, Routes
 from flu_django.broker.publisher import Outcomes, Publisher
 from flu_django.conf import Settings, get_settings
+from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import own_rows
-from flu_django.db.trouble import Trouble
 from flu_django.delivery.origins import destination_of
 from flu_django.events.message import Message
 from flu_django.models.clock import UtcNow, age_of
@@ -120,7 +120,7 @@ class RoutedPublisher(Publisher):
         self._routes: Mapping[str, Sequence[str]] = {}
         self._check_at = self._noted_at = -math.inf
         self._unnoted: list[Check] = []
-        self._trouble = Trouble("Noting the state of the broker's queues")
+        self._trouble = RetriedStep("Noting the state of the broker's queues")
 
     def publish(self, messages: Sequence[Message], *, meanwhile: Callable[[], None] | None = None) -> Outcomes:
         """Raises if the bindings cannot be recorded."""
@@ -145,7 +145,7 @@ class RoutedPublisher(Publisher):
 
     def _note(self) -> None:
         if self._unnoted:
-            with self._trouble.survived():
+            with self._trouble:
                 while self._unnoted:
                     note(self._unnoted[0], self._settings)
                     del self._unnoted[0]

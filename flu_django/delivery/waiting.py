@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Count, Q
 
 from flu_django.conf import get_settings
-from flu_django.db import aside
+from flu_django.db import unpooled
 from flu_django.db.raw import raw_query
 from flu_django.db.sqlite import is_private
 from flu_django.db.transactions import in_test_case, in_transaction
@@ -62,7 +62,7 @@ def _await_in(database: str, ours: Q, deadline: float) -> int:
 def _outside_any_transaction(connection: BaseDatabaseWrapper) -> Iterator[BaseDatabaseWrapper]:
     """An open transaction would count its own rows, and may never see the others go."""
     if in_transaction(connection):
-        with contextlib.closing(aside.new_connection(connection.alias)) as other:
+        with contextlib.closing(unpooled.new_connection(connection.alias)) as other:
             yield other
     else:
         yield connection

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 from django.db import Error
 
-from flu_django.consumers import inbox, subscriptions
-from flu_django.consumers.progress import Progress
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers import inbox, subscriptions
+from flu_django.consumers.handlers.subscriptions import Subscription
+from flu_django.consumers.queue.progress import Progress
 from flu_django.db.tables import chunks, own_rows
 from flu_django.events.event import Event
 from flu_django.models.consumers import HandledEvent, digest

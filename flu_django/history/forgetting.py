@@ -12,7 +12,7 @@ from django.db.models import Q
 
 from flu_django.capture.build.lookup import with_former_keys
 from flu_django.conf import get_settings
-from flu_django.consumers.progress import Progress
+from flu_django.consumers.queue.progress import Progress
 from flu_django.db.tables import chunks, own_rows, own_rows_of
 from flu_django.delivery import backlog, batches
 from flu_django.delivery.overtaking import events_in

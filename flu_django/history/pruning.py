@@ -1,23 +1,19 @@
 """Removing what has expired, in batches that hold no lock for long."""
 
-import contextlib
-import threading
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
-from django.db import connections, router
+from django.db import router
 from django.utils import timezone
 
 from flu_django.conf import get_settings
-from flu_django.db import aside
+from flu_django.db import unpooled
 from flu_django.db.tables import own_rows
-from flu_django.db.trouble import Trouble
 from flu_django.models.history import OLDEST_FIRST, RecordedEvent
+from flu_django.workers.pruning import Pruner
 
-PRUNE_SECONDS = 60.0
 PRUNED_TOGETHER = 900  # Within SQLite's 999 parameters.
 
-_REST_SECONDS = 0.02
 _MAX_DAYS = 36_500  # More could reach back past the year 1.
 
 
@@ -36,29 +32,15 @@ def prune(before: datetime) -> Iterator[int]:
         rest = expired.filter(occurred_at__gte=batch[-1][0])  # Or each step would pass all that have been deleted.
 
 
-@contextlib.contextmanager
-def in_the_background() -> Iterator[None]:
-    """For a worker, on a thread that its work and its shutdown never wait for."""
-    stopping = threading.Event()
-    if horizon():
-        threading.Thread(target=_keep_pruning, args=[stopping], name="flu-pruning", daemon=True).start()
-    try:
-        yield
-    finally:
-        stopping.set()
+def pruners() -> dict[str, Pruner]:
+    """For a worker."""
+    return {"the history": _prune_expired} if horizon() else {}
 
 
-def _keep_pruning(stopping: threading.Event) -> None:
-    trouble = Trouble("Pruning the history")
-    while (before := horizon()) and not stopping.is_set():
-        with trouble.survived():
-            steps = prune(before)
-            while _take_step(steps) and not stopping.wait(_REST_SECONDS):
-                pass
-            connections.close_all()
-        stopping.wait(PRUNE_SECONDS)
-
-
-def _take_step(steps: Iterator[int]) -> bool:
-    with aside.apart(router.db_for_write(RecordedEvent)):
-        return next(steps, None) is not None
+def _prune_expired() -> Iterator[int]:
+    batches = prune(before) if (before := horizon()) else iter(())
+    while True:
+        with unpooled.connected(router.db_for_write(RecordedEvent)):
+            if (count := next(batches, None)) is None:
+                return
+        yield count

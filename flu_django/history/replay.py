@@ -9,7 +9,7 @@ from django.db.models import Max
 from flu_django.broker.publisher import WINDOW_EVENTS, Outcomes
 from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings, require_enabled
-from flu_django.consumers import inbox, subscriptions
+from flu_django.consumers.handlers import inbox, subscriptions
 from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.events.event import Event

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from django.core.management.base import CommandError
@@ -14,10 +14,10 @@ from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
 from flu_django.delivery.process import shut_down, stop_sending
 from flu_django.exceptions import FluError
-from flu_django.history import pruning
 from flu_django.management import metrics
 from flu_django.management.base import Subcommand
-from flu_django.workers import drain, probe
+from flu_django.workers import drain, probe, pruning
+from flu_django.workers.pruning import Pruner
 
 logger = logging.getLogger("flu_django")
 
@@ -26,7 +26,7 @@ _EXIT_SECONDS = 0.5
 
 
 class WorkerCommand(Subcommand):
-    """Its `handle` builds the work loops with `options["priority"]`, and calls `self.serve(loops, options)`."""
+    """Its `handle` builds the work loops with `options["priority"]`, and calls `serve`."""
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument(
@@ -40,15 +40,14 @@ class WorkerCommand(Subcommand):
         )
         metrics.add_argument(parser)
 
-    def serve(self, loops: Sequence[drain.WorkLoop], options: dict[str, Any]) -> None:
+    def serve(self, loops: Sequence[drain.WorkLoop], options: dict[str, Any], pruners: Mapping[str, Pruner]) -> None:
         """Run until stopped. Raises CommandError, for exit status 1, after a failure or with events stranded."""
         metrics.serve(options["metrics"])
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._showing_the_log(options.get("verbosity", 1)))
             if options["probe"]:
                 stack.enter_context(probe.answering(options["probe"], {loop.worker for loop in loops}))
-            if not options.get("once"):
-                stack.enter_context(pruning.in_the_background())
+            stack.enter_context(pruning.in_the_background(pruners))
             report = drain.serve(loops, get_settings().shutdown_timeout)
             (shut_down if self.owns_process else stop_sending)(deadline=report.deadline)
             problems = [

@@ -65,7 +65,7 @@ class QueueBinding(models.Model):
 class Route(models.Model):
     """A queue that this project has declared on a broker, so that its absence is a loss and not a first start."""
 
-    # Of the next two.
+    # Of the destination and the queue.
     digest = models.CharField(max_length=32, primary_key=True)
     # Stands for the broker and the exchange: see `delivery.origins`.
     destination = models.CharField(max_length=8)

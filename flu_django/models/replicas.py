@@ -47,7 +47,7 @@ class Verification(models.Model):
         SOURCE = "source"
         REPLICA = "replica"
 
-    # Of the next three.
+    # Of the side, the model and the queue.
     digest = models.CharField(max_length=32, primary_key=True)
     side = models.CharField(max_length=16, choices=Side.choices)
     model = models.CharField(max_length=255)

@@ -10,7 +10,7 @@ from flu_django import conf
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at, open_queue
 from flu_django.conf.rules import suggest
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.exceptions import OutageError
 from flu_django.operations.background import in_background
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 from flu_django.conf import get_settings
-from flu_django.consumers.lag import QueueStatus
+from flu_django.consumers.queue.lag import QueueStatus
 from flu_django.delivery.backlog import Backlog
 from flu_django.delivery.origins import destination_of
 from flu_django.delivery.process import application_sends

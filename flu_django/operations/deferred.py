@@ -9,9 +9,9 @@ from functools import partial
 from django.db import transaction
 from django.db.models import Q
 
-from flu_django.consumers import parking
-from flu_django.consumers.deferred.table import DeferredTable
-from flu_django.consumers.progress import Progress, Task
+from flu_django.consumers.queue import parking
+from flu_django.consumers.queue.progress import Progress, Task
+from flu_django.consumers.queue.table import DeferredTable
 from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.events.event import Event

@@ -19,7 +19,7 @@ from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import tracked_entities
 from flu_django.checks.project import MIDDLEWARE, event_databases, has_middleware
 from flu_django.conf import Settings, get_settings
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.db.errors import first_line
 from flu_django.delivery import routing
 from flu_django.events import wire

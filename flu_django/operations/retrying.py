@@ -14,7 +14,7 @@ from flu_django.broker.publisher import Outcomes, in_windows
 from flu_django.capture.build.lookup import is_ours
 from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings, require_enabled
-from flu_django.consumers.late import OvertakenError, could_undo
+from flu_django.consumers.queue.late import OvertakenError, could_undo
 from flu_django.db.tables import chunks, own_rows
 from flu_django.delivery import backlog, batches
 from flu_django.delivery.overtaking import FailedKeys, events_in

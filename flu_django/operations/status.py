@@ -9,7 +9,7 @@ from django.db.models import Count
 
 from flu_django.capture.triggers.installing import Difference
 from flu_django.conf import get_settings
-from flu_django.consumers.lag import QueueStatus, list_queues
+from flu_django.consumers.queue.lag import QueueStatus, list_queues
 from flu_django.db.errors import first_line
 from flu_django.db.tables import own_rows
 from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog

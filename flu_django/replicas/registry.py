@@ -9,7 +9,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Model
 
 from flu_django.conf import rules
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.events.event import STATUSES, Event
 from flu_django.events.names import snake_case
 from flu_django.exceptions import ConfigurationError

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Iterator, Sequence
 
 from flu_django.conf.rules import suggest
-from flu_django.consumers import subscriptions
-from flu_django.consumers.calls import Call
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.handlers.calls import Call
+from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.events.event import Event
 from flu_django.exceptions import ConfigurationError, InvalidEventError
 
@@ -21,7 +21,7 @@ def deliver(event: Event, *more: Event, queue: str | None = None, attempt: int =
     A batch handler gets its events together. A handler's error is raised here, after its work is rolled back: nothing
     is split, retried or parked. `attempt` is what `current_attempt()` gives.
     """
-    from flu_django.consumers.handling import run  # It needs the models, which a conftest.py may be ahead of.
+    from flu_django.consumers.handlers.handling import run  # It needs the models, which a conftest.py may be ahead of.
 
     events = [event, *more]
     for each in events:

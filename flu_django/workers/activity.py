@@ -12,7 +12,7 @@ from django.db.models import F
 from django.db.models.functions import Greatest
 
 from flu_django import conf
-from flu_django.db import aside
+from flu_django.db import unpooled
 from flu_django.db.errors import first_line
 from flu_django.db.inserts import insert_new
 from flu_django.db.sqlite import is_private
@@ -78,7 +78,7 @@ def save_soon() -> None:
         if process.saver or not process.unsaved or forks_unsafely():
             return
         if not is_private(connections[alias := router.db_for_write(ActivityCount)]):
-            arguments = [process, alias, aside.database_name(alias), process.is_ending]
+            arguments = [process, alias, unpooled.database_name(alias), process.is_ending]
             saver = threading.Thread(target=_keep_saving, args=arguments, name="flu-counts", daemon=True)
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit.
                 saver.start()
@@ -126,8 +126,8 @@ def _keep_saving(process: _Process, alias: str, database: object, is_ending: thr
         with process.lock:
             counts, process.unsaved, process.saved_at = process.unsaved, {}, time.monotonic()
         try:
-            with aside.apart(alias, sqlite_timeout=_SQLITE_SECONDS), contextlib.closing(connections[alias]):
-                for slot in list(counts) if aside.database_name(alias) == database else ():
+            with unpooled.connected(alias, sqlite_timeout=_SQLITE_SECONDS), contextlib.closing(connections[alias]):
+                for slot in list(counts) if unpooled.database_name(alias) == database else ():
                     _add(alias, *slot, counts[slot])
                     del counts[slot]
         except Exception as error:  # A project may have no database, and a test may forbid its use.

@@ -56,7 +56,7 @@ class Report:
 
 
 def serve(loops: Sequence[WorkLoop], timeout: float) -> Report:
-    """Run the loops until SIGTERM or SIGINT, until one raises, or until all have returned. Then drain them."""
+    """Run the loops until SIGTERM or SIGINT, until a failure, or until all have returned. Then drain them."""
     return _Supervisor(loops).serve(timeout)
 
 
@@ -72,12 +72,17 @@ class _Supervisor:
     def serve(self, timeout: float) -> Report:
         with self._handling_signals():
             running = self._start(self._run, self._loops)
-            while not (self._signalled or self._failures or len(self._ended) == len(self._loops)):
+            while not (self._signalled or self._failure or len(self._ended) == len(self._loops)):
                 with contextlib.suppress(Empty):
                     self._news.get(timeout=0.25)  # A signal that lands on another thread does not end this wait.
             if self._signalled:
                 logger.info("Stopping within %g s. A second signal exits at once.", timeout)
             return self._drain(running, timeout)
+
+    @property
+    def _failure(self) -> BaseException | None:
+        errors = [*(error for _, error in self._failures), *(loop.worker.failure for loop in self._loops)]
+        return next((error for error in errors if error is not None), None)
 
     def _run(self, loop: WorkLoop) -> None:
         loop.run()
@@ -97,7 +102,7 @@ class _Supervisor:
         _join(self._start(lambda loop: held.append(dict(loop.stranded())), sound), deadline - reserve * 0.75)
         _join(self._start(lambda loop: loop.release(), self._loops), deadline - reserve * 0.5)
         _join(self._start(Worker.leave, {loop.worker for loop in self._loops}), deadline)
-        return Report(deadline, self._failures[0][1] if self._failures else None, sum(map(Counter, held), Counter()))
+        return Report(deadline, self._failure, sum(map(Counter, held), Counter()))
 
     def _is_sound(self, loop: WorkLoop) -> bool:
         return all(failed is not loop for failed, _ in self._failures)

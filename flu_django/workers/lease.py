@@ -11,8 +11,8 @@ from datetime import timedelta
 from django.db import IntegrityError
 from django.db.models import BooleanField, ExpressionWrapper, Q, QuerySet
 
+from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import own_rows
-from flu_django.db.trouble import Trouble
 from flu_django.models.clock import UtcNow
 from flu_django.models.workers import LeaseRecord
 from flu_django.workers.priority import STANDBY_SLOWDOWN, Precedence
@@ -52,7 +52,7 @@ class Leases:
         self._renew_at = self._seek_at = _NEVER
         self._lock = threading.Lock()
         subject = repr(*names) if len(names) == 1 else f"{len(names)} queues"
-        self._trouble = Trouble(f"The {worker.role}'s lease on {subject}")
+        self._trouble = RetriedStep(f"The {worker.role}'s lease on {subject}")
         worker.leases = self
 
     def holds(self, name: str) -> bool:
@@ -78,7 +78,7 @@ class Leases:
             now, held = time.monotonic(), set(filter(self.holds, names))
             renewing, seeking = held and now >= self._renew_at, len(held) < len(names) and now >= self._seek_at
             if (renewing or seeking) and not self._worker.has_left:
-                with self._trouble.survived():
+                with self._trouble:
                     if renewing:
                         self._renew_at = now + self._standby_interval
                         self._take(held)
@@ -98,7 +98,7 @@ class Leases:
                         logger.info("The %s gives up %r.", self._worker.role, name)
                     del self._trusted_until[name]
                 self._seek_at = _NEVER
-                with self._trouble.survived():
+                with self._trouble:
                     self._rows(ours).filter(holder=self._worker.id).update(holder="", expires_at=UtcNow())
 
     def _rows(self, names: Iterable[str]) -> QuerySet[LeaseRecord]:

@@ -2,7 +2,7 @@
 
 import time
 
-from flu_django.db.trouble import Trouble
+from flu_django.db.outages import RetriedStep
 from flu_django.workers.registry import Worker, healthy_records
 
 CACHE_SECONDS = 5.0
@@ -16,7 +16,7 @@ class Precedence:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._outranked: set[str] = set()
-        self._trouble = Trouble("The look-up of other workers")
+        self._trouble = RetriedStep("The look-up of other workers")
         self.reset()
 
     def reset(self) -> None:
@@ -26,7 +26,7 @@ class Precedence:
         if (now := time.monotonic()) >= self._fresh_until:
             self._fresh_until = now + CACHE_SECONDS
             self._outranked = set()  # If the look-up fails, the worker works.
-            with self._trouble.survived():
+            with self._trouble:
                 self._outranked = self._look_up()
         return self._outranked
 

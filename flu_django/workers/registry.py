@@ -12,8 +12,8 @@ from typing import Any, Literal, Protocol
 
 from django.db.models import QuerySet
 
+from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import own_rows
-from flu_django.db.trouble import Trouble
 from flu_django.models.clock import UtcNow, age_of
 from flu_django.models.workers import WorkerRecord
 from flu_django.workers import activity
@@ -57,10 +57,11 @@ class Worker:
         self.has_left = False
         # Only a new process can mend it, so the probe fails from now on.
         self.is_broken = False
+        self.failure: BaseException | None = None
         self._beat_at = self._swept_at = float("-inf")
         self._duties: dict[str, list[str]] = {}
         self._writing = threading.Lock()
-        self._trouble = Trouble(f"The {role}'s heartbeat")
+        self._trouble = RetriedStep(f"The {role}'s heartbeat")
 
     def beat(self, report: Callable[[], Mapping[str, Any]] = dict) -> None:
         """Call it on every turn of the work loop, never from a timer, so that a stuck worker looks dead.
@@ -76,18 +77,22 @@ class Worker:
             return
         self._beat_at, self._duties = now, duties
         news = {**duties, "report": dict(report()), "heartbeat_at": UtcNow()}
-        with self._writing, self._trouble.survived():  # A beat that overtook `leave` would bring the entry back.
+        with self._writing, self._trouble:  # A beat that overtook `leave` would bring the entry back.
             if not self.has_left:
                 self._write(news)
                 self._sweep(now)
         activity.save_soon()
+
+    def fail(self, error: BaseException) -> None:
+        """Have it shut down. Unlike a loop that raises, each of its loops is still there to drain."""
+        self.failure = self.failure or error
 
     def leave(self) -> None:
         """Give up its leases and its entry, for good. `drain.serve` calls it."""
         self.has_left = True
         if self.leases:
             self.leases.release()
-        with self._writing, self._trouble.survived():
+        with self._writing, self._trouble:
             _delete(own_rows(WorkerRecord).filter(id=self.id))
         activity.save_soon()
         activity.finish()

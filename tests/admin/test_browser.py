@@ -14,7 +14,7 @@ from django.utils import timezone
 from playwright.sync_api import expect, sync_playwright
 
 import flu_django as flu
-from flu_django.consumers import pausing
+from flu_django.consumers.queue import pausing
 from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
 from flu_django.workers.registry import list_workers
 from testproject.shop.models import Customer

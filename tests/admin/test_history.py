@@ -10,7 +10,7 @@ from django.utils import timezone
 
 import flu_django as flu
 from flu_django.admin import listing, replaying
-from flu_django.consumers import inbox, subscriptions
+from flu_django.consumers.handlers import inbox, subscriptions
 from flu_django.delivery.recording.history import store
 from flu_django.history.fates import fates_of
 from flu_django.history.reading import Position

@@ -10,7 +10,7 @@ from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
 from flu_django.admin import overview
-from flu_django.consumers import pausing
+from flu_django.consumers.queue import pausing
 from flu_django.models import AbandonedEvent, ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import ActivityCount

@@ -9,7 +9,7 @@ from django.db import connections, transaction
 import flu_django as flu
 from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.models.deferred import DeferredEvent
 from flu_django.workers.registry import list_workers
 from tests.app.models import Effect

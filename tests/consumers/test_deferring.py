@@ -11,7 +11,7 @@ from django.db import connection
 
 import flu_django as flu
 from flu_django.conf import get_settings
-from flu_django.consumers.lag import list_queues
+from flu_django.consumers.queue.lag import list_queues
 from flu_django.contrib.prometheus import StatusCollector
 from flu_django.delivery.retries import retry_delay
 from flu_django.models import ParkedEvent

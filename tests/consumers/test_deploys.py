@@ -2,7 +2,7 @@
 
 import pytest
 
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.models import ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.workers.registry import list_workers
@@ -34,7 +34,7 @@ def test_event_that_no_worker_comes_for_is_parked(consumers, flu_command, status
     subscriptions.registry[queue].pop()
     consumers.send(name="refund")
     consumers.send()
-    process = consumers.start(constants={"outcomes.DEPLOY_SECONDS": 3 if end == "hour" else 3600})
+    process = consumers.start(constants={"queue.outcomes.DEPLOY_SECONDS": 3 if end == "hour" else 3600})
     process.wait_for_output("waits up to an hour for a newer worker")
     if end == "prune":
         assert [row.reason for row in consumers.deferred(2)] == ["deploy", "behind"]

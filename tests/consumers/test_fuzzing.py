@@ -50,7 +50,8 @@ class Queue:
     """A broker's queue with one consumer."""
 
     def __init__(self, bodies):
-        self.pool = Pool(4)
+        self.failures = []
+        self.pool = Pool(4, self.failures.append)
         self.schedule = Schedule("work", "worker", self.pool, lambda: True, lambda: None)
         self.ready = deque(Delivery(tag, "", body, False, {}) for tag, body in enumerate(bodies))
         self.unacked = {}
@@ -62,9 +63,9 @@ class Queue:
         self.unacked |= {delivery.receipt: delivery for delivery in sent}
         if sent:
             self.schedule.add(sent, WINDOW)
-        self.schedule.relieve()
+        self.schedule.defer_stale_lanes()
         self.pool.keep_time(0.001)
-        assert self.pool.failure is None
+        assert not self.failures
 
     def cut(self):
         self.schedule.forget()

@@ -11,9 +11,9 @@ from django.db import connection
 from django.utils import timezone
 
 import flu_django as flu
-from flu_django.consumers import crashes
-from flu_django.consumers.lag import list_queues
-from flu_django.consumers.parking import park
+from flu_django.consumers.handlers import crashes
+from flu_django.consumers.queue.lag import list_queues
+from flu_django.consumers.queue.parking import park
 from flu_django.events import wire
 from flu_django.models import ParkedEvent
 from flu_django.models.consumers import HandledEvent, UnfinishedAttempt

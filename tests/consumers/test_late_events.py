@@ -8,7 +8,7 @@ from django.core.management import CommandError
 from django.utils import timezone
 
 import flu_django as flu
-from flu_django.consumers import late
+from flu_django.consumers.queue import late
 from flu_django.models import ParkedEvent, RecordedEvent
 from flu_django.models.deferred import DeferredEvent
 from tests.operations import rows

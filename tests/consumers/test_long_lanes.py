@@ -3,7 +3,7 @@
 import pytest
 from django.db import transaction
 
-from flu_django.consumers.deferred.table import DeferredTable
+from flu_django.consumers.queue.table import DeferredTable
 from flu_django.models.deferred import DeferredEvent
 
 LENGTH = 3000

@@ -3,7 +3,7 @@
 import pytest
 
 from flu_django.conf import get_settings
-from flu_django.consumers import prefetch
+from flu_django.consumers.intake import prefetch
 from tests.support.waiting import wait_until
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from flu_django.consumers.lag import list_queues
+from flu_django.consumers.queue.lag import list_queues
 from flu_django.workers.registry import list_workers
 from tests.support.waiting import wait_until
 

@@ -4,7 +4,7 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.models.consumers import QueueBinding
 from flu_django.testing import make_event
 

@@ -3,8 +3,8 @@
 import time
 
 from flu_django.broker.protocol import Delivery
-from flu_django.consumers.deferred.table import DeferredTable, Place
-from flu_django.consumers.jobs import Intake
+from flu_django.consumers.queue.jobs import JobMaker
+from flu_django.consumers.queue.table import DeferredTable, Place
 from flu_django.delivery import abandonment
 from flu_django.events import wire
 from flu_django.events.message import Fault
@@ -42,7 +42,7 @@ def has_controls(text):
 def deferred(queue="billing", name="invoice sent", key=None, wait=None):
     """With `wait`, its handlers have failed once, and are due again in so many seconds."""
     sent = message(name, key=key)
-    job = Intake(queue).job_of(Delivery(1, sent.routing_key, sent.body, False, {}))
+    job = JobMaker(queue).job_of(Delivery(1, sent.routing_key, sent.body, False, {}))
     if wait:
         job.has_run = True
         for task in job.progress.tasks.values():

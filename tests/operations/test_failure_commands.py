@@ -11,7 +11,7 @@ from django.utils import timezone
 import flu_django as flu
 from flu_django.broker import publisher
 from flu_django.broker.publisher import Publisher
-from flu_django.consumers import parking
+from flu_django.consumers.queue import parking
 from flu_django.delivery.abandonment import describe_error
 from flu_django.delivery.rows import to_message
 from flu_django.events import wire

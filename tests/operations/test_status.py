@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from django.db.models import F
 
 import flu_django as flu
-from flu_django.consumers import pausing
+from flu_django.consumers.queue import pausing
 from flu_django.delivery import backlog
 from flu_django.models import OutboxEvent
 from flu_django.models.workers import WorkerRecord

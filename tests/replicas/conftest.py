@@ -4,7 +4,7 @@ import threading
 import pytest
 from django.core.management import CommandError
 
-from flu_django.consumers.worker.consumer import Consumer
+from flu_django.consumers.consumer import Consumer
 from flu_django.delivery.relay import make_relays
 from flu_django.replicas.verification import suspects
 from flu_django.workers import drain

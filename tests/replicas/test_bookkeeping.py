@@ -2,7 +2,7 @@
 
 from django.db.models import F
 
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.models import ParkedEvent
 from flu_django.models.replicas import ReplicaRow
 from flu_django.testing import deliver

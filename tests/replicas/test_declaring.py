@@ -4,7 +4,7 @@ import pytest
 from django.db import models
 
 import flu_django as flu
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.exceptions import ConfigurationError
 from tests.app.models import Novel, Restaurant, Stamped
 from tests.replicas.copies import Project, loose_key

@@ -3,7 +3,7 @@
 import pytest
 from django.db import connection, models
 
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.models import ParkedEvent
 from flu_django.replicas.mapping import replicas
 from flu_django.testing import deliver

@@ -13,7 +13,7 @@ from django.db.models import F
 
 import flu_django as flu
 from flu_django import signals
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.management import terminal
 from flu_django.models import ParkedEvent
 from flu_django.models.outbox import HighestSequence

@@ -5,10 +5,10 @@ import time
 
 from django.db import close_old_connections
 
-from flu_django.consumers.deferred.filing import Filing
-from flu_django.consumers.runs import Run
+from flu_django.consumers.queue.sync import Sync
+from flu_django.consumers.worker.runs import Run
+from flu_django.db.outages import RetriedStep
 from flu_django.db.sessions import return_pooled
-from flu_django.db.trouble import Trouble
 
 _FRESH_SECONDS = 0.1
 
@@ -24,15 +24,15 @@ class Performer:
     """Each method says whether the database let it finish."""
 
     def __init__(self, queue: str) -> None:
-        self._run_trouble = Trouble(f"Handling an event of queue {queue!r}")
-        self._filing_trouble = Trouble(f"Deferring the events of queue {queue!r}")
+        self._run_trouble = RetriedStep(f"Handling an event of queue {queue!r}")
+        self._sync_trouble = RetriedStep(f"Deferring the events of queue {queue!r}")
 
     @property
-    def cannot_file(self) -> bool:
-        return self._filing_trouble.error is not None
+    def cannot_sync(self) -> bool:
+        return self._sync_trouble.error is not None
 
     def run(self, run: Run) -> bool:
-        with self._run_trouble.survived():
+        with self._run_trouble:
             # As around a request. On a busy thread, one event's end is the next one's start.
             if time.monotonic() > _thread.recycled_at + _FRESH_SECONDS:
                 close_old_connections()
@@ -43,14 +43,14 @@ class Performer:
         return False
 
     def give_up(self, run: Run) -> bool:
-        with self._run_trouble.survived():
+        with self._run_trouble:
             run.give_up()
             return True
         return False
 
-    def file(self, filing: Filing) -> bool:
-        with self._filing_trouble.survived():
-            filing.perform()
+    def file(self, sync: Sync) -> bool:
+        with self._sync_trouble:
+            sync.perform()
             return_pooled()
             return True
         return False

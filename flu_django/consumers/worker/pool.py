@@ -13,7 +13,7 @@ from django.db import connections
 # A thread that has had no work for this long closes its database connections.
 IDLE_SECONDS = 2.0
 # Or a worker with many queues would open a connection on each thread just to find their tables empty.
-_MAX_FILINGS = 2
+_MAX_SYNCS = 2
 _NEVER = float("inf")
 _LOAD = attrgetter("load")
 
@@ -28,7 +28,7 @@ class Source(Protocol):
     def take_run(self, now: float) -> "Work | float":
         """Handlers to call now, or when there will be some on the monotonic clock."""
 
-    def take_filing(self, now: float) -> "Work | float":
+    def take_sync(self, now: float) -> "Work | float":
         """Likewise, for the short visits to the table of deferred events."""
 
 
@@ -51,15 +51,15 @@ class Pool:
     is one more than `size`, so that events are still deferred and acked while each of the others is in a handler.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, fail: Callable[[BaseException], None]) -> None:
+        """`fail` is given what a thread raises, which is a fault of the package's own."""
         self.lock = threading.Lock()
-        # What a thread has failed with, through a fault of the package's own.
-        self.failure: BaseException | None = None
-        self._free_runs, self._free_filings, self._unstarted = size, _MAX_FILINGS, size + 1
+        self._fail = fail
+        self._free_runs, self._free_syncs, self._unstarted = size, _MAX_SYNCS, size + 1
         self._idle: list[SimpleQueue[Work | None]] = []
-        # The sources that may have a run, and those that may have a filing, in the order of their turns.
+        # The sources that may have a run, and those that may have a sync, in the order of their turns.
         self._may_run: dict[Source, None] = {}
-        self._may_file: dict[Source, None] = {}
+        self._may_sync: dict[Source, None] = {}
         self._alarms: dict[Source, float] = {}
         self._alarm_at = _NEVER
         self._alarms_changed = threading.Condition(self.lock)
@@ -67,7 +67,7 @@ class Pool:
 
     def offer(self, source: Source) -> None:
         """Say, under the lock, that the source may have work."""
-        self._may_run[source] = self._may_file[source] = None
+        self._may_run[source] = self._may_sync[source] = None
         self._hand_out()
 
     def replace(self, work: Work) -> None:
@@ -102,11 +102,11 @@ class Pool:
 
     def _next_work(self) -> Work | None:
         while not self._is_closed:
-            if self._may_file and self._free_filings:
-                source = next(iter(self._may_file))
-                del self._may_file[source]
-                if isinstance(answer := source.take_filing(time.monotonic()), Work):
-                    self._free_filings -= 1
+            if self._may_sync and self._free_syncs:
+                source = next(iter(self._may_sync))
+                del self._may_sync[source]
+                if isinstance(answer := source.take_sync(time.monotonic()), Work):
+                    self._free_syncs -= 1
                     return answer
             elif self._may_run and self._free_runs:
                 source = min(self._may_run, key=_LOAD)
@@ -134,7 +134,7 @@ class Pool:
             while work:
                 work = self._perform(work, mailbox) or (None if self._is_closed else _await_work(mailbox))
         except BaseException as error:
-            self.failure = error
+            self._fail(error)
         finally:
             connections.close_all()
 
@@ -143,16 +143,17 @@ class Pool:
         try:
             succeeded = work.perform(work.subject)
         except BaseException as error:  # The worker stops, and must not wait for this work meanwhile.
-            succeeded, self.failure = False, error
+            succeeded = False
+            self._fail(error)
         with self.lock:
             work.conclude(work.subject, succeeded)
             if work.is_run:
                 self._free_runs += 1
             else:
-                self._free_filings += 1
-            self._may_run[work.source] = self._may_file[work.source] = None
+                self._free_syncs += 1
+            self._may_run[work.source] = self._may_sync[work.source] = None
             if following := self._next_work():
-                if self._may_run or self._may_file:
+                if self._may_run or self._may_sync:
                     self._hand_out()
             else:
                 self._idle.append(mailbox)

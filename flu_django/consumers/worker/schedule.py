@@ -1,21 +1,20 @@
-"""What one queue has for the pool to do. It stands between the queue's loop and the handler threads."""
+"""What one queue has for the pool to do. It stands between the queue's intake and the handler threads."""
 
 import time
 from collections.abc import Callable, Iterable
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import get_settings
-from flu_django.consumers import subscriptions
-from flu_django.consumers.deferred.filing import Filing
-from flu_django.consumers.deferred.table import DeferredTable
-from flu_django.consumers.jobs import Intake, Job
-from flu_django.consumers.runs import Run
-from flu_django.consumers.worker.clerk import Clerk
-from flu_django.consumers.worker.held import Held
-from flu_django.consumers.worker.lanes import Lane, Lanes
-from flu_django.consumers.worker.meter import Live
+from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.queue.deferrals import Deferrals
+from flu_django.consumers.queue.jobs import Job, JobMaker
+from flu_django.consumers.queue.lanes import Lane, Lanes
+from flu_django.consumers.queue.sync import Sync
+from flu_django.consumers.queue.table import DeferredTable
 from flu_django.consumers.worker.performing import Performer
 from flu_django.consumers.worker.pool import Pool, Work
+from flu_django.consumers.worker.runs import Run
+from flu_django.consumers.worker.unacked import Taken, Unacked
 
 # A lane that has filled the prefetch for this long is deferred, so that other keys get past it.
 CROWDING_SECONDS = 1.0
@@ -24,7 +23,7 @@ HOLDING_SECONDS = 600.0
 # A row that has not started for this long is let go, for another worker or an operator.
 LOADED_SECONDS = 10.0
 _DATABASE_RETRY_SECONDS = 1.0
-# The rest of a job that was not let past a suspect of a crash.
+# How long a job waits that may not start, because an event that is suspected of crashes runs alone.
 _GATE_SECONDS = 0.2
 _NEVER = float("inf")
 
@@ -33,7 +32,7 @@ class Schedule:
     """A `pool.Source`. It starts jobs while it is open and `may_handle` agrees."""
 
     def __init__(
-        self, queue: str, worker_id: str, pool: Pool, may_handle: Callable[[], bool], wake_loop: Callable[[], None]
+        self, queue: str, worker_id: str, pool: Pool, may_handle: Callable[[], bool], wake_intake: Callable[[], None]
     ) -> None:
         self.queue = queue
         self.may_handle = may_handle
@@ -42,13 +41,13 @@ class Schedule:
         self._options = options = get_settings().queue(queue)
         self.load, self.concurrency = 0, options.concurrency
         self._pool = pool
-        self._wake_loop = wake_loop
-        self._held = Held()
+        self._wake_intake = wake_intake
+        self._unacked = Unacked()
         self._lanes = Lanes()
         table, page = DeferredTable(queue, worker_id), max(options.prefetch, 2 * subscriptions.largest_batch(queue))
-        self._column, self._intake = table.column, Intake(queue)
-        self._clerk = Clerk(table, self._lanes, options.concurrency, page)
-        self._files_at = self._relieve_at = -_NEVER
+        self._column, self._job_maker = table.column, JobMaker(queue)
+        self._deferrals = Deferrals(table, self._lanes, options.concurrency, page)
+        self._syncs_at = self._check_lanes_at = -_NEVER
         self._performer = Performer(queue)
 
     # The housekeeper's side.
@@ -57,9 +56,9 @@ class Schedule:
         with self._pool.lock:
             if not (self.is_open or self._has_ended):
                 self.is_open = True
-                self._clerk.begin()
+                self._deferrals.begin()
                 self._pool.offer(self)
-                self._wake_loop()
+                self._wake_intake()
 
     def close(self, *, for_good: bool = False) -> None:
         """Start no more jobs, and let go of the deferred ones that wait in memory."""
@@ -69,69 +68,69 @@ class Schedule:
                 self.is_open = False
                 self._let_go_of_rows()
                 self._pool.offer(self)
-                self._wake_loop()
+                self._wake_intake()
 
     def expect(self, due: float) -> None:
         with self._pool.lock:
-            self._clerk.expect(due)
+            self._deferrals.expect(due)
             self._pool.offer(self)
 
     @property
     def is_busy(self) -> bool:
         """A handler runs, or something is about to be written. What cannot be written goes back to the broker."""
         with self._pool.lock:
-            clerk = self._clerk
-            return bool(self.runs) or clerk.is_filing or (clerk.has_writes and not self._performer.cannot_file)
+            deferrals = self._deferrals
+            return bool(self.runs) or deferrals.is_syncing or (deferrals.has_writes and not self._performer.cannot_sync)
 
     @property
     def holds_deliveries(self) -> bool:
-        return not self._held.is_empty
+        return not self._unacked.is_empty
 
-    # The loop's side.
+    # The intake's side.
 
     def add(self, deliveries: Iterable[Delivery], window: int) -> None:
-        jobs = list(map(self._intake.job_of, deliveries))
+        jobs = list(map(self._job_maker.job_of, deliveries))
         with self._pool.lock:
-            if self._held.is_new:
-                self._clerk.doubt()  # The broker's previous consumer may have deferred events until a moment ago.
-            self._held.add(jobs, window)
+            if self._unacked.is_new:
+                self._deferrals.expect_rows()  # The previous consumer may have deferred events until just now.
+            self._unacked.add(jobs, window)
             for job in jobs:
                 # Without an order, only a repeat can have a row to wait behind.
-                self._clerk.admit(job, may_have_row=bool(job.event) and (self._options.ordered or job.redelivered))
+                self._deferrals.admit(job, may_have_row=bool(job.event) and (self._options.ordered or job.redelivered))
             self._pool.offer(self)
 
     def take_settled(self) -> list[Delivery]:
         """Those that may be acked."""
         with self._pool.lock:
-            return self._held.take_settled()
+            return self._unacked.take_settled()
 
-    def relieve(self) -> None:
+    def defer_stale_lanes(self) -> None:
         """Defer the lanes that have stood in memory for too long."""
-        if (now := time.monotonic()) < self._relieve_at:
+        if (now := time.monotonic()) < self._check_lanes_at:
             return
-        self._relieve_at = now + CROWDING_SECONDS / 4
+        self._check_lanes_at = now + CROWDING_SECONDS / 4
         with self._pool.lock:
             could_start_more = self.load < self.concurrency and not self._lanes.has_ready
-            is_crowded = self._column == "key_digest" and self._held.is_full and could_start_more
+            is_crowded = self._column == "key_digest" and self._unacked.is_full and could_start_more
             if stale := [lane for lane in self._lanes if _is_stale(lane, now, is_crowded=is_crowded)]:
                 for lane in stale:
-                    self._clerk.defer(lane)
+                    self._deferrals.defer(lane)
                 self._pool.offer(self)
 
     def take_unstarted(self) -> list[Delivery]:
         """For the broker to take back, on an unordered queue."""
         with self._pool.lock:
-            return self._held.take_back(self._remove_unstarted())
+            return self._unacked.take_back(self._remove_unstarted())
 
     def forget(self) -> None:
         """The broker takes everything back, so a job that is still running has nothing to ack."""
         with self._pool.lock:
             self._remove_unstarted()
-            self._held.forget()
+            self._unacked.forget()
 
-    def live(self) -> Live:
+    def taken(self) -> Taken:
         with self._pool.lock:
-            return self._held.live()
+            return self._unacked.describe()
 
     # The watchdog's side.
 
@@ -140,21 +139,21 @@ class Schedule:
 
     # The pool's side, under its lock.
 
-    def take_filing(self, now: float) -> Work | float:
-        if self._clerk.is_idle:
+    def take_sync(self, now: float) -> Work | float:
+        if self._deferrals.is_idle:
             return _NEVER
         is_open, has_thread = self._may_start(), self.load < self.concurrency
-        if (due := max(self._clerk.next_at(now, is_open=is_open, may_load=has_thread), self._files_at)) > now:
+        if (due := max(self._deferrals.next_at(now, is_open=is_open, may_load=has_thread), self._syncs_at)) > now:
             return due
         if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
-            self._clerk.drop_writes(lambda job: job not in self._held)
-        filing = self._clerk.start(now, is_open=is_open, may_load=has_thread)
-        return Work(self, filing, self._performer.file, self._end_filing)
+            self._deferrals.drop_writes(lambda job: job not in self._unacked)
+        sync = self._deferrals.start(now, is_open=is_open, may_load=has_thread)
+        return Work(self, sync, self._performer.file, self._end_sync)
 
     def take_run(self, now: float) -> Work | float:
         if self.load >= self.concurrency or not self._may_start():
             return _NEVER
-        if not (jobs := self._lanes.start(now, more_may_come=not self._held.is_full)):
+        if not (jobs := self._lanes.start(now, more_may_come=not self._unacked.is_full)):
             return self._lanes.next_at
         self.runs.add(run := Run(jobs, self._options, self._may_start))
         self.load += 1
@@ -174,14 +173,14 @@ class Schedule:
                 self._lanes.stop(lane)
             for job in jobs:
                 if not unfinished or job.is_done:
-                    self._held.settle(job)
+                    self._unacked.settle(job)
                     if job.is_deferred:
-                        self._clerk.finish(job, is_last=not lane.waiting)
+                        self._deferrals.finish(job, is_last=not lane.waiting)
         if not self.is_open:
             self._let_go_of_rows()
         # While work is at hand, acks wait to go together.
-        if not (self.is_open and self._lanes.has_ready) or self._held.is_half_settled:
-            self._wake_loop()
+        if not (self.is_open and self._lanes.has_ready) or self._unacked.is_half_settled:
+            self._wake_intake()
 
     def _keep(self, lane: Lane, jobs: list[Job], run: Run, rest: float) -> None:
         """Jobs that a run has left unfinished wait in the table. If it was only cut short, they rest in memory."""
@@ -189,29 +188,29 @@ class Schedule:
             job.has_run, job.must_wait = True, run.has_put_off(job)
         if any(job.must_wait for job in jobs):
             self._lanes.stop(lane, jobs)
-            self._clerk.defer(lane)
+            self._deferrals.defer(lane)
         else:  # One that the broker has taken back comes again.
-            kept = [job for job in jobs if job.is_deferred or job in self._held]
+            kept = [job for job in jobs if job.is_deferred or job in self._unacked]
             self._lanes.stop(lane, kept, time.monotonic() + rest)
 
-    def _end_filing(self, filing: Filing, succeeded: bool) -> None:
+    def _end_sync(self, sync: Sync, succeeded: bool) -> None:
         if succeeded:
-            for job in self._clerk.conclude(filing):
-                self._held.settle(job)
+            for job in self._deferrals.conclude(sync):
+                self._unacked.settle(job)
         else:
-            self._clerk.fail()
-            self._files_at = time.monotonic() + _DATABASE_RETRY_SECONDS
+            self._deferrals.fail()
+            self._syncs_at = time.monotonic() + _DATABASE_RETRY_SECONDS
         if not self.is_open:
             self._let_go_of_rows()
-        self._wake_loop()
+        self._wake_intake()
 
     def _let_go_of_rows(self) -> None:
         for lane in self._lanes:
             if any(job.is_deferred for job in lane.waiting):
-                self._clerk.defer(lane)
+                self._deferrals.defer(lane)
 
     def _remove_unstarted(self) -> list[Job]:
-        unstarted = self._clerk.take_arrivals()
+        unstarted = self._deferrals.take_arrivals()
         for lane in self._lanes:
             unstarted += (jobs := [job for job in lane.waiting if not job.is_deferred])
             self._lanes.remove(lane, jobs)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from flu_django.consumers.calls import Call, OverrunError
-from flu_django.consumers.runs import Run
+from flu_django.consumers.handlers.calls import Call, OverrunError
+from flu_django.consumers.worker.runs import Run
 from flu_django.consumers.worker.schedule import Schedule
 from flu_django.exceptions import FluError
 
@@ -26,12 +26,11 @@ class StuckError(FluError):
 class Watchdog:
     """It uses no database, since that may be what a handler hangs on."""
 
-    def __init__(self, schedules: Sequence[Schedule], on_stuck: Callable[[], None]) -> None:
+    def __init__(self, schedules: Sequence[Schedule], on_stuck: Callable[[StuckError], None]) -> None:
         self._schedules = schedules
         self._on_stuck = on_stuck
         # When each call was logged, on the monotonic clock.
         self._noticed: WeakKeyDictionary[Call, float] = WeakKeyDictionary()
-        self.failure: StuckError | None = None
 
     def look(self) -> None:
         now = time.monotonic()
@@ -44,11 +43,11 @@ class Watchdog:
                     self._noticed[call] = now
                     self._log_slow(call)
             elif call.overrun and now >= noticed_at + GRACE_SECONDS and call.give_up():
-                self.failure = self.failure or StuckError(
+                error = StuckError(
                     f"{call.subscription.id} has not returned {GRACE_SECONDS:g} s after its timeout, and Python cannot "
                     "stop a thread, so this worker exits. Give the call that it waits in a timeout of its own."
                 )
-                self._on_stuck()  # First, so that the retry cannot start here.
+                self._on_stuck(error)  # First, so that the retry cannot start here.
                 schedule.give_up(run)
 
     def report(self) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from functools import partial
 from django.db import connections, router, transaction
 
 from flu_django.conf import Settings
-from flu_django.db import aside
+from flu_django.db import unpooled
 from flu_django.db.errors import first_line
 from flu_django.db.transactions import in_transaction
 from flu_django.delivery import batches
@@ -150,5 +150,5 @@ def _connections_for(database: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if threading.current_thread().name == THREAD_NAME:
             for alias in {database, router.db_for_write(RecordedEvent)}:
-                stack.enter_context(aside.apart(alias))
+                stack.enter_context(unpooled.connected(alias))
         yield

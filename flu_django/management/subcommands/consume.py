@@ -2,8 +2,9 @@ from argparse import ArgumentParser
 from typing import Any
 
 from flu_django.conf import get_settings, require_enabled
-from flu_django.consumers import subscriptions
-from flu_django.consumers.worker.consumer import DEFAULT_THREADS, Consumer
+from flu_django.consumers.consumer import DEFAULT_THREADS, Consumer
+from flu_django.consumers.handlers import subscriptions
+from flu_django.history import pruning
 from flu_django.management.serving import WorkerCommand
 from flu_django.management.terminal import positive_count
 
@@ -26,4 +27,5 @@ class Command(WorkerCommand):
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
         if get_settings().in_memory:
             self.stderr.write("memory:// brings no events from other processes. Use filesystem://FOLDER, or a server.")
-        self.serve(Consumer(queues, options["priority"], options["threads"]).loops, options)
+        consumer = Consumer(queues, options["priority"], options["threads"])
+        self.serve(consumer.loops, options, consumer.pruners | pruning.pruners())

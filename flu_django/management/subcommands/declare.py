@@ -6,8 +6,10 @@ from typing import Any
 from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings, require_enabled
-from flu_django.consumers import prefetch, subscriptions, topology
-from flu_django.consumers.deferred.table import DeferredTable
+from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.intake import prefetch
+from flu_django.consumers.queue import bindings
+from flu_django.consumers.queue.table import DeferredTable
 from flu_django.db.tables import require_tables
 from flu_django.delivery import routing
 from flu_django.events.printing import printable
@@ -45,18 +47,18 @@ class Command(Subcommand):
             return
         if not subscriptions.registry:
             self.stdout.write("No queue has a handler, so there is nothing to declare.")
-        topology.record(subscriptions.registry, get_settings())
+        bindings.record(subscriptions.registry, get_settings())
         for queue in sorted(subscriptions.registry):
             with _opened(queue) as link:
-                routing.note(topology.declare(link), get_settings())
+                routing.note(bindings.declare(link), get_settings())
             self.stdout.write(f"Declared {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
             if options["lower_prefetch"] and prefetch.lower(queue):
                 self.stdout.write(f"Lowered the prefetch of {queue!r} to {prefetch.wanted(queue)}.")
-        for binding in topology.unwanted_bindings():
+        for binding in bindings.unwanted_bindings():
             subject = _describe(binding)
             if options["prune"]:
                 with _opened(binding.queue) as link:
-                    topology.unbind(link, binding)
+                    bindings.unbind(link, binding)
                 DeferredTable(binding.queue).recheck_deploys()
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
         if options["accept_gaps"]:
@@ -65,7 +67,7 @@ class Command(Subcommand):
     def _foretell(self, options: dict[str, Any]) -> None:
         for queue in sorted(subscriptions.registry):
             self.stdout.write(f"Would declare {queue!r} with {counted(len(subscriptions.patterns(queue)), 'binding')}.")
-        for binding in topology.unwanted_bindings():
+        for binding in bindings.unwanted_bindings():
             self.stdout.write(f"--prune would unbind {_describe(binding)}.")
         if options["accept_gaps"]:
             self.stdout.write(f"Would accept {counted(len(routing.list_gaps()), 'gap')}.")

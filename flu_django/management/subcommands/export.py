@@ -15,7 +15,7 @@ from tqdm import tqdm
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.conf import require_enabled
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.delivery.pending import interceptors
 from flu_django.events.event import ENTITY_CHANGE
 from flu_django.exceptions import FluError, OutageError

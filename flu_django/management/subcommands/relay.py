@@ -4,6 +4,7 @@ from typing import Any
 from flu_django.conf import get_settings, require_enabled
 from flu_django.delivery.relay import make_relays
 from flu_django.exceptions import ConfigurationError
+from flu_django.history import pruning
 from flu_django.management.serving import WorkerCommand
 
 
@@ -31,4 +32,5 @@ class Command(WorkerCommand):
                 "Under memory:// each process relays its own events, and a relay would take them where nobody reads. "
                 "Run none, or set FLU['BROKER_URL'] to a real broker."
             )
-        self.serve(make_relays(options["database"] or (), options["priority"], once=options["once"]), options)
+        relays = make_relays(options["database"] or (), options["priority"], once=options["once"])
+        self.serve(relays, options, {} if options["once"] else pruning.pruners())

@@ -1,7 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
-from flu_django.consumers import lag, pausing
+from flu_django.consumers.queue import lag, pausing
 from flu_django.management.base import Subcommand
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
-from flu_django.consumers.lag import QueueStatus
+from flu_django.consumers.queue.lag import QueueStatus
 from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import table

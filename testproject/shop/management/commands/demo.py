@@ -15,7 +15,7 @@ import flu_django as flu
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
-from flu_django.consumers.worker.consumer import Consumer
+from flu_django.consumers.consumer import Consumer
 from flu_django.delivery.relay import make_relays
 from flu_django.events import wire
 from flu_django.models import OutboxEvent

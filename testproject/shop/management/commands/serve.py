@@ -5,7 +5,7 @@ from typing import Any
 from django.core.management import BaseCommand, call_command
 
 from flu_django.conf import get_settings
-from flu_django.consumers.worker.consumer import Consumer
+from flu_django.consumers.consumer import Consumer
 from flu_django.delivery.relay import make_relays
 from flu_django.management.serving import WorkerCommand
 from testproject.reports.subscribers import QUEUE as SALES_QUEUE
@@ -23,5 +23,5 @@ class Command(BaseCommand):
         threading.Thread(target=call_command, **site).start()
         relays = make_relays() if get_settings().delivery == "outbox" else []
         consumer = Consumer([SALES_QUEUE, STOREFRONT_QUEUE])
-        WorkerCommand(self).serve([*relays, *consumer.loops], {"metrics": None, "probe": None})
+        WorkerCommand(self).serve([*relays, *consumer.loops], {"metrics": None, "probe": None}, consumer.pruners)
         self.stdout.write("The shop is closed.")

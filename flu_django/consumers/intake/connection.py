@@ -11,7 +11,7 @@ from collections import deque
 from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings
-from flu_django.consumers import topology
+from flu_django.consumers.queue import bindings
 from flu_django.delivery import routing
 from flu_django.exceptions import OutageError
 
@@ -20,8 +20,8 @@ logger = logging.getLogger("flu_django")
 _FIRST_RECONNECT_SECONDS, _RECONNECT_SECONDS = 0.1, 0.5
 
 
-class Feed:
-    """It belongs to the queue's loop. Others may `wake` it, read `outage`, set `is_recorded` and take `checks`."""
+class BrokerConnection:
+    """It belongs to the intake's thread. Others may `wake` it, read `outage`, and `write_notes`."""
 
     def __init__(self, queue: str, priority: int) -> None:
         self.link: QueueLink | None = None
@@ -29,7 +29,7 @@ class Feed:
         # The housekeeper has recorded the bindings that the next connection makes.
         self.is_recorded = threading.Event()
         # What its declarations have found, for the housekeeper to write down.
-        self.checks: deque[routing.Check] = deque(maxlen=100)
+        self._checks: deque[routing.Check] = deque(maxlen=100)
         self._check_at = self._noted_at = -math.inf
         self._queue = queue
         self._priority = priority
@@ -59,11 +59,20 @@ class Feed:
             self._declare(link)
 
     def _declare(self, link: QueueLink) -> None:
-        check = topology.declare(link)
+        check = bindings.declare(link)
         self._check_at = routing.next_check_at(check)
         if routing.is_worth_noting(check, self._noted_at):
             self._noted_at = check.started_at
-            self.checks.append(check)
+            self._checks.append(check)
+
+    def write_notes(self) -> None:
+        """On a thread that may wait for the database."""
+        if not self.is_recorded.is_set():
+            bindings.record([self._queue], get_settings())
+            self.is_recorded.set()
+        while self._checks:
+            routing.note(self._checks[0], get_settings())
+            self._checks.popleft()
 
     def lose(self, outage: OutageError) -> None:
         if self.outage is None:

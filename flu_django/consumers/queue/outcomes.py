@@ -6,13 +6,14 @@ import time
 from django.db import Error, connections, router
 
 from flu_django.conf import QUICK_ATTEMPTS, TRYING_SECONDS, QueueOptions
-from flu_django.consumers import handling, parking, topology
-from flu_django.consumers.calls import OverrunError
-from flu_django.consumers.jobs import Job
-from flu_django.consumers.parking import CrashedError, UnmatchedError
-from flu_django.consumers.progress import UNKNOWN_HANDLER, Task
-from flu_django.consumers.subscriptions import Subscription
-from flu_django.db.trouble import close_connections
+from flu_django.consumers.handlers import handling
+from flu_django.consumers.handlers.calls import OverrunError
+from flu_django.consumers.handlers.subscriptions import Subscription
+from flu_django.consumers.queue import bindings, parking
+from flu_django.consumers.queue.jobs import Job
+from flu_django.consumers.queue.parking import CrashedError, UnmatchedError
+from flu_django.consumers.queue.progress import UNKNOWN_HANDLER, Task
+from flu_django.db.outages import close_connections
 from flu_django.delivery.retries import retry_delay
 from flu_django.events.event import Event
 from flu_django.exceptions import Park, Retry
@@ -84,13 +85,13 @@ def await_deploy(job: Job, event: Event, task: Task) -> None:
     now, waited = time.time(), time.time() - task.due
     if task.handler == UNKNOWN_HANDLER:
         why = f"No handler of {job.queue!r} wants this event."
-        bindings = topology.awaited_bindings(job.queue, event)
-        if bindings and waited >= DEPLOY_SECONDS:  # Or a removed handler would keep the queue an hour behind for good.
-            topology.stop_awaiting(bindings)
-        if not bindings and job.progress.is_replay:  # The queue would never have been sent this one.
+        awaited = bindings.awaited_bindings(job.queue, event)
+        if awaited and waited >= DEPLOY_SECONDS:  # Or a removed handler would keep the queue an hour behind for good.
+            bindings.stop_awaiting(awaited)
+        if not awaited and job.progress.is_replay:  # The queue would never have been sent this one.
             job.progress.finish(task)
             return
-        is_expected = bool(bindings)
+        is_expected = bool(awaited)
     else:
         why = f"No handler {task.handler!r} of {job.queue!r} wants this event. If it was renamed, pass that as its id=."
         is_expected = task.attempts > 0 or not job.progress.only

@@ -11,8 +11,8 @@ from collections.abc import Hashable, Sequence
 from django.utils import timezone
 
 from flu_django.conf import QUICK_ATTEMPTS, QueueOptions
-from flu_django.consumers import inbox
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers import inbox
+from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.db.tables import own_rows
 from flu_django.events.event import Event
 from flu_django.models.consumers import UnfinishedAttempt, digest

@@ -13,7 +13,7 @@ from django.db.models import Count, F, Min, Q, QuerySet
 from django.utils import timezone
 
 from flu_django.conf import QUICK_ATTEMPTS, get_settings
-from flu_django.consumers.jobs import Job, lane_column
+from flu_django.consumers.queue.jobs import Job, lane_column
 from flu_django.db.inserts import insert_bodies
 from flu_django.db.raw import raw_query
 from flu_django.db.tables import chunks, own_rows

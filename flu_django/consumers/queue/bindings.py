@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from flu_django.broker.protocol import QueueLink, Routes
 from flu_django.conf import Settings, get_settings
-from flu_django.consumers import subscriptions
+from flu_django.consumers.handlers import subscriptions
 from flu_django.db.tables import own_rows
 from flu_django.delivery import routing
 from flu_django.events.event import Event

@@ -8,7 +8,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.utils import timezone
 
 from flu_django.conf import get_settings
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.db.inserts import insert_new
 from flu_django.db.own_transaction import undoable
 from flu_django.db.tables import own_rows

@@ -7,7 +7,8 @@ from datetime import datetime
 
 from django.db.models import Count, Min, Q
 
-from flu_django.consumers import pausing, subscriptions
+from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.queue import pausing
 from flu_django.db.tables import own_rows
 from flu_django.models.deferred import DeferredEvent
 from flu_django.workers.registry import WorkerStatus, list_workers

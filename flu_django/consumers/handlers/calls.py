@@ -14,7 +14,7 @@ from typing import Any
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.db.sessions import end_session
 from flu_django.events.event import Event
 from flu_django.exceptions import FluError

@@ -4,21 +4,13 @@ import time
 from typing import Any, NamedTuple
 
 from flu_django.broker.protocol import QueueLink
-from flu_django.consumers.worker.window import Window
+from flu_django.consumers.intake.prefetch import Prefetch
+from flu_django.consumers.worker.unacked import Taken
 from flu_django.events import wire
 from flu_django.workers.registry import DEAD_AFTER_SECONDS
 
 # How often the broker is asked for a queue's depth: while something happens there, and while nothing does.
 _REFRESH_SECONDS, _IDLE_REFRESH_SECONDS = 1.0, 5.0
-
-
-class Live(NamedTuple):
-    """What deliveries tell of a queue."""
-
-    # Delivered to this worker, and not settled yet.
-    held: int
-    # The timestamp of the oldest of them, else of one that has only just been settled. In seconds since the epoch.
-    front: float | None
 
 
 class _Reading(NamedTuple):
@@ -31,35 +23,34 @@ class _Reading(NamedTuple):
 
 
 class LagMeter:
-    """One worker's figures for one queue. The queue's loop refreshes them, and the heartbeat reads them."""
+    """One worker's figures for one queue. The intake refreshes them, and the heartbeat reads them."""
 
-    def __init__(self, window: Window) -> None:
-        self.is_paused = False
-        self._window = window
+    def __init__(self, prefetch: Prefetch) -> None:
+        self._prefetch = prefetch
         self._reading: _Reading | None = None
 
     def seconds_left(self, *, is_active: bool = False) -> float:
         """Until the next refresh."""
         if (reading := self._reading) is None:
             return 0.0
-        is_active = is_active or self.is_paused or bool(reading.ready or reading.held)
+        is_active = is_active or bool(reading.ready or reading.held)
         interval = _REFRESH_SECONDS if is_active else _IDLE_REFRESH_SECONDS
         return max(0.0, reading.taken_at + interval - time.monotonic())
 
-    def refresh(self, link: QueueLink, live: Live, *, may_peek: bool) -> None:
+    def refresh(self, link: QueueLink, taken: Taken, *, may_peek: bool) -> None:
         """A worker that gets no events gives no age, unless the queue is paused and it can look at the first."""
         with link.guarded():
             ready = link.depth()
-        before, since, has_peeked = self._reading, live.front, False
-        if not (live.held or ready):
+        before, since, has_peeked = self._reading, taken.front, False
+        if not (taken.held or ready):
             since = None
-        elif self.is_paused and may_peek and self._window.is_agreed and not link.consuming:
+        elif may_peek and self._prefetch.is_agreed and not link.consuming:
             # Each look counts as a delivery. The first event stays the first unless somebody removes events.
             if before and before.has_peeked and ready >= before.ready:
                 since, has_peeked = before.since, True
-            elif (body := self._window.peek(link)) is not None:
+            elif (body := self._prefetch.peek(link)) is not None:
                 since, has_peeked = _timestamp(body), True
-        self._reading = _Reading(ready, live.held, since, has_peeked, time.monotonic())
+        self._reading = _Reading(ready, taken.held, since, has_peeked, time.monotonic())
 
     def forget(self) -> None:
         self._reading = None

@@ -9,11 +9,11 @@ from asgiref.sync import async_to_sync
 from django.db import DatabaseError, Error, connections, transaction
 
 from flu_django import signals
-from flu_django.consumers import inbox
-from flu_django.consumers.calls import Call, active_call
+from flu_django.consumers.handlers import inbox
+from flu_django.consumers.handlers.calls import Call, active_call
 from flu_django.db.errors import first_line
+from flu_django.db.outages import close_connections
 from flu_django.db.transactions import after_commit
-from flu_django.db.trouble import close_connections
 from flu_django.delivery.flushing import end_scope
 from flu_django.events.event import Event
 from flu_django.events.ids import new_id

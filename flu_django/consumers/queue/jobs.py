@@ -9,8 +9,8 @@ from typing import Self
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions, get_settings
-from flu_django.consumers.progress import UNKNOWN_HANDLER, Progress, Task
-from flu_django.consumers.subscriptions import Subscription, matching, registry
+from flu_django.consumers.handlers.subscriptions import Subscription, matching, registry
+from flu_django.consumers.queue.progress import UNKNOWN_HANDLER, Progress, Task
 from flu_django.db.tables import row_number
 from flu_django.events import wire
 from flu_django.events.event import Event, key_of_event
@@ -119,7 +119,7 @@ class Job:
             tasks[UNKNOWN_HANDLER] = Task(UNKNOWN_HANDLER, due=since)
 
 
-class Intake:
+class JobMaker:
     """Makes jobs of one queue's deliveries."""
 
     def __init__(self, queue: str) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from flu_django.consumers import inbox, outcomes, parking
-from flu_django.consumers.jobs import Job
-from flu_django.consumers.subscriptions import Subscription, matching
+from flu_django.consumers.handlers import inbox
+from flu_django.consumers.handlers.subscriptions import Subscription, matching
+from flu_django.consumers.queue import outcomes, parking
+from flu_django.consumers.queue.jobs import Job
 from flu_django.db.tables import chunks, own_rows_of
 from flu_django.events.event import Event
 from flu_django.exceptions import FluError, Park

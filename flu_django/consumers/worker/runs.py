@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from flu_django.conf import QueueOptions
-from flu_django.consumers import crashes, handling, inbox, late, outcomes
-from flu_django.consumers.calls import Call
-from flu_django.consumers.jobs import Job
-from flu_django.consumers.progress import Task
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers import crashes, handling, inbox
+from flu_django.consumers.handlers.calls import Call
+from flu_django.consumers.handlers.subscriptions import Subscription
+from flu_django.consumers.queue import late, outcomes
+from flu_django.consumers.queue.jobs import Job
+from flu_django.consumers.queue.progress import Task
 from flu_django.events.event import Event
 from flu_django.workers import activity
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
-from flu_django.consumers.jobs import Job
-from flu_django.consumers.subscriptions import Subscription
+from flu_django.consumers.handlers.subscriptions import Subscription
+from flu_django.consumers.queue.jobs import Job
 
 # How long the oldest event of a batch waits for the batch to fill.
 FILL_SECONDS = 0.1

@@ -5,16 +5,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from flu_django.consumers import parking
-from flu_django.consumers.deferred.table import DeferredTable, Entry, Place
-from flu_django.consumers.jobs import Job
+from flu_django.consumers.queue import parking
+from flu_django.consumers.queue.jobs import Job
+from flu_django.consumers.queue.table import DeferredTable, Entry, Place
 
 _MAX_LANES = 200
 # Another worker was faster, or the rows changed meanwhile.
 _CONTENTION_SECONDS = 0.05
 
 
-class Room(NamedTuple):
+class LoadLimit(NamedTuple):
     """How much may be loaded."""
 
     lanes: int
@@ -24,7 +24,7 @@ class Room(NamedTuple):
 
 
 @dataclass(eq=False)
-class Filing:
+class Sync:
     """After a database's error, all of it may be done again."""
 
     table: DeferredTable
@@ -35,8 +35,8 @@ class Filing:
     # The lanes that end in a delivered job in memory. Arrivals go behind that, whatever rows a stale worker has added.
     in_memory: Collection[str]
     # None where nothing is to be loaded.
-    room: Room | None
-    # After a filing that failed, and may have taken rows: the digests of those that the worker does have.
+    limit: LoadLimit | None
+    # After a sync that failed, and may have taken rows: the digests of those that the worker does have.
     in_hand: list[str] | None
     # Whether this worker has just begun on the queue, and whether to look for lanes that no poll would find.
     is_first: bool
@@ -74,19 +74,19 @@ class Filing:
             table.recheck_deploys()
         if self.sweeps:
             table.mark_all_firsts()
-        if self.room:
-            self._load(self.room)
+        if self.limit:
+            self._load(self.limit)
         elif marked or self.finished or self.to_store or self.sweeps:
             self.next_due = time.time()
         self.is_empty = not (self.to_store or self.lined_up or self.loaded) and table.is_empty()
         parking.parked_keys.expire()  # An operator may have parked a row that these jobs were behind.
 
-    def _load(self, room: Room) -> None:
-        now, wanted = time.time(), min(room.lanes, _MAX_LANES)
-        times = [each for each in self.table.due_lanes(wanted + 1 + len(room.busy)) if each[0] not in room.busy]
+    def _load(self, limit: LoadLimit) -> None:
+        now, wanted = time.time(), min(limit.lanes, _MAX_LANES)
+        times = [each for each in self.table.due_lanes(wanted + 1 + len(limit.busy)) if each[0] not in limit.busy]
         lanes = {lane for lane, due in times[:wanted] if due <= now}
         entries: list[Entry] = []
-        for page in self.table.first_entries(lanes, max(1, room.jobs // max(1, len(lanes)))).values():
+        for page in self.table.first_entries(lanes, max(1, limit.jobs // max(1, len(lanes)))).values():
             if (page[0].due or now) <= now:
                 entries += page
             else:

@@ -13,7 +13,7 @@ _inside_sqlite = ForkLock()
 
 
 @contextlib.contextmanager
-def apart(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock = _inside_sqlite) -> Iterator[None]:
+def connected(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock = _inside_sqlite) -> Iterator[None]:
     """Have this thread use a connection from no pool. It stays open after the block, except on SQLite.
 
     A thread that waits for a locked table would keep a pool's connection from the application. It could also open a

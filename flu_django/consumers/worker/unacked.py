@@ -2,16 +2,25 @@
 
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from flu_django.broker.protocol import Delivery
-from flu_django.consumers.jobs import Job
-from flu_django.consumers.worker.meter import Live
+from flu_django.consumers.queue.jobs import Job
 
 # For this long, the event that was settled last says how far the queue has come.
 _RECENT_SECONDS = 1.0
 
 
-class Held:
+class Taken(NamedTuple):
+    """What deliveries tell of a queue's lag."""
+
+    # Delivered to this worker, and not settled yet.
+    held: int
+    # The timestamp of the oldest of them, else of one that has only just been settled. In seconds since the epoch.
+    front: float | None
+
+
+class Unacked:
     def __init__(self) -> None:
         # Nothing has been delivered since the broker last took everything back.
         self.is_new = True
@@ -59,7 +68,7 @@ class Held:
     def forget(self) -> None:
         self._unsettled, self._settled, self.is_new = {}, [], True
 
-    def live(self) -> Live:
+    def describe(self) -> Taken:
         recent = [self._last] if self._last and time.monotonic() < self._last_at + _RECENT_SECONDS else []
         events = (job.event for job in self._unsettled or recent if job.event)
-        return Live(len(self._unsettled), next((event.timestamp.timestamp() for event in events), None))
+        return Taken(len(self._unsettled), next((event.timestamp.timestamp() for event in events), None))

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from typing import Self
 
 from django.db import Error, connections
 
@@ -11,15 +10,12 @@ from flu_django.db.errors import first_line
 logger = logging.getLogger("flu_django")
 
 
-class Trouble:
-    """Swallows the database errors of one recurring step. It logs the first of a run, and the recovery."""
+class RetriedStep:
+    """A `with` block that swallows a database's errors. It logs the first of a series, and the recovery."""
 
     def __init__(self, step: str) -> None:
         self._step = step
         self.error: BaseException | None = None
-
-    def survived(self) -> Self:
-        return self
 
     def __enter__(self) -> None:
         pass

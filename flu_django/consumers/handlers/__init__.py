@@ -1,0 +1,1 @@
+"""Which handlers want an event, and how each is called once."""

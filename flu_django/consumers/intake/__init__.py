@@ -1,0 +1,1 @@
+"""How a queue's events reach its schedule, and are acked."""
