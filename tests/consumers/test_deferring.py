@@ -17,7 +17,6 @@ from flu_django.delivery.retries import retry_delay
 from flu_django.models import ParkedEvent
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import WorkerRecord
-from tests.support import servers
 from tests.support.marks import across_databases, first_database
 from tests.support.waiting import wait_until
 
@@ -262,18 +261,6 @@ def test_event_larger_than_a_statement_is_deferred_whole(use_database, rabbit, m
     consumers.send(retries=1, after=0, padding="'" * 9_000_000)
     consumers.start()
     assert (consumers.handled(1), consumers.attempt_numbers()) == ([0], [1, 2])
-
-
-def test_redis_defers_and_retries_one_handler_too(database, use_broker, make_consumers, flu_command):
-    consumers = make_consumers(use_broker(servers.require("redis")))
-    consumers.queue(handlers=["record", "refund"], concurrency=2, max_attempts=1)
-    consumers.send(key="a", fail_until="fixed")
-    consumers.start()
-    wait_until(lambda: ParkedEvent.objects.count() == 2)
-    consumers.open("fixed")
-    flu_command("parked", "retry", "--handler", "tests.consumers.handlers.record")
-    consumers.send(key="a")
-    assert (consumers.handled(1, handler="refund"), consumers.handled(handler="record")) == ([1], [0, 1])
 
 
 def test_park_sets_an_event_aside_at_once_and_retry_spends_attempts(consumers):

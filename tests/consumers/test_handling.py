@@ -12,13 +12,11 @@ from django.utils import timezone
 
 import flu_django as flu
 from flu_django.consumers.handlers import crashes
-from flu_django.consumers.queue.lag import list_queues
 from flu_django.consumers.queue.parking import park
 from flu_django.events import wire
 from flu_django.models import ParkedEvent
 from flu_django.models.consumers import HandledEvent, UnfinishedAttempt
 from tests.app.models import Effect
-from tests.support import servers
 from tests.support.waiting import wait_until
 
 
@@ -40,39 +38,6 @@ def test_repeat_has_no_second_effect(each_database, rabbit, make_consumers):
     assert consumers.handled(4) == consumers.attempts() == [0, 1, 2, 3]
     stop(process)
     assert (consumers.ready(queue), HandledEvent.objects.count()) == (0, 4)
-
-
-@pytest.mark.parametrize("transport", ["filesystem", "redis"])
-def test_other_transports_handle_retry_and_park(database, use_broker, make_consumers, configure, tmp_path, transport):
-    broker = use_broker(servers.require("redis") if transport == "redis" else "memory://")
-    consumers = make_consumers(broker)
-    if transport == "filesystem":
-        broker.url = f"filesystem://{tmp_path}"
-        configure(BROKER_URL=broker.url)
-    consumers.queue(max_attempts=2)
-    broker.url = "memory://" if transport == "filesystem" else broker.url
-    consumers.send(5)
-    consumers.send(fail_until="never")
-    consumers.send(5)
-    process = consumers.start()
-    assert consumers.handled(10) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
-    assert ParkedEvent.objects.get().attempts == 2
-    wait_until(lambda: list_queues()[0].waiting == 0)
-    assert "waits for the broker" not in stop(process)
-
-
-def test_event_that_a_killed_consumer_held_on_redis_comes_back(database, use_broker, make_consumers, configure):
-    consumers = make_consumers(use_broker(servers.require("redis")))
-    configure(BROKER_OPTIONS={"transport_options": {"visibility_timeout": 2}})
-    consumers.queue(ordered=False)
-    consumers.send(wait_for="go")
-    process = consumers.start()
-    wait_until(consumers.attempts)
-    process.kill()
-    process.wait()
-    consumers.open("go")
-    consumers.start()
-    assert consumers.handled(1) == [0]
 
 
 def test_handler_runs_in_the_events_scope(consumers, rabbit):

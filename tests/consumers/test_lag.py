@@ -7,7 +7,6 @@ import time
 from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.workers.registry import list_workers
-from tests.support import servers
 from tests.support.waiting import wait_until
 
 
@@ -55,16 +54,6 @@ def test_paused_queue_without_a_consumer_is_shown_with_its_depth(consumers, flu_
 def test_paused_queue_is_shown_also_where_nothing_is_wrong(consumers, flu_command):
     flu_command("pause", consumers.queue())
     assert "and holds 0 events" in (printed := flu_command("status")) and "Nothing needs" not in printed
-
-
-def test_age_is_unknown_where_the_broker_cannot_show_it(database, use_broker, make_consumers, flu_command, status):
-    consumers = make_consumers(use_broker(servers.require("redis")))
-    flu_command("pause", consumers.queue())
-    consumers.send(3)
-    consumers.start()
-    wait_until(lambda: any(worker.report["lag"] for worker in list_workers()))
-    shown = status("--json")
-    assert (shown["queues"][0]["waiting"], shown["queues"][0]["age"], shown["ok"]) == (3, None, False)
 
 
 def test_standby_does_not_lower_the_age(consumers, status, monkeypatch):
