@@ -19,6 +19,7 @@ from flu_django.replicas.registry import replicas
 from tests.support import servers
 from tests.support.brokers import Broker
 from tests.support.databases import ALIASES, KINDS, PATHS, Databases, Router
+from tests.support.private_redis import start_redis  # noqa: F401
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 

@@ -11,11 +11,13 @@ from flu_django.broker.connections import KombuBroker
 from flu_django.broker.protocol import Capabilities
 from flu_django.broker.virtual.publishing import VirtualPublishLink
 from flu_django.broker.virtual.queues import VirtualQueue
+from flu_django.broker.virtual.redis import RedisQueue
 from flu_django.broker.virtual.routes import read_bindings
 from flu_django.broker.virtual.taps import VirtualTap
 from flu_django.conf import Settings
 
 _FILESYSTEM = "filesystem://"
+_REDIS = ("redis", "rediss", "sentinel")
 
 
 class VirtualBroker(KombuBroker):
@@ -39,7 +41,7 @@ class VirtualBroker(KombuBroker):
         return VirtualPublishLink(self, timeout)
 
     def open_queue(self, name: str) -> VirtualQueue:
-        return VirtualQueue(self, name)
+        return (RedisQueue if self.system in _REDIS else VirtualQueue)(self, name)
 
     def tap(self, pattern: str | None) -> VirtualTap:
         return VirtualTap(self, pattern)
@@ -52,12 +54,12 @@ class VirtualBroker(KombuBroker):
             options["transport"] = f"{__name__}.filesystem:Transport"
         if self.system in ("memory", "filesystem"):
             own["polling_interval"] = 0.01
-        elif self.system.startswith(("redis", "sentinel")):
+        elif self.system in _REDIS:
             own = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
             # A sentinel is asked with the same timeouts only while it has no options of its own.
             if (for_sentinels := options["transport_options"].get("sentinel_kwargs")) is not None:
                 options["transport_options"]["sentinel_kwargs"] = own | for_sentinels
-            # Apart from Celery's, whose tasks must not be restored after our visibility timeout.
+            # Where earlier releases kept what a consumer held, apart from Celery's tasks.
             own |= {f"{name}_key": f"flu_{name}" for name in ("unacked", "unacked_index", "unacked_mutex")}
             if self.system == "rediss" and "ssl_" not in urlsplit(url).query:
                 options["ssl"] = {"ssl_cert_reqs": "required", "ssl_check_hostname": True, **options.get("ssl", {})}

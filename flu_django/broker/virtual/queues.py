@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from amqp.exceptions import ChannelError
 
@@ -15,7 +16,7 @@ _POLL_SECONDS = 0.02
 
 
 class VirtualQueue(KombuQueue):
-    """Takes no more than it can start, since these transports give a message back to the end of its queue."""
+    """Takes no more than it can start, since memory and a folder give a message back to the end of its queue."""
 
     def declare(self, patterns: Iterable[str]) -> set[str]:
         return declare_routes(self._channel, self._settings, {self.name: list(patterns)})
@@ -39,26 +40,16 @@ class VirtualQueue(KombuQueue):
         self.consuming, self.window = True, self._options.concurrency * batch
 
     def depth(self) -> int:
-        self._channel.qos.restore_visible(interval=1)  # On Redis: what a killed consumer held.
         try:
             return super().depth()
-        except ChannelError:  # Redis has no key for an empty list.
+        except ChannelError:  # Nobody has declared it.
             return 0
 
     def cancel(self) -> None:
         self.consuming = False
 
     def receive(self, timeout: float) -> list[Delivery]:
-        arrived = []
-        while self.consuming and len(self._unacked) < self.window:
-            if (message := self._channel.basic_get(self.name)) is None:
-                break
-            info = message.delivery_info
-            self._unacked[message.delivery_tag] = message
-            routing_key, redelivered = info.get("routing_key", ""), bool(info.get("redelivered"))
-            headers = own_headers(message.headers)
-            arrived.append(Delivery(message.delivery_tag, routing_key, body_of(message), redelivered, headers))
-        if not arrived:
+        if not (arrived := self._take(self.window - len(self._unacked) if self.consuming else 0)):
             self._selector.select(min(timeout, _POLL_SECONDS))
         return arrived
 
@@ -78,6 +69,13 @@ class VirtualQueue(KombuQueue):
             self.start_over()
         super().close()
 
+    def _take(self, count: int) -> list[Delivery]:
+        arrived: list[Delivery] = []
+        while len(arrived) < count and (message := self._channel.basic_get(self.name)) is not None:
+            self._unacked[message.delivery_tag] = message
+            arrived.append(delivery_of(message, message.delivery_tag))
+        return arrived
+
     def _put_back(self, receipts: Iterable[str]) -> None:
         for receipt in receipts:
             message = self._unacked.pop(receipt)
@@ -85,3 +83,9 @@ class VirtualQueue(KombuQueue):
             copy = self._channel.prepare_message(body_of(message), headers=message.headers)
             self._channel.basic_publish(copy, "", self.name)
             message.ack()
+
+
+def delivery_of(message: Any, receipt: object, redelivered: bool = False) -> Delivery:
+    info = message.delivery_info
+    redelivered = redelivered or bool(info.get("redelivered"))
+    return Delivery(receipt, info.get("routing_key", ""), body_of(message), redelivered, own_headers(message.headers))
