@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from django.db import DEFAULT_DB_ALIAS, connections
 
@@ -14,6 +14,8 @@ from flu_django.events.wire import MAX_ROUTING_KEY_BYTES
 from flu_django.exceptions import ConfigurationError
 
 Handler = TypeVar("Handler", bound=Callable[[Any], Any])
+EventHandler = TypeVar("EventHandler", bound=Callable[[Event], Any])
+BatchHandler = TypeVar("BatchHandler", bound=Callable[[list[Event]], Any])
 Filter = str | Collection[str] | None
 
 MAX_QUEUE_BYTES = 255
@@ -65,6 +67,27 @@ registry: dict[str, list[Subscription]] = {}
 comparing_sequences: set[Callable[[Any], Any]] = set()
 # A worker calls each now and then with its queues, to remove what has expired. It says whether more may be left.
 pruners: set[Callable[[Sequence[str]], bool]] = set()
+
+
+class _Options(TypedDict, total=False):
+    name: Filter
+    entity: Filter
+    kind: Filter
+    emitter: Filter
+    status: Filter
+    id: str | None
+    atomic: bool
+    using: str | None
+
+
+@overload
+def subscribe(
+    queue: str, *, batch: None = None, **options: Unpack[_Options]
+) -> Callable[[EventHandler], EventHandler]: ...
+
+
+@overload
+def subscribe(queue: str, *, batch: int, **options: Unpack[_Options]) -> Callable[[BatchHandler], BatchHandler]: ...
 
 
 def subscribe(
