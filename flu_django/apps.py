@@ -49,13 +49,13 @@ def _connect(integration: str) -> None:
 
 @cache  # Once, although `ready()` runs again when a test overrides INSTALLED_APPS.
 def _start_capture() -> None:
-    from flu_django.capture.build import handlers
+    from flu_django.capture.build import handlers, typos
     from flu_django.capture.orm import hooks
     from flu_django.capture.triggers import building, cursors, migrating
 
     handlers.connect()
     hooks.install()
-    for part in (building, cursors, migrating):
+    for part in (typos, building, cursors, migrating):
         part.connect()
 
 

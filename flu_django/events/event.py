@@ -1,6 +1,6 @@
 """The event, as handlers, callbacks and tests see it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Final
@@ -14,6 +14,9 @@ ACTIONS: Final = ("create", "update", "destroy")
 STATUSES: Final = ["new", "replayed"]
 
 _NO_DEFAULT: Any = object()
+
+# Each is called with an event and a field that it has no change of, and raises if that name must be a mistake.
+field_checks: list[Callable[["Event", str], None]] = []
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -67,7 +70,10 @@ class Event:
         return self._part("state")
 
     def changed(self, field: str) -> bool:
-        return self._find(field) is not None or _spelling_of(field, self.relations) is not None
+        if self._find(field) is not None or _spelling_of(field, self.relations) is not None:
+            return True
+        self._check(field)
+        return False
 
     def before(self, field: str, default: Any = _NO_DEFAULT) -> Any:
         return self._side(field, 0, default)
@@ -88,12 +94,25 @@ class Event:
     def _side(self, field: str, side: int, default: Any) -> Any:
         if (pair := self._find(field)) is not None:
             return pair[side]
-        if default is _NO_DEFAULT:
-            raise MissingFieldError(
-                f"Event {self.name!r} carries no change of {field!r}, only of: {', '.join(self.changes) or 'nothing'}. "
-                "Ask changed() first, or pass default=."
-            )
-        return default
+        self._check(field)
+        if default is not _NO_DEFAULT:
+            return default
+        if find_field(field, nulls_of(self)):
+            return None
+        raise MissingFieldError(
+            f"Event {self.name!r} carries no change of {field!r}, only of: {', '.join(self.changes) or 'nothing'}. "
+            "Ask changed() first, or pass default=."
+        )
+
+    def _check(self, field: str) -> None:
+        for check in field_checks:
+            check(self, field)
+
+
+def nulls_of(event: Event) -> list[str]:
+    """The fields that a create has left null, which are not among its changes."""
+    nulls = event.data.get("nulls") if event.kind == ENTITY_CHANGE else None
+    return [name for name in nulls if isinstance(name, str)] if isinstance(nulls, list) else []
 
 
 def key_of_event(event: Event) -> str:
@@ -110,5 +129,7 @@ def _spelling_of(field: str, names: Collection[str]) -> str | None:
     """The name that stands for this field, whether or not its sender camelizes keys."""
     if field in names:
         return field
+    if not names:
+        return None
     camelized = {camelize(name): name for name in names}
     return camelized.get(camelize(field)) or camelized.get(formerly_camelized(field))

@@ -77,4 +77,4 @@ def test_wrong_key_of_meta_is_named(meta):
 def test_relation_is_found_by_its_own_name():
     data = {"changes": {"customerId": [1, 2]}, "relations": {"tags": {"added": [1], "removed": []}}}
     event = make_event("update order", data, kind="entity_change")
-    assert (event.after("customer"), event.changed("tags"), event.changed("lines")) == (2, True, False)
+    assert (event.after("customer"), event.changed("tags"), event.changed("status")) == (2, True, False)

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from django.apps import apps
 from django.db import connections, router
-from django.db.migrations import AddField, RenameField, RenameModel
+from django.db.migrations import AddField, RemoveField, RenameField, RenameModel
 from django.db.migrations.loader import MigrationLoader
 from django.db.migrations.operations.base import Operation
 from django.db.migrations.recorder import MigrationRecorder
@@ -49,6 +49,13 @@ def fields_by_name(model: type[Model], at: datetime) -> Mapping[str, Sequence[An
 def former_entity_names(model: type[Model]) -> set[str]:
     """Without those that a model has now."""
     return {snake_case(names.model) for names, _ in _former_names(concrete(model))} - _present_names()
+
+
+def former_field_names(app_label: str) -> set[str]:
+    """Those that the app's migrations have taken from any of its models."""
+    operations = [operation for _, operation in _naming_steps()[app_label]]
+    removed = {each.name for each in operations if isinstance(each, RemoveField)}
+    return removed | {each.old_name for each in operations if isinstance(each, RenameField)}
 
 
 def present_name(entity: str) -> str:
@@ -115,6 +122,6 @@ def _naming_steps() -> dict[str, list[tuple[Step, Operation]]]:
     steps: dict[str, list[tuple[Step, Operation]]] = defaultdict(list)
     for (app, name), migration in sorted(loader.disk_migrations.items()):
         for place, operation in enumerate(on_state(migration.operations)):
-            if isinstance(operation, RenameModel | RenameField | AddField):
+            if isinstance(operation, RenameModel | RenameField | AddField | RemoveField):
                 steps[app].append(((app, name, place), operation))
     return steps
