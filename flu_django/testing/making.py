@@ -1,20 +1,19 @@
 """Events for a handler's tests, as they would arrive."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from flu_django.capture.build.entities import Entity
 from flu_django.capture.build.options import fixed_emitter
-from flu_django.capture.build.registry import tracked_entities
+from flu_django.capture.build.typos import own_entities
 from flu_django.capture.manual import checked_segment
 from flu_django.conf import get_settings
-from flu_django.conf.rules import suggest
 from flu_django.events import wire
 from flu_django.events.event import ACTIONS, ENTITY_CHANGE, Event
-from flu_django.events.names import camelize, formerly_camelized, segment
-from flu_django.events.values import AROUND_COLUMN, AROUND_DATA, AROUND_PART, to_json
+from flu_django.events.names import segment
+from flu_django.events.values import AROUND_COLUMN, AROUND_DATA, to_json
 from flu_django.exceptions import InvalidEventError
+from flu_django.testing.rows import Parts, choose_entity, describe_row
 
 
 def make_event(
@@ -39,7 +38,8 @@ def make_event(
 ) -> Event:
     """An event that has been through the wire format, and is published nowhere.
 
-    One named as "update order_line" is a model event, unless `data` or `kind` says otherwise.
+    One named as "update order_line" is a model event, unless `data` or `kind` says otherwise. If this project
+    tracks that entity, the event is what capture would make of such a row.
     """
     name = checked_segment("name", name)
     action, _, entity = name.partition(" ")
@@ -52,30 +52,24 @@ def make_event(
             f"{name!r} of kind {kind!r} is no model event, and only those have entity_id, changes, associations, "
             f"relations and state. Name it as 'update order_line', of kind {ENTITY_CHANGE!r}."
         )
-    body = _json_object("data", data, AROUND_DATA)
-    metadata = _json_object("request_metadata", request_metadata)
+    body = to_json(_mapping("data", data), AROUND_DATA)
+    metadata = to_json(_mapping("request_metadata", request_metadata))
     if kind == ENTITY_CHANGE:
-        entity_id = body.get("entityId", 1) if entity_id is None else to_json(entity_id)
-        if key is None:
-            key = f"{entity}:{','.join(map(str, entity_id)) if isinstance(entity_id, list) else entity_id}"
-        parts = {"changes": _pairs(changes or {}), "associations": _json_object("associations", associations)}
-        if relations is not None:
-            parts["relations"] = _links(relations)
-        if state is not None:
-            parts["state"] = _json_object("state", state, AROUND_COLUMN - 1)
-        _require_fields(entity, emitter, [changes, associations, relations, state])
-        if changes is None and action == "destroy":
-            parts["changes"] = _pairs({"id": [entity_id, None]})
-        body = {
-            "entityId": entity_id,
-            "entityName": entity,
-            "actionName": action,
-            **parts,
-            "userMetadata": {},
-            "requestId": to_json(request_id),
-            "requestMetadata": metadata,
-            **body,
-        }
+        entity_id = body.get("entityId") if entity_id is None else entity_id
+        parts = Parts(
+            _pairs(changes or {}),
+            _mapping("associations", associations),
+            None if relations is None else _links(relations),
+            None if state is None else _mapping("state", state),
+        )
+        if tracked := own_entities(entity, emitter):
+            known = choose_entity(tracked, parts)
+            described, own_key = describe_row(known, action, entity_id, parts)
+            emitter = fixed_emitter(known.options.emitter) if emitter is None else emitter
+        else:
+            described, own_key = _describe_unknown(entity, action, entity_id, parts)
+        key = own_key if key is None else key
+        body = described | {"userMetadata": {}, "requestId": to_json(request_id), "requestMetadata": metadata} | body
     given = {
         "id": id,
         "timestamp": timestamp,
@@ -92,11 +86,34 @@ def make_event(
     return wire.decode(message.body)
 
 
-def _json_object(what: str, value: object, around: int = AROUND_PART) -> dict[str, Any]:
+def _describe_unknown(entity: str, action: str, entity_id: Any, parts: Parts) -> tuple[dict[str, Any], str]:
+    """The data and the key of an event whose model is another service's, so that its values are taken as given."""
+    entity_id = 1 if entity_id is None else to_json(entity_id)
+    pairs = parts.changes or ({"id": [entity_id, None]} if action == "destroy" else {})
+    # Each side apart, so that masking hides the values and not the pair.
+    sides = ({field: pair[side] for field, pair in pairs.items()} for side in (0, 1))
+    before, after = (to_json(values, AROUND_COLUMN - 1) for values in sides)
+    nulls = [field for field in after if action == "create" and after[field] is None]
+    data = {
+        "entityId": entity_id,
+        "entityName": entity,
+        "actionName": action,
+        "changes": {field: [before[field], after[field]] for field in before if field not in nulls},
+        "associations": to_json(parts.associations),
+    }
+    if nulls:
+        data["nulls"] = nulls
+    if parts.relations is not None:
+        data["relations"] = to_json(parts.relations)
+    if parts.state is not None:
+        data["state"] = to_json(parts.state, AROUND_COLUMN - 1)
+    return data, f"{entity}:{','.join(map(str, entity_id)) if isinstance(entity_id, list) else entity_id}"
+
+
+def _mapping(what: str, value: object) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
         raise InvalidEventError(f"An event's {what} is a dict, not a {type(value).__name__}.")
-    converted: dict[str, Any] = to_json(value or {}, around)
-    return converted
+    return value or {}
 
 
 def _links(relations: object) -> dict[str, Any]:
@@ -106,35 +123,12 @@ def _links(relations: object) -> dict[str, Any]:
         for links in relations.values()
     ):
         raise InvalidEventError("Relations map each field to its links. Write relations={'tags': {'added': [1]}}.")
-    whole = {field: {side: links.get(side, []) for side in sides} for field, links in relations.items()}
-    return _json_object("relations", whole)
+    return {field: {side: links.get(side, []) for side in sides} for field, links in relations.items()}
 
 
-def _require_fields(entity: str, emitter: str | None, parts: Iterable[Mapping[str, Any] | None]) -> None:
-    """A model is known if this project tracks it, unless the event is another emitter's."""
-    models = [each.model for each in tracked_entities() if each.name == entity and _may_emit(each, emitter)]
-    fields = [field for model in models for field in (*model._meta.concrete_fields, *model._meta.many_to_many)]
-    names = {name for field in fields for name in (field.name, field.attname)}
-    names |= {model._meta.pk.name for model in models}
-    spellings = {spell(name) for name in names for spell in (str, camelize, formerly_camelized)}
-    for name in (name for part in parts for name in part or ()):
-        if models and name not in spellings:
-            raise InvalidEventError(
-                f"{models[0]._meta.label} has no field {name!r}. {suggest(name, sorted(names))} "
-                "If this is another service's entity, pass its emitter=."
-            )
-
-
-def _may_emit(entity: Entity, emitter: str | None) -> bool:
-    return emitter is None or emitter == fixed_emitter(entity.options.emitter)
-
-
-def _pairs(changes: Mapping[str, Sequence[Any]]) -> dict[str, list[Any]]:
+def _pairs(changes: Mapping[str, Sequence[Any]]) -> Mapping[str, Sequence[Any]]:
     if not isinstance(changes, Mapping) or not all(
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in changes.values()
     ):
         raise InvalidEventError("Changes map each field to [before, after]. Write changes={'title': [None, 'Dune']}.")
-    # Each side apart, so that masking hides the values and not the pair.
-    sides = ({field: pair[side] for field, pair in changes.items()} for side in (0, 1))
-    before, after = (to_json(values, AROUND_COLUMN - 1) for values in sides)
-    return {field: [before[field], after[field]] for field in before}
+    return changes

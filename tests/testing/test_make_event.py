@@ -44,7 +44,7 @@ def test_values_are_as_a_handler_would_get_them():
 
 def test_data_adds_to_a_model_event():
     event = make_event("update book", {"userMetadata": {"by": "ada"}}, associations={"author_id": 3})
-    assert (event.action, event.associations, event.data["userMetadata"]) == ("update", {"author_id": 3}, {"by": "ada"})
+    assert (event.action, event.associations["author_id"], event.data["userMetadata"]) == ("update", 3, {"by": "ada"})
 
 
 def test_every_part_of_meta_can_be_given():

@@ -36,14 +36,24 @@ def build_events(entity: Entity, changes: Iterable[Change], using: str, status: 
 
 def compose(columns: Columns, change: Change, start: Callable[[Change], Draft], status: str = "new") -> Message | None:
     """It needs no model. `start` is called only if something has changed, and its draft is left as it is."""
-    action, values = change.action, change.after or change.before
+    action = change.action
     # What kept a part from being built. The event goes without that part, and is abandoned.
     failures: list[Exception] = []
-    changes = _differences(columns, change, failures) if action == "update" else {}
+    changes = differences(columns, change, failures) if action == "update" else {}
     if action == "update" and not (changes or failures or change.links):
         return None
     if (draft := start(change)).vetoed:
         return None
+    data, key = describe(columns, change, changes, draft, failures)
+    name = f"{action} {columns.entity_name}"
+    return draft.encode(name, ENTITY_CHANGE, data, key, status, failures[0] if failures else None)
+
+
+def describe(
+    columns: Columns, change: Change, changes: dict[str, list[Any]], draft: Draft, failures: list[Exception]
+) -> tuple[dict[str, Any], str | None]:
+    """An event's data and its key. `changes` are the differences of an update, and otherwise empty."""
+    action, values = change.action, change.after or change.before
     entity_id = key = None
     try:
         entity_id, key = columns.entity_id(values), columns.key(values)
@@ -71,8 +81,7 @@ def compose(columns: Columns, change: Change, start: Callable[[Change], Draft], 
         data["relations"] = _show_links(columns, change.links, failures)
     if columns.state is not None:
         data["state"] = _show(columns.state, values, failures)
-    name = f"{action} {columns.entity_name}"
-    return draft.encode(name, ENTITY_CHANGE, data, key, status, failures[0] if failures else None)
+    return data, key
 
 
 def draft_event(entity: Entity, change: Change, using: str) -> Draft:
@@ -132,7 +141,7 @@ def _as_saved(instance: Model, change: Change, using: str) -> Iterator[None]:
         instance.pk, state.db, state.adding = kept
 
 
-def _differences(columns: Columns, change: Change, failures: list[Exception]) -> dict[str, list[Any]]:
+def differences(columns: Columns, change: Change, failures: list[Exception]) -> dict[str, list[Any]]:
     """The pairs of values that differ, unless only `auto_now` ones do."""
     before, after = change.before, change.after
     changes, deliberate = {}, False
