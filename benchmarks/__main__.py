@@ -6,7 +6,7 @@ from importlib import import_module
 from benchmarks import harness
 
 NAMES = ["writes", "workloads", "triggers", "peers", "relay", "sending", "consumers", "crowds", "growth"]
-NAMES += ["extremes", "admin", "history", "replicas"]
+NAMES += ["extremes", "admin", "history", "replicas", "jobs", "latency", "backlogs", "dead_rows"]
 
 
 def run(name: str, quick: bool) -> None:

@@ -167,14 +167,16 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def paired(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def paired(
+    contenders: Mapping[str, Callable[[], float]], rounds: int, *, warm_up: bool = True
+) -> dict[str, list[float]]:
     """Run every contender once in each round, in rotating order, after a round of warming up."""
     names = list(contenders)
     results: dict[str, list[float]] = {name: [] for name in names}
-    for number in range(rounds + 1):
+    for number in range(rounds + warm_up):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             results[name].append(contenders[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[-rounds:] for name, values in results.items()}
 
 
 def ratios(values: Sequence[float], baseline: Sequence[float]) -> list[float]:

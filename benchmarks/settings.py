@@ -16,7 +16,7 @@ _name = os.environ["FLU_BENCH_NAME"]
 DEBUG = False
 ALLOWED_HOSTS = ["testserver"]
 INSTALLED_APPS = [app for app in INSTALLED_APPS if app not in ("testproject.reports", "testproject.storefront")]
-DATABASES = {"default": database_settings(_name)}
+DATABASES = {"default": database_settings(_name, kept=False)}
 DATABASE_ROUTERS = []
 FLU = {"APPLICATION_NAME": "shop", "BROKER_URL": BROKER_URL, "EXCHANGE": _name}
 FLU |= json.loads(os.environ.get("FLU_BENCH_KEYS", "{}"))

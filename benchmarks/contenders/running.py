@@ -20,6 +20,8 @@ PEERS = {
     "django-pghistory": "3.9.2",
     "django-simple-history": "3.13.0",
     "django-auditlog": "3.4.3",
+    "procrastinate": "3.12.0",
+    "django-tasks-db": "0.13.0",
 }
 # jaiminho's interval is the one that its README gives for keeping order. The other peer runs with its defaults.
 RELAYS = {
@@ -41,6 +43,8 @@ def python_of(contender: str) -> str:
     wanted = [f"{contender}=={PEERS[contender]}", *same]
     if contender == "django-celery-outbox":
         wanted.append("sentry-sdk<3")  # It fails with 3.
+    if contender == "django-tasks-db" and version("django").startswith("5."):
+        wanted.append("django-tasks==0.12.0")  # Django has this built in from 6.0.
     folder = harness.ROOT / ".cache/peers" / contender
     if not (stamp := folder / "installed").exists() or stamp.read_text() != " ".join(wanted):
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
