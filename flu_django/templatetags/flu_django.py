@@ -26,6 +26,12 @@ def printable(value: object) -> str:
 
 
 @register.filter
+def dotted(name: object) -> SafeString:
+    """Lets a line break after a dot of the name, so that it need not break inside a word."""
+    return mark_safe(escape(printable(name)).replace(".", ".<wbr>"))
+
+
+@register.filter
 def lines_of(event: Event, limit: int) -> list[readable.Line]:
     return list(islice(readable.lines_of(event), limit))
 

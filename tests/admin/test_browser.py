@@ -1,6 +1,5 @@
 """The admin in headless Chromium. Set FLU_TEST_SCREENSHOTS to a folder to keep pictures of the pages."""
 
-import itertools
 import os
 import shutil
 import textwrap
@@ -31,6 +30,8 @@ _OVERFLOWING = """[...document.querySelectorAll('#content :is(.flu-badge, td, bu
 }).map((each) => each.outerHTML)"""
 
 
+# A longer one may have no room on a phone.
+_LONGEST_WORD = 24
 # The words of these elements that are laid out on more than one line.
 _BROKEN_WORDS = """(selector) => [...document.querySelectorAll(selector)].flatMap((element) => {
     const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), broken = [];
@@ -81,9 +82,15 @@ def open_admin(track, processes, monkeypatch):
 
 
 def photograph(page, name):
-    """It also checks that the page fits a phone."""
+    """It also checks that the page fits a phone and a narrow window, with no ordinary word broken."""
     colours, size = set(), page.viewport_size
-    for width, scheme in itertools.product((390, size["width"]), ("dark", "light")):
+    for width, scheme in [
+        (390, "dark"),
+        (390, "light"),
+        (800, "light"),
+        (size["width"], "dark"),
+        (size["width"], "light"),
+    ]:
         page.set_viewport_size({**size, "width": width})
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.querySelector('#content h1')).color"))
@@ -91,6 +98,8 @@ def photograph(page, name):
             page.screenshot(path=f"{folder}/{name}-{width}-{scheme}.png", full_page=True, animations="disabled")
         assert page.evaluate(_OVERFLOWING) == [], f"{name} at {width} px"
         assert page.evaluate("document.documentElement.scrollWidth") <= width, f"{name} at {width} px"
+        broken = [word for word in page.evaluate(_BROKEN_WORDS, "#content") if len(word) <= _LONGEST_WORD]
+        assert broken == [], f"{name} at {width} px"
     assert len(colours) == 2
 
 
