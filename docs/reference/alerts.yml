@@ -34,7 +34,7 @@ groups:
       - alert: FluReplicaDiffers
         expr: max by (model, queue) (flu_replica_differences) > 0
         annotations:
-          summary: A replica behind {{ $labels.queue }} differs. Run flu verify --repair at its source.
+          summary: A replica behind {{ $labels.queue }} differs. flu status gives the command that repairs it.
       - alert: FluStatusUnknown
         expr: min(flu_status_up) == 0
         for: 2m

@@ -24,8 +24,8 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
 from flu_django.models.history import RecordedEvent, as_stored
 from flu_django.operations import failures
-from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
-from flu_django.operations.status import read_status
+from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_hints, find_notices
+from flu_django.operations.status import Status, read_status
 from flu_django.workers.activity import Activity
 
 BROKER_PATIENCE_SECONDS = 1.0
@@ -69,12 +69,13 @@ class OverviewAdmin(SharedAdmin):
             "status": status,
             "concerns": [(each, self._list_of(request, each)) for each in find_concerns(status, Thresholds())],
             "notices": list(find_notices(status)),
+            "hints": list(find_hints(status)),
             "deferred_url": self._list_url(request, DeferredEvent),
             "failed": [
                 self._failed(request, AbandonedEvent, status.abandoned),
                 self._failed(request, ParkedEvent, status.parked),
             ],
-            "flows": [_flow(kind, each) for kind, each in status.activity.items()],
+            "flows": [_flow(kind, each, status) for kind, each in status.activity.items()],
             "keeps_history": get_settings().keeps_history,
             "history_url": self._list_url(request, RecordedEvent),
             "can_pause": self.has_pause_permission(request),
@@ -98,7 +99,7 @@ class OverviewAdmin(SharedAdmin):
             return
         verb = "Paused" if paused else "Resumed"
         if (pausing.pause if paused else pausing.resume)(queue):
-            actions.log(request, self.model, CHANGE, f"Queue {queue}", f"{verb}.")
+            actions.log(request, self.model, CHANGE, f"queue {queue}", f"{verb}.")
         self.message_user(request, f"{verb} {queue!r}. Every worker follows within 5 s.", "success")
 
     def _list_of(self, request: HttpRequest, concern: Concern) -> str | None:
@@ -124,12 +125,13 @@ class OverviewAdmin(SharedAdmin):
         }
 
 
-def _flow(kind: str, activity: Activity) -> dict[str, Any]:
+def _flow(kind: str, activity: Activity, status: Status) -> dict[str, Any]:
     minutes = range(activity.minute - _CHART_MINUTES + 1, activity.minute + 1)
     starts = [as_stored(datetime.fromtimestamp(60 * minute, UTC)) for minute in minutes]
     is_flowing = activity.last_age is not None and activity.last_age < _FLOWING_SECONDS
     chart = _chart(starts, activity.by_minute[-_CHART_MINUTES:])
-    return {"kind": kind, "activity": activity, "state": "flowing" if is_flowing else "idle", "chart": chart}
+    state = "stopped" if status.is_broker_down else "flowing" if is_flowing else "idle"
+    return {"kind": kind, "activity": activity, "state": state, "chart": chart}
 
 
 def _by_hour(model: type[FailedEvent]) -> dict[str, Any]:

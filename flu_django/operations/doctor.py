@@ -219,7 +219,7 @@ def _workers(status: Status) -> Iterator[Finding]:
     concerns = find_concerns(status, Thresholds())
     for concern in (concern for concern in concerns if concern.code != "trigger"):  # Those have had their turn.
         subject = "routing" if concern.code == "routing_lost" else "status"
-        is_failure = concern.code in ("no_relay", "routing_lost")
+        is_failure = concern.code in ("no_relay", "routing_lost", "in_memory")
         yield Finding("failure" if is_failure else "warning", subject, concern.text, concern.advice)
     for backlog in status.outboxes:
         if status.living("relay", backlog.database):

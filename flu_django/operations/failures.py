@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import BinaryField, F, Func, IntegerField, Q, Value
 from django.db.models.lookups import Exact, GreaterThan
 
+from flu_django.advice import command
 from flu_django.db.tables import row_number
 from flu_django.events.printing import spellings
 from flu_django.events.values import clean_text
@@ -25,9 +26,9 @@ ADVICE = {
     "failed": "The handler raised on every attempt, or it or an operator parked it. Mend the cause, and then retry.",
     "crashed": "Its worker died each time while handling it. Find out why before you retry.",
     "undecodable": "It is not an event in the wire format. Fix its sender, and delete it.",
-    "unmatched": "No handler wants it. Add one and retry, or run `manage.py flu declare --prune` and delete it.",
+    "unmatched": f"No handler wants it. Add one and retry, or run {command('declare', '--prune')} and delete it.",
     "retry": "Its handler failed, and is called again when it is due. Later events of its key wait for it.",
-    "deploy": "No worker has its handler. Deploy it or, if it was removed, run `manage.py flu declare --prune`.",
+    "deploy": f"No worker has its handler. Deploy it or, if it was removed, run {command('declare', '--prune')}.",
     "behind": "It waits for an earlier event, and needs nothing from you.",
 }
 

@@ -45,6 +45,11 @@ class Status:
     gaps: list[Gap] = field(default_factory=list)
     replicas: list[ReplicaStatus] = field(default_factory=list)
 
+    @property
+    def is_broker_down(self) -> bool:
+        """At every one of its URLs."""
+        return bool(self.brokers) and all(broker.up is False for broker in self.brokers)
+
     def living(self, role: str, name: str) -> list[WorkerStatus]:
         return [each for each in self.workers if each.role == role and name in each.serves and each.state != "dead"]
 
@@ -65,7 +70,14 @@ def read_status(broker_patience: float | None) -> Status:
             status.unreadable[alias] = first_line(error)
     if settings.enabled and broker_patience:
         _ask_broker(status, broker_patience)
+    status.queues = [replace(queue, is_disconnected=_is_disconnected(queue, status)) for queue in status.queues]
     return status
+
+
+def _is_disconnected(queue: QueueStatus, status: Status) -> bool:
+    """A worker that still measures the queue has its broker, even if this process cannot reach it."""
+    outages = [worker.report.get("outage") for worker in status.living("consumer", queue.name)]
+    return queue.waiting is None and (status.is_broker_down or all(outages))
 
 
 def _ask_broker(status: Status, patience: float) -> None:

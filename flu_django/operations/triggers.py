@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from django.db import connections, router
 
+from flu_django.advice import command
 from flu_django.capture.triggers.installing import Difference, compare
-from flu_django.capture.triggers.wanted import entities_with_triggers
+from flu_django.capture.triggers.wanted import entities_with_triggers, models_of
 from flu_django.delivery.backlog import outbox_databases
 from flu_django.operations.findings import Finding
 
@@ -32,9 +33,15 @@ def find_trigger_problems(alias: str) -> list[Difference]:
 def explain(alias: str, difference: Difference) -> tuple[str, str]:
     """What is wrong, and what to do about it."""
     subject, state = difference.subject, difference.state
-    advice = f"Run: manage.py flu triggers install --database {alias}"
-    if state in ("missing", "disabled"):
-        advice += ". Then run `manage.py flu export` for the model, to bring copies up to date."
+    advice = f"Run {command('triggers', 'install', '--database', alias)}."
+    # The subject may be the table of a many-to-many field, whose links are exported with their rows.
+    sources = [
+        entity.model._meta.label
+        for entity in entities_with_triggers(alias)
+        if subject in [model._meta.label for model in models_of(entity)]
+    ]
+    if sources and state in ("missing", "disabled"):
+        advice += f" Then bring copies up to date with {command('export', *sources, '--database', alias)}."
     text = f"On database {alias!r}, the trigger of {subject} is {state}, {_CONSEQUENCES[state]}."
     return text, difference.obstacle or advice
 

@@ -247,7 +247,7 @@ def test_alarms_link_to_their_lists_and_advice_can_be_pasted(client, log_in):
     log_in("view_overview", "view_abandonedevent")
     page = client.get(OVERVIEW).text
     assert f'<a href="{ABANDONED}">1 event could not be published' in page and f'href="{PARKED}' not in page
-    assert "<code>manage.py flu consume" in page and "<code>flu " not in page
+    assert "<code>python manage.py flu parked list" in page and "<code>flu " not in page
 
 
 def test_broker_that_is_slow_to_log_in_is_not_called_down(proxy, configure, client, log_in, monkeypatch):

@@ -46,7 +46,8 @@ def test_paused_queue_without_a_consumer_is_shown_with_its_depth(consumers, flu_
     flu_command("pause", queue)
     assert "Nothing needs an operator" not in status()
     shown = status("--json")
-    assert ([problem["code"] for problem in shown["problems"]], shown["queues"][0]["waiting"]) == (["paused"], 3)
+    assert ([problem["code"] for problem in shown["problems"]], shown["queues"][0]["waiting"]) == ([], 3)
+    assert [problem["code"] for problem in status("--json", "--max-lag-age=0")["problems"]] == ["paused"]
     assert 0 <= shown["queues"][0]["paused_for"] < 60
     assert re.search(r"has been paused for \d+ s, and holds 3 events", status())
 

@@ -79,7 +79,7 @@ def test_sender_binds_again_before_it_sends_to_a_deleted_exchange(rabbit, gaps, 
     flu.publish("after", {})
     assert names_in(rabbit, queue) == ["before", "after"]
     (gap,) = gaps()
-    assert "lost the exchange" in gap["text"] and f"flu export MODEL --queue {queue}" in gap["advice"]
+    assert "lost the exchange" in gap["text"] and "--accept-gaps" in gap["advice"]
     assert "had lost the exchange" in caplog.text
     with pytest.raises(CommandError):
         flu_command("doctor")
@@ -160,7 +160,7 @@ def test_consumer_binds_again_and_the_advised_command_fills_the_gap(
 
     flu_command("replay", "--queue", queue, "--name", "before")
     assert gaps()
-    flu_command(*shlex.split(re.search("`manage.py flu (replay .*?)`", gap["advice"])[1]))
+    flu_command(*shlex.split(re.search("`python manage.py flu (replay .*?)`", gap["advice"])[1]))
     consumer.wait_for_output("Handled in the gap.")
     assert (gaps(), consumer.output.count("Handled before.")) == ([], 1)
 

@@ -84,6 +84,19 @@ def test_queue_without_a_consumer_has_unknown_lag(rabbit, status):
     assert [status(*flag)["codes"] for flag in ([], ["--max-lag=6"], ["--max-lag-age=8"])] == [[], ["lag"], ["lag"]]
 
 
+def test_queue_is_not_called_running_while_its_workers_have_no_broker(proxy, status):
+    def state():
+        return status()["queues"][0]["state"]
+
+    Worker("consumer", ["billing"]).beat()
+    assert state() == "running"
+    WorkerRecord.objects.update(report={"outage": "Login was refused."})
+    assert state() == "disconnected"
+    WorkerRecord.objects.update(report={})
+    proxy.refuse()
+    assert state() == "disconnected"
+
+
 def test_failed_events_are_counted_by_cause(rabbit, status):
     for reason in ("refused", "overflow", "overflow"):
         rows.abandoned(reason=reason)
@@ -126,7 +139,7 @@ def test_doctor_knows_the_bindings_of_other_transports(use_broker, flu_command):
         (lambda url: {"BROKER_URL": [url, f"amqp://u:s3cret@127.0.0.1:{servers.free_port()}//"]}, "Start the broker"),
         (lambda url: {"BROKER_URL": "rabbit://127.0.0.1"}, "Its scheme is one of: amqp"),
         (lambda url: {"EXCHANGE_DURABLE": False}, "Match them with FLU['EXCHANGE_DURABLE']"),
-        (lambda url: {"DELIVERY": "outbox"}, "Run `manage.py flu relay`"),
+        (lambda url: {"DELIVERY": "outbox"}, "Run `python manage.py flu relay`"),
     ],
 )
 def test_doctor_says_how_to_fix(rabbit, settings, flu_command, change, fix):

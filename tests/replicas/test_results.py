@@ -2,12 +2,15 @@
 
 from datetime import timedelta
 
+import pytest
 from django.contrib.auth.models import User
 from django.db.models import F
 
 from flu_django.contrib.prometheus import StatusCollector
 from flu_django.models.replicas import Verification
+from flu_django.replicas.verification import results
 from tests.app.models import Book
+from tests.operations.test_advice import commands_in
 
 
 def gauge(name):
@@ -25,21 +28,21 @@ def test_status_overview_and_metrics_follow_the_last_result(link, copies, status
     book = copies.replica("Book")
     assert states() == [("replica", "copies.Book", "unverified")]
     assert gauge("flu_replica_differences") == {}
+    client.force_login(User.objects.create(is_staff=True, is_superuser=True))
+    for shown in (status(), client.get("/admin/flu_django/overview/").text):
+        assert f"python manage.py flu verify app.Book --queue {link.queue}" in shown
 
     link.start()
     book.objects.create(pk=7)
     link.verify(Book)
     Verification.objects.update(finished_at=F("finished_at") - timedelta(hours=3))
-    sides = [("replica", "copies.Book"), ("source", "app.Book")]
+    sides = [("replica", "copies.Book")]
     assert states() == [(*side, "different") for side in sides]
-    assert concerns().count("replica_differs") == 2
+    assert concerns() == ["replica_differs"]
     assert gauge("flu_replica_differences") == dict.fromkeys(sides, 1)
-    assert {side: age // 3600 for side, age in gauge("flu_replica_verified_age_seconds").items()} == dict.fromkeys(
-        sides, 3
-    )
-    client.force_login(User.objects.create(is_staff=True, is_superuser=True))
+    assert [age // 3600 for age in gauge("flu_replica_verified_age_seconds").values()] == [3]
     page = client.get("/admin/flu_django/overview/").text
-    assert page.count('flu-different">different') == 2
+    assert page.count('flu-different">different') == 1
     assert "3 h ago" in page
 
     link.verify(Book, "--repair")
@@ -48,3 +51,21 @@ def test_status_overview_and_metrics_follow_the_last_result(link, copies, status
     assert gauge("flu_replica_differences") == dict.fromkeys(sides, 0)
     link.verify(Book)
     assert "equal" in status()
+
+
+@pytest.mark.parametrize("project", ["both", "source", "replica"])
+def test_each_project_advises_a_repair_that_works(link, copies, status, flu_command, monkeypatch, project):
+    book = copies.replica("Book")
+    link.start()
+    book.objects.create(pk=7)
+    link.verify(Book)
+    with monkeypatch.context() as patch:
+        if project == "source":
+            patch.setattr(results, "replicas", {})
+        elif project == "replica":
+            patch.setattr(results, "tracked_entities", list)
+        (problem,) = status("--json")["problems"]
+    assert ("In the project 'shop'" in problem["advice"]) == (project == "replica")
+    (command,) = commands_in(problem["advice"])
+    assert "Repaired 1 row" in flu_command(*command)
+    assert status("--json")["ok"] and not book.objects.exists()

@@ -27,6 +27,8 @@ class QueueStatus:
     deferred: int
     # Those among the deferred that wait for a worker which has their handler.
     awaiting_deploy: int
+    # Whether its workers are known to be without their broker.
+    is_disconnected: bool = False
 
     @property
     def paused(self) -> bool:
@@ -38,7 +40,9 @@ class QueueStatus:
 
     @property
     def state(self) -> str:
-        return "paused" if self.paused else "running" if self.workers else "unserved"
+        if self.paused or not self.workers:
+            return "paused" if self.paused else "unserved"
+        return "disconnected" if self.is_disconnected else "running"
 
 
 def list_queues(workers: Iterable[WorkerStatus] | None = None) -> list[QueueStatus]:

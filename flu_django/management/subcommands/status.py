@@ -11,7 +11,7 @@ from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
 from flu_django.management.terminal import table
 from flu_django.operations.brokers import broker_patience
-from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_notices
+from flu_django.operations.concerns import Concern, Thresholds, find_concerns, find_hints, find_notices
 from flu_django.operations.readable import ago, counted, duration
 from flu_django.operations.status import Status, read_status
 
@@ -89,6 +89,8 @@ class Command(Subcommand):
             [[kind, reason, f"{count:,}"] for kind, counts in failed.items() for reason, count in counts.items()],
         )
         self.stdout.write("")
+        for hint in find_hints(status):
+            self.stdout.write(hint)
         for notice in (notices := list(find_notices(status))):
             self.stdout.write(self.style.WARNING(printable(notice)))
         for concern in concerns:
@@ -104,7 +106,8 @@ class Command(Subcommand):
 def _to_cells(queue: QueueStatus) -> list[object]:
     waiting = "unknown" if queue.waiting is None else f"{queue.waiting:,}"
     age = "unknown" if queue.age is None else duration(queue.age)
-    return [queue.name, queue.state, queue.workers, waiting, age, f"{queue.deferred:,}"]
+    state = f"paused for {duration(queue.paused_for)}" if queue.paused else queue.state
+    return [queue.name, state, queue.workers, waiting, age, f"{queue.deferred:,}"]
 
 
 def _number(count: int | None) -> str:
@@ -125,7 +128,7 @@ def _to_json(status: Status, concerns: list[Concern]) -> dict[str, Any]:
         "workers": fields(
             status.workers, "id role state priority host pid serves standing_by uptime heartbeat_age slow_calls"
         ),
-        "queues": fields(status.queues, "name paused paused_for workers waiting deferred age"),
+        "queues": fields(status.queues, "name state paused paused_for workers waiting deferred age"),
         "replicas": fields(status.replicas, "side model queue state age rows missing left_over different repaired"),
         "abandoned": status.abandoned,
         "parked": status.parked,

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from flu_django.capture.build.entities import Entity
+from flu_django.capture.build.options import fixed_emitter
+from flu_django.capture.build.registry import tracked_entities
 from flu_django.db.tables import own_rows
 from flu_django.models.clock import UtcNow, age_of
 from flu_django.models.consumers import digest
 from flu_django.models.replicas import Verification
-from flu_django.replicas.mapping import replicas
+from flu_django.replicas.mapping import Replica, replicas
 
 Side = Verification.Side
 
@@ -72,11 +75,14 @@ class Result:
 
 @dataclass(frozen=True)
 class ReplicaStatus:
-    """The rest is None for a replica that has never been verified."""
+    """The age and the counts are None for a replica that has never been verified."""
 
     side: str
     model: str
     queue: str
+    # What `flu verify` is given as the model, and the project to run it in. That is empty if it is this one.
+    source: str
+    source_project: str = ""
     age: float | None = None
     rows: int | None = None
     missing: int | None = None
@@ -102,11 +108,26 @@ def record(side: str, model: str, queue: str, counts: Mapping[str, int]) -> None
 
 
 def list_replicas() -> list[ReplicaStatus]:
-    """This project's replicas, and then the replicas of its models that it has verified lately."""
-    known = {(str(Side.REPLICA), each.label, each.queue) for each in replicas.values()}
-    found = {name: ReplicaStatus(*name) for name in known}
+    """This project's replicas, and then other projects' replicas of its models that it has verified lately."""
     rows = own_rows(Verification).annotate(age=age_of("finished_at"))
-    for side, model, queue, age, *counts in rows.values_list("side", "model", "queue", "age", *COUNTS):
-        if (side, model, queue) in known or (side == Side.SOURCE and age < _SHOWN_AT_SOURCE):
-            found[side, model, queue] = ReplicaStatus(side, model, queue, max(0, age.total_seconds()), *counts)
-    return [found[name] for name in sorted(found)]
+    last = {
+        (side, model, queue): {"age": max(0, age.total_seconds()), **dict(zip(COUNTS, counts, strict=True))}
+        for side, model, queue, age, *counts in rows.values_list("side", "model", "queue", "age", *COUNTS)
+    }
+    entities = {entity.model._meta.label: entity for entity in tracked_entities()}
+    found, side = [], str(Side.REPLICA)
+    for replica in replicas.values():
+        sources = [label for label, entity in entities.items() if _feeds(entity, replica)]
+        source = (sources[0], "") if sources else (replica.entity, replica.emitter)
+        result = last.get((side, replica.label, replica.queue), {})
+        found.append(ReplicaStatus(side, replica.label, replica.queue, *source, **result))
+        for label in sources if result else ():  # With both sides in one project, a comparison is shown once.
+            last.pop((Side.SOURCE, label, replica.queue), None)
+    for (side, model, queue), result in last.items():
+        if side == Side.SOURCE and model in entities and result["age"] < _SHOWN_AT_SOURCE.total_seconds():
+            found.append(ReplicaStatus(side, model, queue, model, **result))
+    return sorted(found, key=lambda each: (each.side, each.model, each.queue))
+
+
+def _feeds(entity: Entity, replica: Replica) -> bool:
+    return entity.name == replica.entity and fixed_emitter(entity.options.emitter) in (replica.emitter, None)
