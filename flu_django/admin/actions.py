@@ -1,6 +1,7 @@
 """Acting on stored events within one request: bounded in time, told to the user, and kept in the admin's history."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -131,11 +132,13 @@ def log_together(request: HttpRequest, model: Any, flag: int, subject: str, text
 
 
 def _entry(request: HttpRequest, model: Any, flag: int, subject: str, text: str, row: str | None = None) -> LogEntry:
+    """The list of recent actions shows no message, so the title starts with the first words of it."""
+    deed = re.split("[.:,]", text)[0]
     return LogEntry(
         user_id=request.user.pk,
         content_type_id=get_content_type_for_model(model).pk,
         object_id=row,
-        object_repr=printable(subject)[:200],
+        object_repr=printable(f"{deed}: {subject}")[:200],
         action_flag=flag,
         change_message=text,
     )

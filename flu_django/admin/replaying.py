@@ -71,7 +71,8 @@ def _prepare(request: HttpRequest, form: ReplayForm, selection: Selection) -> Re
         replay.require_queue()
     except FluError as error:
         form.add_error("queue", printable(str(error)))
-        actions.log_together(request, RecordedEvent, CHANGE, "Replay", printable(f"Replay failed: {error}"))
+        subject = counted(len(selection), "recorded event")
+        actions.log_together(request, RecordedEvent, CHANGE, subject, printable(f"Replay failed: {error}"))
     return None if form.errors else replay
 
 

@@ -9,6 +9,7 @@ from django.contrib.admin.models import LogEntry
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
+import flu_django as flu
 from flu_django.admin import overview
 from flu_django.consumers.queue import pausing
 from flu_django.models import AbandonedEvent, ParkedEvent
@@ -146,6 +147,7 @@ def test_deferred_event_is_run_now_or_parked_and_that_is_kept_in_the_history(cli
     assert (ParkedEvent.objects.get().handler, DeferredEvent.objects.get(due__isnull=False)) == ("bill", second)
     assert "handled or parked already" in client.post(f"{DEFERRED}{first.pk}/park/", follow=True).text
     assert [entry.change_message for entry in LogEntry.objects.order_by("pk")] == ["Run now.", "Parked."]
+    assert [entry.object_repr.split(": ")[0] for entry in LogEntry.objects.order_by("pk")] == ["Run now", "Parked"]
 
 
 def test_two_retries_that_meet_send_once(proxy, rabbit, configure, client, log_in, monkeypatch):
@@ -248,6 +250,15 @@ def test_alarms_link_to_their_lists_and_advice_can_be_pasted(client, log_in):
     page = client.get(OVERVIEW).text
     assert f'<a href="{ABANDONED}">1 event could not be published' in page and f'href="{PARKED}' not in page
     assert "<code>python manage.py flu parked list" in page and "<code>flu " not in page
+
+
+def test_recent_actions_tell_a_pause_from_a_resume(client, log_in):
+    flu.subscribe("billing", id="bill")(print)
+    log_in("view_overview", "pause_queue")
+    client.post(f"{OVERVIEW}pause/", {"queue": "billing"})
+    assert re.search(r">for \d+ s<", client.get(OVERVIEW).text)
+    client.post(f"{OVERVIEW}resume/", {"queue": "billing"})
+    assert re.findall(r"(\w+): queue billing", client.get("/admin/").text) == ["Resumed", "Paused"]
 
 
 def test_broker_that_is_slow_to_log_in_is_not_called_down(proxy, configure, client, log_in, monkeypatch):
