@@ -1,4 +1,5 @@
 import logging
+import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -35,7 +36,19 @@ class FluConfig(AppConfig):
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
                 _connect(integration)
+        _import_subscribers()
+
+
+def _import_subscribers() -> None:
+    from flu_django.management import reloading
+
+    try:
         autodiscover_modules("subscribers")
+    except Exception:
+        # The watcher of `flu consume --reload` must live to see the fix, and its child shows the error. No command
+        # has been parsed yet, so this goes by the command line, as Django does for `runserver`.
+        if not reloading.is_watcher({"flu", "consume", "--reload"} <= set(sys.argv)):
+            raise
 
 
 def _connect(integration: str) -> None:

@@ -48,7 +48,8 @@ class WorkerCommand(Subcommand):
             if options["probe"]:
                 stack.enter_context(probe.answering(options["probe"], {loop.worker for loop in loops}))
             stack.enter_context(pruning.in_the_background(pruners))
-            report = drain.serve(loops, get_settings().shutdown_timeout)
+            # Under --reload one Ctrl-C arrives twice, from the terminal and from the watcher, which does the counting.
+            report = drain.serve(loops, get_settings().shutdown_timeout, second_signal_exits=not options.get("reload"))
             (shut_down if self.owns_process else stop_sending)(deadline=report.deadline)
             problems = [
                 f"Stranded in {name!r}: {count}. They will be delivered again."

@@ -55,14 +55,15 @@ class Report:
     stranded: Counter[str] = field(default_factory=Counter)
 
 
-def serve(loops: Sequence[WorkLoop], timeout: float) -> Report:
+def serve(loops: Sequence[WorkLoop], timeout: float, *, second_signal_exits: bool = True) -> Report:
     """Run the loops until SIGTERM or SIGINT, until a failure, or until all have returned. Then drain them."""
-    return _Supervisor(loops).serve(timeout)
+    return _Supervisor(loops, second_signal_exits=second_signal_exits).serve(timeout)
 
 
 class _Supervisor:
-    def __init__(self, loops: Sequence[WorkLoop]) -> None:
+    def __init__(self, loops: Sequence[WorkLoop], *, second_signal_exits: bool = True) -> None:
         self._loops = loops
+        self._second_signal_exits = second_signal_exits
         self._failures: list[tuple[object, BaseException]] = []
         # Not an Event, whose lock a signal handler could find held by the very thread that it interrupted.
         self._news: SimpleQueue[None] = SimpleQueue()
@@ -133,7 +134,7 @@ class _Supervisor:
                 signal.signal(number, handler)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if self._signalled:
+        if self._signalled and self._second_signal_exits:
             os._exit(128 + number)
         self._signalled = True
         self._news.put(None)

@@ -8,7 +8,7 @@ from django.db import Error
 
 from flu_django.db.errors import first_line
 from flu_django.exceptions import FluError
-from flu_django.management import subcommands
+from flu_django.management import reloading, subcommands
 from flu_django.management.base import Subcommand
 
 
@@ -45,7 +45,7 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, subcommand: str, **options: Any) -> None:
         command = _load(subcommand)(self)
-        if command.needs_checks:
+        if command.needs_checks and not reloading.is_watcher(options.get("reload", False)):
             self.check(tags=["flu_django"])
         try:
             command.handle(**options)

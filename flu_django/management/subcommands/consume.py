@@ -5,6 +5,7 @@ from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers.consumer import DEFAULT_THREADS, Consumer
 from flu_django.consumers.handlers import subscriptions
 from flu_django.history import pruning
+from flu_django.management import reloading
 from flu_django.management.serving import WorkerCommand
 from flu_django.management.terminal import positive_count
 
@@ -20,9 +21,15 @@ class Command(WorkerCommand):
             metavar="N",
             help=f"Handler threads, which all queues share. Default: {DEFAULT_THREADS}, or the largest concurrency.",
         )
+        parser.add_argument("--reload", action="store_true", help="Start again when the code changes. For development.")
         super().add_arguments(parser)
 
     def handle(self, **options: Any) -> None:
+        if reloading.is_watcher(options["reload"]):
+            reloading.Watcher(self.stdout.write).run()
+            return
+        if options["reload"]:
+            reloading.end_with_watcher()
         require_enabled()
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
         if get_settings().in_memory:
