@@ -7,6 +7,7 @@ from django.apps import apps
 from django.core.management import call_command
 from django.db import connections
 
+from flu_django import conf
 from flu_django.capture.build import registry
 from flu_django.capture.orm import tables
 from flu_django.capture.triggers import installing
@@ -24,6 +25,17 @@ from tests.support.processes import Processes
 from tests.support.proxy import Proxy
 
 collect_ignore = ["ecosystem"]  # It needs other packages and settings: `make ecosystem`.
+
+
+# The suite tests what a deployment does. Only `under_test` has the package notice the test runner.
+IS_TESTING, conf.is_testing = conf.is_testing, lambda: False
+
+
+@pytest.fixture
+def under_test(configure, monkeypatch):
+    monkeypatch.setattr(conf, "is_testing", IS_TESTING)
+    yield
+    configure()  # Stops its senders.
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from django.views.decorators.debug import sensitive_variables
 
 from flu_django.broker.amqp import AmqpBroker
+from flu_django.broker.database import DatabaseBroker
 from flu_django.broker.protocol import Broker, QueueLink, Tap
 from flu_django.broker.virtual import VirtualBroker
 from flu_django.conf import Settings
@@ -16,7 +17,10 @@ from flu_django.exceptions import OutageError
 Opened = TypeVar("Opened")
 
 # The other schemes that the settings accept are kombu's virtual transports.
-_FAMILIES: dict[str, Callable[[str, Settings], Broker]] = dict.fromkeys(["amqp", "amqps", "pyamqp"], AmqpBroker)
+_FAMILIES: dict[str, Callable[[str, Settings], Broker]] = {
+    "database": DatabaseBroker,
+    **dict.fromkeys(["amqp", "amqps", "pyamqp"], AmqpBroker),
+}
 
 
 @sensitive_variables()

@@ -99,9 +99,6 @@ class QueueLink(Link, Protocol):
     """For one durable queue. Use it inside `guarded`, and drop it after an OutageError."""
 
     name: str
-    consuming: bool
-    # While it consumes: how many messages may be unacked before no more are delivered.
-    window: int
 
     def guarded(self) -> AbstractContextManager[None]:
         """Turns the library's errors into OutageError."""
@@ -116,6 +113,14 @@ class QueueLink(Link, Protocol):
 
     def depth(self) -> int:
         """How many messages no consumer has been given."""
+
+
+class ConsumerLink(QueueLink, Protocol):
+    """What the link of every broker but the database can do. The queue table is read with no link of its own."""
+
+    consuming: bool
+    # While it consumes: how many messages may be unacked before no more are delivered.
+    window: int
 
     def has_emptied(self) -> bool:
         """While it consumes: whether it is certain that no message is ready, or held by this link or another."""

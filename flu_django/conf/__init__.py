@@ -1,7 +1,8 @@
 """The FLU setting, validated once and read as attributes."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -15,6 +16,8 @@ from flu_django.exceptions import ConfigurationError
 
 # Without `max_attempts`, an event may hold up its whole queue for so many attempts. It is tried for so long in all.
 QUICK_ATTEMPTS, TRYING_SECONDS = 5, 86_400
+
+DATABASE_URL = "database://"
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,8 @@ class QueueOptions:
 @dataclass(frozen=True, eq=False, repr=False)  # No repr: it would show the broker's password.
 class Settings:
     application_name: str = ""
-    broker_url: str | Sequence[str] = ()
+    broker_url: str | Sequence[str] = DATABASE_URL
+    test_broker_url: str | Sequence[str] | None = None
     broker_options: Mapping[str, Any] = field(default_factory=dict)
     enabled: bool = True
     exchange: str = "events"
@@ -60,6 +64,8 @@ class Settings:
     tombstone_days: float = 30
     history_days: float | None = 0
     shutdown_timeout: float = 20.0
+    # No key of FLU: a test runner has set up its environment.
+    is_testing: bool = False
 
     @property
     def broker_urls(self) -> list[str]:
@@ -69,6 +75,21 @@ class Settings:
     def in_memory(self) -> bool:
         """Whether the broker lives in this process's memory, where no other process can reach it."""
         return all(url.startswith("memory:") for url in self.broker_urls)
+
+    @cached_property
+    def in_database(self) -> bool:
+        """Whether the queues are rows in the project's own database."""
+        return set(self.broker_urls) == {DATABASE_URL}
+
+    @property
+    def has_server(self) -> bool:
+        """Whether the broker is outside both the process and the database."""
+        return not (self.in_memory or self.in_database)
+
+    @property
+    def is_sandboxed(self) -> bool:
+        """Whether events must stay in the test's own process and database."""
+        return self.is_testing and self.test_broker_url is None
 
     @property
     def keeps_history(self) -> bool:
@@ -81,12 +102,25 @@ class Settings:
         return QueueOptions(**{"max_retry_delay": cap, **given})
 
 
-@cache
 def get_settings() -> Settings:
+    return _read_settings(is_testing())
+
+
+def is_testing() -> bool:
+    """Whether Django's test environment is set up, as its runner and pytest-django do it. No signal tells of that."""
+    utils = sys.modules.get("django.test.utils")
+    return utils is not None and "saved_data" in vars(getattr(utils, "_TestState", object))
+
+
+@cache
+def _read_settings(is_testing: bool) -> Settings:
     raw = getattr(django_settings, "FLU", {})
     for problem in rules.find_problems(raw):
         raise ConfigurationError(f"{problem.message} {problem.hint}")
-    return Settings(**{key.lower(): value for key, value in raw.items()})
+    settings = Settings(**{key.lower(): value for key, value in raw.items()}, is_testing=is_testing)
+    if is_testing and (settings.test_broker_url or not settings.in_memory):
+        return replace(settings, broker_url=settings.test_broker_url or DATABASE_URL)
+    return settings
 
 
 def require_enabled() -> None:
@@ -99,7 +133,7 @@ def resolve(function: Callable[..., Any] | str) -> Callable[..., Any]:
     return import_string(function) if isinstance(function, str) else function
 
 
-_resets: list[Callable[[], object]] = [passwords.hide, get_settings.cache_clear]
+_resets: list[Callable[[], object]] = [passwords.hide, _read_settings.cache_clear]
 
 
 def on_change(reset: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from django.views.decorators.debug import sensitive_variables
 
 # With kombu's other transports, the bindings live in one process's memory, so a sender would drop every event.
-TRANSPORTS = ("amqp", "amqps", "pyamqp", "redis", "rediss", "sentinel", "filesystem", "memory")
+TRANSPORTS = ("database", "amqp", "amqps", "pyamqp", "redis", "rediss", "sentinel", "filesystem", "memory")
 
 
 class Problem(NamedTuple):
@@ -56,6 +56,8 @@ def _is_url(url: str) -> bool:
         return False
     if parts.scheme == "filesystem":
         return url != "filesystem://"
+    if parts.scheme == "database":
+        return url == "database://"
     return parts.scheme in TRANSPORTS and "://" in url and "@" not in parts.path + parts.query + parts.fragment
 
 
@@ -92,17 +94,19 @@ _SECTIONS = Rule(
     ),
     "a dict that maps names to dicts of options",
 )
+_URLS = Rule(
+    _is_urls,
+    "'database://' for no broker, a URL such as 'amqp://guest:guest@localhost//', or a list of such URLs, with any "
+    f"/ ? or # in the password percent-encoded. Its scheme is one of: {', '.join(TRANSPORTS)}",
+)
 
 _SETTINGS = {
     "APPLICATION_NAME": Rule(
         lambda value: _is_short_text(value) and value.strip(". ") and not set(value) & set("*#"),
         "a short name without * or #, such as 'shop'",
     ),
-    "BROKER_URL": Rule(
-        _is_urls,
-        "a URL such as 'amqp://guest:guest@localhost//', or a list of them, with any / ? or # in the password "
-        f"percent-encoded. Its scheme is one of: {', '.join(TRANSPORTS)}",
-    ),
+    "BROKER_URL": _URLS,
+    "TEST_BROKER_URL": Rule(lambda value: value is None or _is_urls(value), f"None, or {_URLS.wanted}"),
     "BROKER_OPTIONS": Rule(
         lambda value: isinstance(value, Mapping) and "transport" not in value,
         "a dict of arguments for kombu.Connection, without 'transport', which BROKER_URL chooses",
@@ -159,17 +163,19 @@ def apply_rules(where: str, values: Mapping[str, Any], rules: Mapping[str, Rule]
 
 @sensitive_variables()
 def find_problems(raw: object) -> Iterator[Problem]:
-    example = "FLU = {'APPLICATION_NAME': 'shop', 'BROKER_URL': 'amqp://guest:guest@localhost//'}"
+    example = "FLU = {'APPLICATION_NAME': 'shop'}"
     if not isinstance(raw, Mapping):
         yield Problem("E003", "FLU is not a dict.", f"Write: {example}")
         return
     yield from apply_rules("FLU", raw, _SETTINGS)
-    for key in ("APPLICATION_NAME", "BROKER_URL"):
-        if key not in raw and raw.get("ENABLED", True):
-            yield Problem("E001", f"FLU lacks the required key {key!r}.", f"Write: {example}")
-    if _is_urls(urls := raw.get("BROKER_URL", "")) and len({url.startswith("memory:") for url in split_urls(urls)}) > 1:
-        message = "FLU['BROKER_URL'] lists memory:// with other brokers, so an outage would lose events."
-        yield Problem("E003", message, "Take memory:// out of the list.")
+    if "APPLICATION_NAME" not in raw and raw.get("ENABLED", True):
+        yield Problem("E001", "FLU lacks the required key 'APPLICATION_NAME'.", f"Write: {example}")
+    for key in ("BROKER_URL", "TEST_BROKER_URL"):
+        schemes = {urlsplit(url).scheme for url in split_urls(urls)} if _is_urls(urls := raw.get(key, "")) else set()
+        for scheme in sorted(schemes & {"memory", "database"}) if len(schemes) > 1 else ():
+            harm = "lose events" if scheme == "memory" else "break the order of events"
+            message = f"FLU[{key!r}] lists {scheme}:// with other brokers, so an outage would {harm}."
+            yield Problem("E003", message, f"Take {scheme}:// out of the list.")
     if _SECTIONS.accepts(queues := raw.get("QUEUES")) and queues:
         for name, options in queues.items():
             yield from apply_rules(f"FLU['QUEUES'][{name!r}]", options, _QUEUE_OPTIONS)

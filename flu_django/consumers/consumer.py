@@ -10,7 +10,9 @@ from django.db import router
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import crashes, inbox, subscriptions
 from flu_django.consumers.housekeeping import TURN_SECONDS, Housekeeper
+from flu_django.consumers.intake.base import Intake
 from flu_django.consumers.intake.broker import BrokerIntake
+from flu_django.consumers.intake.poller import Poller
 from flu_django.consumers.queue import late
 from flu_django.consumers.worker.pool import Pool
 from flu_django.consumers.worker.watchdog import StuckError, Watchdog
@@ -39,10 +41,8 @@ class Consumer:
         size = threads or max(DEFAULT_THREADS, *(each.concurrency for each in options.values()))
         self._pool = Pool(size, worker.fail)
         leases = Leases(worker, ordered)
-        self._queues = [
-            BrokerIntake(name, worker, self._pool, partial(leases.holds, name) if name in ordered else lambda: True)
-            for name in queues
-        ]
+        may_handle = {name: partial(leases.holds, name) if name in ordered else lambda: True for name in queues}
+        self._queues, intake_loops = _make_intakes(worker, self._pool, may_handle)
         self._watchdog = Watchdog([queue.schedule for queue in self._queues], self._break)
         self._housekeeper = Housekeeper(worker, leases, self._queues, ordered, self._report)
         self._inboxes = {each.using for name in queues for each in subscriptions.registry[name] if each.atomic}
@@ -50,7 +50,7 @@ class Consumer:
         # Time is kept apart from the chores, since a timeout must also fire while the database hangs.
         chores = _SupportLoop(worker, self._housekeeper.take_turn, TURN_SECONDS, self._has_ended)
         timer = _SupportLoop(worker, self._keep_time, 0, self._has_ended)
-        self.loops: list[WorkLoop] = [*self._queues, chores, timer]
+        self.loops: list[WorkLoop] = [*intake_loops, chores, timer]
 
     def _has_ended(self) -> bool:
         return all(queue.has_ended for queue in self._queues)
@@ -116,6 +116,17 @@ class _SupportLoop:
 
     def release(self) -> None:
         self._released.set()
+
+
+def _make_intakes(
+    worker: Worker, pool: Pool, queues: Mapping[str, Callable[[], bool]]
+) -> tuple[Sequence[Intake], Sequence[WorkLoop]]:
+    """One for each queue, and the loops that run them."""
+    if get_settings().in_database:
+        poller = Poller(worker, pool, queues)
+        return poller.intakes, [poller]
+    intakes = [BrokerIntake(name, worker, pool, may_handle) for name, may_handle in queues.items()]
+    return intakes, intakes
 
 
 def _require_spare_connection() -> None:

@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from flu_django.conf import get_settings
 from flu_django.consumers.intake.base import Intake
+from flu_django.consumers.intake.leftovers import Leftovers
 from flu_django.consumers.queue import pausing
-from flu_django.consumers.queue.table import due_queues
+from flu_django.consumers.queue.table import due_queues, queues_with_queued_rows
 from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import require_tables
 from flu_django.delivery import process
@@ -43,9 +45,11 @@ class Housekeeper:
         # No queue is served before it is known which are paused.
         self._has_polled = False
         self._poll_at = float("-inf")
+        self._leftovers = Leftovers()
         self._polling = RetriedStep("Looking after the queues")
 
     def take_turn(self) -> None:
+        self._leftovers.poll()
         now = time.monotonic()
         serving = [queue for queue in self._queues if not queue.has_ended]
         turning = {queue.name for queue in serving if now - queue.turned_at < DEAD_AFTER_SECONDS}
@@ -62,8 +66,9 @@ class Housekeeper:
         # One stuck loop silences the whole worker, or it would outrank a standby that could serve that queue.
         if len(turning) == len(serving):
             self._worker.beat(self._report)
+        may_open = self._has_polled and not self._leftovers.are_awaited()
         for queue in serving:
-            is_wanted = queue.name in granted and queue.prepare() and self._has_polled and not queue.is_paused
+            is_wanted = queue.name in granted and queue.prepare() and may_open and not queue.is_paused
             if is_wanted != queue.schedule.is_open:
                 (queue.schedule.open if is_wanted else queue.schedule.close)()
         self._release(self._ordered - granted)
@@ -71,8 +76,8 @@ class Housekeeper:
 
     def _release(self, names: set[str]) -> None:
         """The leases of those among these queues that have nothing in flight."""
-        held = [queue.schedule for queue in self._queues if queue.name in names and self._leases.holds(queue.name)]
-        self._leases.release(names - {each.queue for each in held if each.is_busy or each.holds_deliveries})
+        held = [queue for queue in self._queues if queue.name in names and self._leases.holds(queue.name)]
+        self._leases.release(names - {each.name for each in held if each.schedule.is_busy or each.holds_events})
 
     def _poll(self, queues: Sequence[Intake]) -> None:
         if not self._has_polled:
@@ -90,3 +95,5 @@ class Housekeeper:
         schedules = {queue.name: queue.schedule for queue in queues if queue.schedule.is_open}
         for name, due in due_queues(schedules, time.time() + POLL_SECONDS).items():
             schedules[name].expect(due)
+        for name in queues_with_queued_rows(schedules) if get_settings().has_server else ():
+            schedules[name].sweep_soon()

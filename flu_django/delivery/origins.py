@@ -36,9 +36,16 @@ def destination_of(settings: Settings) -> str:
     return hashlib.blake2b(text.encode(), digest_size=DESTINATION // 2).hexdigest()
 
 
+def takes_unaddressed(destination: str) -> bool:
+    """Whether the rows that have no origin go there."""
+    return destination != IN_MEMORY and destination == destination_of(get_settings())
+
+
 def _place(url: str) -> str:
     if (parts := urlsplit(url)).scheme == "filesystem":
         return os.path.abspath(url.removeprefix("filesystem://"))
+    if parts.scheme == "database":
+        return parts.scheme
     host = "localhost" if parts.hostname in (None, "127.0.0.1", "::1") else parts.hostname
     return f"{host}:{parts.port or _USUAL_PORTS.get(parts.scheme)}/{unquote(parts.path).strip('/')}"
 

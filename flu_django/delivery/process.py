@@ -17,6 +17,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from flu_django import conf
 from flu_django.db.sqlite import is_private
 from flu_django.db.transactions import in_test_case
+from flu_django.delivery import origins
 from flu_django.delivery.retries import SWEEP_SECONDS
 from flu_django.events.message import Message
 from flu_django.forks import PerProcess, forks_unsafely
@@ -90,6 +91,12 @@ def sweep(**kwargs: Any) -> None:
                 _sender(process, connection.alias, settings).sweep(connection)
 
 
+def sweep_for(settings: conf.Settings, connection: BaseDatabaseWrapper) -> None:
+    """The same for one outbox, and for the rows of another broker than this process's own."""
+    senders, name = _process.get().senders, f"{connection.alias} for {origins.destination_of(settings)}"
+    (senders.get(name) or senders.setdefault(name, _new_sender(connection.alias, settings))).sweep(connection)
+
+
 def running_senders(databases: Iterable[str]) -> "list[BackgroundSender]":
     senders = _process.get().senders
     return [sender for database in list(databases) if (sender := senders.get(database))]
@@ -141,8 +148,8 @@ def _may_start_threads(process: _Process, settings: conf.Settings) -> bool:
 
 
 def _needs_no_thread(connection: BaseDatabaseWrapper, settings: conf.Settings) -> bool:
-    """A broker in memory answers at once, and only a history could hold the commit up."""
-    return is_private(connection) or (settings.in_memory and not settings.keeps_history)
+    """A broker in memory answers at once, and only a history could hold the commit up. A test wants no thread."""
+    return is_private(connection) or settings.is_sandboxed or (settings.in_memory and not settings.keeps_history)
 
 
 def _sender(process: _Process, database: str, settings: conf.Settings) -> "BackgroundSender":

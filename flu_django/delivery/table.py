@@ -15,9 +15,9 @@ from django.db.models.functions import Left
 from django.db.models.sql import UpdateQuery
 
 from flu_django.broker.publisher import WINDOW_EVENTS
+from flu_django.db.floor import floor_of
 from flu_django.db.tables import own_rows
 from flu_django.delivery import origins
-from flu_django.delivery.floor import Floor
 from flu_django.delivery.rows import Row
 from flu_django.delivery.sequences import Sequences
 from flu_django.models.clock import UtcNow, age_of
@@ -51,13 +51,14 @@ class OutboxTable:
     def __init__(self, database: str, destination: str | None = None) -> None:
         self.database = database
         self.destination = destination
+        self._takes_unaddressed = destination is None or origins.takes_unaddressed(destination)
         self.sequences = Sequences(database)
         # What the last look for rows took.
         self.poll_seconds = 0.0
         # Whether the last look met rows that have been put off.
         self.has_put_off = False
         self._last_put_off: int | None = None
-        self._floor = Floor(database)
+        self._floor = floor_of(database, OutboxEvent)
         self._vendor = connections[database].vendor
 
     def rows(self) -> QuerySet[OutboxEvent]:
@@ -100,7 +101,7 @@ class OutboxTable:
 
     def forget(self) -> None:
         """Another sender may have been at work."""
-        self._last_put_off, self._floor = None, Floor(self.database)
+        self._last_put_off, self._floor = None, floor_of(self.database, OutboxEvent)
         self.sequences = Sequences(self.database)
 
     def heads(self, limit: int) -> list[Head]:
@@ -177,7 +178,7 @@ class OutboxTable:
 
     def _condition(self, condition: str) -> str:
         if self.destination:
-            unaddressed = "" if self.destination == origins.IN_MEMORY else ", ''"
+            unaddressed = ", ''" if self._takes_unaddressed else ""
             condition += f" AND SUBSTR(origin, 1, {origins.DESTINATION}) IN ('{self.destination}'{unaddressed})"
         # PostgreSQL takes a <> to hold for most rows. It would otherwise sort the whole table for each batch.
         return f"CASE WHEN {condition} THEN 1 ELSE 0 END <> 0"

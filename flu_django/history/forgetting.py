@@ -66,7 +66,7 @@ class Erasure:
             batches.build_all(OutboxTable(database))
         tables: list[Rows] = [own_rows(OutboxEvent, database) for database in self._outboxes]
         parked = own_rows_of(ParkedEvent.with_retried).exclude(retried_at__isnull=False, body=b"")
-        tables += [own_rows(AbandonedEvent), own_rows(DeferredEvent), parked, own_rows(RecordedEvent)]
+        tables += [own_rows(AbandonedEvent), own_rows_of(DeferredEvent.with_queued), parked, own_rows(RecordedEvent)]
         self._tables = [self._of_emitter(table) for table in tables]
         # By database, what replicas hold back until a row's create comes. Their tombstones stay.
         self._held = [self._held_in(using) for using in sorted({each.using for each in replicas.values()})]

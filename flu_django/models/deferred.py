@@ -1,9 +1,25 @@
-"""Events that a consumer has taken from the broker, and cannot finish yet."""
+"""The queue table: events that a consumer cannot finish yet and, without a broker, those that await their turn."""
 
 from django.db import models
 from django.utils import timezone
 
+from flu_django.models.consumers import digest
 from flu_django.models.failures import KEY_LENGTH, FailedEvent
+
+# The reason of a row that stands for a message in a broker. It has no `queue_digest` until it is deferred.
+QUEUED = "queued"
+# The lowest and the highest lane of such rows.
+QUEUED_LANES = "0" * 32, "0" * 8 + "f" * 24
+
+
+def queued_lane(queue: str) -> str:
+    """The lane of a queue's queued rows. It sorts first, so that no look at another lane walks their dead rows."""
+    return "0" * 8 + digest(queue)[8:]
+
+
+class _Deferred(models.Manager["DeferredEvent"]):
+    def get_queryset(self) -> "models.QuerySet[DeferredEvent]":
+        return super().get_queryset().filter(queue_digest__gt="")
 
 
 class DeferredEvent(FailedEvent):
@@ -39,6 +55,9 @@ class DeferredEvent(FailedEvent):
     published = models.FloatField()
     # When to look at its lane. Only a lane's first row needs one, so a poll reads none of those behind it.
     due = models.FloatField(null=True)
+
+    objects = _Deferred()
+    with_queued = models.Manager["DeferredEvent"]()
 
     class Meta:
         default_permissions = ("view",)

@@ -1,9 +1,12 @@
 """Keeps a caller from hanging on the broker: socket timeouts bound neither DNS nor a trickle of bytes."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
+
+from flu_django.db.outages import close_connections
 
 Result = TypeVar("Result")
 
@@ -14,7 +17,10 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
 
     def run() -> None:
         try:
-            future.set_result(work())
+            with contextlib.ExitStack() as afterwards:
+                afterwards.callback(close_connections)  # Without a broker, the work uses the database.
+                result = work()
+            future.set_result(result)
         except Exception as error:
             future.set_exception(error)
 

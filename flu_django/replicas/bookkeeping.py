@@ -14,7 +14,7 @@ from django.db.models.functions import Greatest
 from flu_django.broker.publisher import in_windows
 from flu_django.conf import get_settings
 from flu_django.db.inserts import insert_new, insert_or_update
-from flu_django.db.tables import chunks, own_rows, rows_with_keys
+from flu_django.db.tables import chunks, own_rows, own_rows_of, rows_with_keys
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
@@ -102,7 +102,7 @@ def prune(using: str) -> bool:
 
 def _keys_of_waiting_events(keys: Collection[str]) -> set[str]:
     """However late such an event is retried, it must find what came after it."""
-    tables = [own_rows(ParkedEvent), own_rows(DeferredEvent)]
+    tables = [own_rows(ParkedEvent), own_rows_of(DeferredEvent.with_queued)]
     return {key for table in tables for key in table.filter(key__in=keys).values_list("key", flat=True).distinct()}
 
 

@@ -12,6 +12,7 @@ from django.db import transaction
 
 import flu_django as flu
 from flu_django.broker.protocol import Delivery
+from flu_django.consumers.queue.jobs import JobMaker
 from flu_django.consumers.worker import schedule as schedule_module
 from flu_django.consumers.worker.pool import Pool
 from flu_django.consumers.worker.schedule import Schedule
@@ -62,7 +63,7 @@ class Queue:
         sent = [self.ready.popleft() for _ in range(min(count, WINDOW - len(self.unacked), len(self.ready)))]
         self.unacked |= {delivery.receipt: delivery for delivery in sent}
         if sent:
-            self.schedule.add(sent, WINDOW)
+            self.schedule.add(list(map(JobMaker("work").job_of, sent)), WINDOW)
         self.schedule.defer_stale_lanes()
         self.pool.keep_time(0.001)
         assert not self.failures

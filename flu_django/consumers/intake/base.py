@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from flu_django.consumers.queue.jobs import JobMaker
 from flu_django.consumers.worker.schedule import Schedule
 from flu_django.exceptions import OutageError
 
@@ -13,13 +14,21 @@ class Intake:
     def __init__(self, schedule: Schedule) -> None:
         self.name = schedule.queue
         self.schedule = schedule
+        self._job_maker = JobMaker(self.name)
         # When its loop last came round, on the monotonic clock.
         self.turned_at = time.monotonic()
         self.is_paused = self.has_ended = False
+        # When it last began a look that found the queue empty, on the same clock.
+        self.empty_at = float("-inf")
 
     @property
     def outage(self) -> OutageError | None:
         return None
+
+    @property
+    def holds_events(self) -> bool:
+        """Whether it has taken events that it has yet to ack or give back."""
+        return self.schedule.holds_deliveries
 
     def report_lag(self) -> dict[str, Any] | None:
         """For the heartbeat: what only this worker can see of the queue's events."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from flu_django.broker.protocol import QueueLink
+from flu_django.broker.protocol import ConsumerLink
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
 from flu_django.consumers.intake.base import Intake
@@ -83,7 +83,7 @@ class BrokerIntake(Intake):
         self._connection.wake()
 
     def stranded(self) -> Mapping[str, int]:
-        return {self.name: sum(not job.is_done for run in list(self.schedule.runs) for job in run.jobs)}
+        return {self.name: self.schedule.unfinished}
 
     def release(self) -> None:
         self._is_released = True
@@ -110,7 +110,7 @@ class BrokerIntake(Intake):
         time.sleep(_TURN_SECONDS)
         return False
 
-    def _exchange_with(self, link: QueueLink, *, stopping: bool) -> bool:
+    def _exchange_with(self, link: ConsumerLink, *, stopping: bool) -> bool:
         """Only the link's calls are guarded, since any error there counts as an outage."""
         schedule = self.schedule
         if schedule.is_open:
@@ -126,16 +126,18 @@ class BrokerIntake(Intake):
             self._connection.keep_bound(link)
         holds = schedule.holds_deliveries
         if not self._lag.seconds_left(is_active=holds or self.is_paused):
+            asked_at = time.monotonic()
             self._lag.refresh(link, schedule.taken(), may_peek=self.is_paused and not holds and schedule.may_handle())
+            self.empty_at = asked_at if self._lag.is_empty else self.empty_at
         with link.guarded():
             deliveries = link.receive(
                 _TURN_SECONDS if holds or stopping else self._lag.seconds_left(is_active=self.is_paused)
             )
         if deliveries:
-            schedule.add(deliveries, link.window)
+            schedule.add(list(map(self._job_maker.job_of, deliveries)), link.window)
         return False
 
-    def _withdraw(self, link: QueueLink) -> bool:
+    def _withdraw(self, link: ConsumerLink) -> bool:
         """Take no more events, and give back those that have not started. Says whether nothing is left to wait for."""
         is_busy = self.schedule.is_busy
         self._ack(link)
@@ -152,7 +154,7 @@ class BrokerIntake(Intake):
                 link.start_over()
         return not is_busy
 
-    def _ack(self, link: QueueLink) -> None:
+    def _ack(self, link: ConsumerLink) -> None:
         if settled := self.schedule.take_settled():
             with link.guarded():
                 link.ack(settled)

@@ -7,9 +7,10 @@ import socket
 import threading
 import time
 from collections import deque
+from typing import cast
 
 from flu_django.broker.families import open_queue
-from flu_django.broker.protocol import QueueLink
+from flu_django.broker.protocol import ConsumerLink
 from flu_django.conf import get_settings
 from flu_django.consumers.queue import bindings
 from flu_django.delivery import routing
@@ -24,7 +25,7 @@ class BrokerConnection:
     """It belongs to the intake's thread. Others may `wake` it, read `outage`, and `write_notes`."""
 
     def __init__(self, queue: str, priority: int) -> None:
-        self.link: QueueLink | None = None
+        self.link: ConsumerLink | None = None
         self.outage: OutageError | None = None
         # The housekeeper has recorded the bindings that the next connection makes.
         self.is_recorded = threading.Event()
@@ -39,12 +40,12 @@ class BrokerConnection:
         self._wakeup_reader.setblocking(False)
         self._wakeup_writer.setblocking(False)
 
-    def connect(self) -> QueueLink | None:
+    def connect(self) -> ConsumerLink | None:
         """None while it is too early to try. Raises OutageError."""
         if time.monotonic() < self._connect_at or not self.is_recorded.is_set():
             return None
         with contextlib.ExitStack() as unfinished:
-            link = open_queue(self._urls, get_settings(), self._queue)
+            link = cast(ConsumerLink, open_queue(self._urls, get_settings(), self._queue))
             unfinished.callback(link.drop)
             self._declare(link)
             link.wake_on(self._wakeup_reader)
@@ -53,12 +54,12 @@ class BrokerConnection:
         logger.info("Serving queue %r with priority %d.", self._queue, self._priority)
         return link
 
-    def keep_bound(self, link: QueueLink) -> None:
+    def keep_bound(self, link: ConsumerLink) -> None:
         """A broker tells a consumer nothing when its exchange or its bindings are deleted. Raises OutageError."""
         if time.monotonic() >= self._check_at:
             self._declare(link)
 
-    def _declare(self, link: QueueLink) -> None:
+    def _declare(self, link: ConsumerLink) -> None:
         check = bindings.declare(link)
         self._check_at = routing.next_check_at(check)
         if routing.is_worth_noting(check, self._noted_at):

@@ -3,7 +3,7 @@
 import time
 from typing import Any, NamedTuple
 
-from flu_django.broker.protocol import QueueLink
+from flu_django.broker.protocol import ConsumerLink
 from flu_django.consumers.intake.prefetch import Prefetch
 from flu_django.consumers.worker.unacked import Taken
 from flu_django.events import wire
@@ -37,7 +37,7 @@ class LagMeter:
         interval = _REFRESH_SECONDS if is_active else _IDLE_REFRESH_SECONDS
         return max(0.0, reading.taken_at + interval - time.monotonic())
 
-    def refresh(self, link: QueueLink, taken: Taken, *, may_peek: bool) -> None:
+    def refresh(self, link: ConsumerLink, taken: Taken, *, may_peek: bool) -> None:
         """A worker that gets no events gives no age, unless the queue is paused and it can look at the first."""
         with link.guarded():
             ready = link.depth()
@@ -51,6 +51,10 @@ class LagMeter:
             elif (body := self._prefetch.peek(link)) is not None:
                 since, has_peeked = _timestamp(body), True
         self._reading = _Reading(ready, taken.held, since, has_peeked, time.monotonic())
+
+    @property
+    def is_empty(self) -> bool:
+        return self._reading is not None and not (self._reading.ready or self._reading.held)
 
     def forget(self) -> None:
         self._reading = None

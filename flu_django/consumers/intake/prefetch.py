@@ -12,7 +12,7 @@ from django.db.models import Value
 from django.db.models.functions import Greatest
 
 from flu_django.broker.families import broker_at
-from flu_django.broker.protocol import MAX_PREFETCH, QueueLink
+from flu_django.broker.protocol import MAX_PREFETCH, ConsumerLink
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
 from flu_django.db.tables import own_rows
@@ -98,16 +98,16 @@ class Prefetch:
 
     # The intake's side.
 
-    def consume(self, link: QueueLink, priority: int) -> None:
+    def consume(self, link: ConsumerLink, priority: int) -> None:
         self._was_empty = False
         with link.guarded():
             link.consume(priority, self._size, subscriptions.largest_batch(self._queue))
 
-    def peek(self, link: QueueLink) -> bytes | None:
+    def peek(self, link: ConsumerLink) -> bytes | None:
         with link.guarded():
             return link.peek(self._size)
 
-    def narrow(self, link: QueueLink) -> None:
+    def narrow(self, link: ConsumerLink) -> None:
         """Stop consuming with more than is wanted, once nothing is left to give back.
 
         It looks twice, since the broker no longer counts the events that are on their way to this worker.

@@ -66,6 +66,11 @@ class Deferrals:
         self.expect_rows()
         self._load_at = min(self._load_at, _on_our_clock(due))
 
+    def sweep_soon(self) -> None:
+        """There may be rows that no poll would find."""
+        self.expect_rows()
+        self._sweep_at = time.monotonic()
+
     def admit(self, job: Job, *, may_have_row: bool) -> None:
         """A new delivery."""
         if may_have_row and (self._arrivals or not self._is_empty):

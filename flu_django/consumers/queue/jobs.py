@@ -1,4 +1,4 @@
-"""An event in a worker's hands, from the broker or from the table of deferred events."""
+"""An event in a worker's hands, delivered from its queue or loaded from the deferred events."""
 
 import hashlib
 import itertools
@@ -7,14 +7,14 @@ import uuid
 from collections.abc import Mapping
 from typing import Self
 
+from flu_django.broker.database.rows import QueuedRow
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import QueueOptions, get_settings
 from flu_django.consumers.handlers.subscriptions import Subscription, matching, registry
 from flu_django.consumers.queue.progress import UNKNOWN_HANDLER, Progress, Task
-from flu_django.db.tables import row_number
 from flu_django.events import wire
 from flu_django.events.event import Event, key_of_event
-from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, OVERTAKEN_HEADER, PARKED_HEADER, REPLAY_HEADER
+from flu_django.events.message import PARKED_HEADER
 from flu_django.events.values import clean_text
 from flu_django.models.consumers import digest
 from flu_django.models.deferred import DeferredEvent
@@ -40,6 +40,8 @@ class Job:
     # It has a row, or is about to get one, and so is finished by deleting that.
     is_deferred = False
     has_row = False
+    # Without a broker: the id of the row that it was delivered from. To defer the job is to move that row.
+    queued_row = 0
     # A run has had it, so its row may be out of date.
     has_run = False
     # None of its remaining handlers is to be called now.
@@ -132,15 +134,18 @@ class JobMaker:
         self._never_merges = options.ordered and not all(each.atomic for each in registry.get(queue, ()))
 
     def job_of(self, delivery: Delivery) -> Job:
-        progress = _progress_of(delivery.headers) if delivery.headers else Progress()
+        progress = Progress.from_headers(delivery.headers) if delivery.headers else Progress()
+        return self._make(delivery, progress)
+
+    def job_of_row(self, row: QueuedRow, *, redelivered: bool) -> Job:
+        delivery = Delivery(row.id, row.routing_key, row.body, redelivered, {})
+        job = self._make(delivery, Progress.load(row.progress), row.digest)
+        job.queued_row = row.id
+        return job
+
+    def _make(self, delivery: Delivery, progress: Progress, row_digest: str = "") -> Job:
         job = Job(self._queue, delivery.body, progress, since=time.time(), redelivered=delivery.redelivered)
+        job._digest = row_digest
         job.delivery, job.is_never_merged = delivery, self._never_merges
         job.lane = (self._only_lane or getattr(job, self._column)) if job.event else job.digest
         return job
-
-
-def _progress_of(headers: Mapping[str, str]) -> Progress:
-    names = HANDLER_HEADER, AGAIN_HEADER, PARKED_HEADER, OVERTAKEN_HEADER
-    only, again, row, overtaken_by = (clean_text(headers.get(name, ""))[:255] for name in names)
-    number = 0 if OVERTAKEN_HEADER in headers else row_number(row) or 0
-    return Progress(only, is_replay=REPLAY_HEADER in headers, again=again, parked_row=number, overtaken_by=overtaken_by)

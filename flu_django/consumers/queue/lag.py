@@ -1,16 +1,19 @@
-"""How far behind each queue is: the workers' readings and the deferred events, merged for whoever asks."""
+"""How far behind each queue is: the workers' readings and the queue table, merged for whoever asks."""
 
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from django.db.models import Count, Min, Q
 
+from flu_django.broker.protocol import TAP_PREFIX
+from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
 from flu_django.consumers.queue import pausing
-from flu_django.db.tables import own_rows
-from flu_django.models.deferred import DeferredEvent
+from flu_django.db.tables import own_rows, own_rows_of
+from flu_django.models.deferred import QUEUED_LANES, DeferredEvent, queued_lane
 from flu_django.workers.registry import WorkerStatus, list_workers
 
 
@@ -46,20 +49,22 @@ class QueueStatus:
 
 
 def list_queues(workers: Iterable[WorkerStatus] | None = None) -> list[QueueStatus]:
-    """Every queue that has a handler, a worker, a pause or deferred events, by name. It never asks the broker.
+    """Every queue that has a handler, a worker, a pause or rows in the queue table, by name. It never asks the broker.
 
     Pass `workers` if you have called `list_workers` already.
     """
     consumers = [each for each in (list_workers() if workers is None else workers) if each.role == "consumer"]
     living = [worker for worker in consumers if worker.state != "dead"]
     paused = pausing.paused_queues()
-    deferred = _read_deferred()
-    names = {*subscriptions.registry, *paused, *deferred, *(name for worker in consumers for name in worker.serves)}
+    deferred, queued = _read_deferred(), _read_queued()
+    served = (name for worker in consumers for name in worker.serves)
     queues = []
-    for name in sorted(names):
-        (waiting, age), (count, awaiting_deploy, oldest) = _merge(name, living), deferred.get(name, (0, 0, None))
-        if oldest is not None:
-            waiting, age = None if waiting is None else waiting + count, max(age or 0.0, time.time() - oldest)
+    for name in sorted({*subscriptions.registry, *paused, *deferred, *queued, *served}):
+        waiting, age = (0, 0.0) if get_settings().in_database else _merge(name, living)
+        count, awaiting_deploy, _ = of_deferred = deferred.get(name, _Totals())
+        for rows, _, oldest in (of_deferred, queued.get(name, _Totals())):
+            if rows:
+                waiting, age = None if waiting is None else waiting + rows, max(age or 0.0, time.time() - oldest)
         serving = sum(name in worker.serves for worker in living)
         queues.append(QueueStatus(name, paused.get(name), serving, waiting, age, count, awaiting_deploy))
     return queues
@@ -70,12 +75,32 @@ def find_queue(typed: str) -> str:
     return subscriptions.find_queue(typed, also=[queue.name for queue in list_queues()])
 
 
-def _read_deferred() -> dict[str, tuple[int, int, float | None]]:
-    """By queue: how many there are, how many of them await a deploy, and the timestamp of the oldest."""
+class _Totals(NamedTuple):
+    """Of some rows of the queue table."""
+
+    rows: int = 0
+    awaiting_deploy: int = 0
+    # The timestamp of the oldest.
+    oldest: float = 0.0
+
+
+def _read_deferred() -> dict[str, _Totals]:
     awaiting = Count("id", filter=Q(reason=DeferredEvent.Reason.DEPLOY))
     queues = own_rows(DeferredEvent).values("queue_digest").order_by()
     totals = queues.annotate(title=Min("queue"), count=Count("*"), awaiting=awaiting, oldest=Min("published"))
-    return {each["title"]: (each["count"], each["awaiting"], each["oldest"]) for each in totals}
+    return {each["title"]: _Totals(each["count"], each["awaiting"], each["oldest"]) for each in totals}
+
+
+def _read_queued() -> dict[str, _Totals]:
+    """The lanes are counted in their index, and only the first row of each is read."""
+    rows, totals = own_rows_of(DeferredEvent.with_queued), {}
+    lanes = rows.filter(lane__range=QUEUED_LANES).values_list("lane").annotate(Count("id"), Min("id")).order_by()
+    for lane, count, first in lanes:
+        # A worker may have finished the very first by now.
+        for queue, oldest in rows.filter(lane=lane, pk__gte=first).order_by("pk").values_list("queue", "published")[:1]:
+            if lane == queued_lane(queue) and not queue.startswith(TAP_PREFIX):
+                totals[queue] = _Totals(count, 0, oldest)
+    return totals
 
 
 def _merge(queue: str, workers: Sequence[WorkerStatus]) -> tuple[int | None, float | None]:

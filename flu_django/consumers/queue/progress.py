@@ -1,8 +1,13 @@
 """How far each handler has come with one event. A deferred event's row keeps it, in JSON."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
+
+from flu_django.db.tables import row_number
+from flu_django.events.message import AGAIN_HEADER, HANDLER_HEADER, OVERTAKEN_HEADER, PARKED_HEADER, REPLAY_HEADER
+from flu_django.events.values import clean_text
 
 # Stands for the handler of a newer worker, in an event that none here wants.
 UNKNOWN_HANDLER = ""
@@ -72,8 +77,18 @@ class Progress:
         return json.dumps({"done": self.done, "tasks": tasks, **self.origin})
 
     @classmethod
+    def from_headers(cls, headers: Mapping[str, str]) -> Self:
+        names = HANDLER_HEADER, AGAIN_HEADER, PARKED_HEADER, OVERTAKEN_HEADER
+        only, again, row, overtaken_by = (clean_text(headers.get(name, ""))[:255] for name in names)
+        number = 0 if OVERTAKEN_HEADER in headers else row_number(row) or 0
+        return cls(only, is_replay=REPLAY_HEADER in headers, again=again, parked_row=number, overtaken_by=overtaken_by)
+
+    @classmethod
     def load(cls, text: str) -> Self:
-        stored = json.loads(text) if text else {}
+        if not text:
+            return cls()
+        if "headers" in (stored := json.loads(text)):  # As a sender leaves it in the queue table.
+            return cls.from_headers(stored["headers"])
         done = stored.get("done", [])
         tasks = {name: Task(name, **values) for name, values in stored.get("tasks", {}).items() if name not in done}
         return cls(done=done, tasks=tasks, **{name: stored[name] for name in _ORIGIN if name in stored})

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flu_django.conf import get_settings
 from flu_django.consumers.queue import parking
 from flu_django.consumers.queue.jobs import Job
 from flu_django.consumers.queue.table import DeferredTable, Entry, Place
@@ -53,6 +54,8 @@ class Sync:
         table = self.table
         if self.sweeps:
             table.regroup()
+            if get_settings().has_server:  # What is queued in the table is from before the project had that broker.
+                table.defer_queued()
         table.delete(self.finished)
         table.put_back({job: place for job, place in self.to_store.items() if job.has_row})
         table.add({job: place for job, place in self.to_store.items() if not job.has_row})

@@ -6,19 +6,20 @@ be repeated, and `mark_firsts` or `mark_all_firsts` mends what an interruption b
 
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from django.db import connections, router
-from django.db.models import Count, F, Min, Q, QuerySet
+from django.db.models import Count, F, Max, Min, Q, QuerySet
 from django.utils import timezone
 
 from flu_django.conf import QUICK_ATTEMPTS, get_settings
 from flu_django.consumers.queue.jobs import Job, lane_column
 from flu_django.db.inserts import insert_bodies
 from flu_django.db.raw import raw_query
-from flu_django.db.tables import chunks, own_rows
+from flu_django.db.tables import chunks, own_rows_of
 from flu_django.models.consumers import digest
-from flu_django.models.deferred import DeferredEvent
+from flu_django.models.deferred import QUEUED, DeferredEvent, queued_lane
 from flu_django.models.failures import stored_key
 from flu_django.workers.registry import healthy_records
 
@@ -54,7 +55,7 @@ class DeferredTable:
     def __init__(self, queue: str, worker_id: str = "") -> None:
         options = get_settings().queue(queue)
         self.column = lane_column(options)
-        self._digest = digest(queue)
+        self._digest, self._queued_lane = digest(queue), queued_lane(queue)
         self._sets_apart = options.max_attempts is None and self.column == "queue_digest"
         self._worker_id = worker_id
         # On an ordered queue the lease decides who works, so a row is taken from whoever has it.
@@ -90,7 +91,8 @@ class DeferredTable:
         """In order. A job that has a row already, as a repeat does, leaves that as it is."""
         connection = connections[self._alias]
         now = connection.ops.adapt_datetimefield_value(timezone.now())
-        for part in chunks(places.items(), _TOGETHER):
+        self._move_queued({job: place for job, place in places.items() if job.queued_row})
+        for part in chunks((each for each in places.items() if not each[0].queued_row), _TOGETHER):
             rows = [
                 (*_facts(job), job.key_digest if place.is_apart else job.lane, *self._state(job, place), now, job.body)
                 for job, place in part
@@ -125,6 +127,15 @@ class DeferredTable:
         rows = self._rows().filter(queue_digest=self._digest).exclude(lane=F(self.column)).exclude(lane=F("key_digest"))
         rows.update(lane=F(self.column))
 
+    def defer_queued(self) -> None:
+        """Line up all that the database broker has for this queue. Follow it with `mark_all_firsts`."""
+        if last := self._rows().filter(lane=self._queued_lane).aggregate(last=Max("id"))["last"]:
+            queued = self._rows().filter(lane=self._queued_lane, pk__lte=last)
+            apart = self._rows().filter(queue_digest=self._digest, lane=F("key_digest")).values_list("lane", flat=True)
+            for part in chunks(apart.distinct() if self.column == "queue_digest" else ()):
+                queued.filter(key_digest__in=part).update(**self._placement(is_apart=True))
+            queued.update(**self._placement(is_apart=False))
+
     def let_go(self, keep: Collection[str]) -> None:
         """Of all that this worker holds, but for these digests."""
         ours = self._rows().filter(queue_digest=self._digest, holder=self._worker_id)
@@ -158,7 +169,20 @@ class DeferredTable:
         return router.db_for_write(DeferredEvent)
 
     def _rows(self) -> QuerySet[DeferredEvent]:
-        return own_rows(DeferredEvent)
+        return own_rows_of(DeferredEvent.with_queued)
+
+    def _move_queued(self, places: Mapping[Job, Place]) -> None:
+        """In order, so that an interruption leaves no row in a lane while an earlier one is still queued."""
+        for (state, is_apart), run in groupby(places.items(), lambda each: (self._state(*each), each[1].is_apart)):
+            values = self._placement(is_apart=is_apart) | dict(zip(_STATE, state, strict=True))
+            for part in chunks(job.queued_row for job, _ in run):
+                self._rows().filter(pk__in=part, reason=QUEUED).update(**values)
+
+    def _placement(self, *, is_apart: bool) -> dict[str, Any]:
+        """What turns a queued row into a deferred one."""
+        column = "key_digest" if is_apart else self.column
+        lane = self._digest if column == "queue_digest" else F(column)
+        return {"queue_digest": self._digest, "lane": lane, "reason": Reason.BEHIND, "deferred_at": timezone.now()}
 
     def _takeable(self, rows: QuerySet[DeferredEvent]) -> QuerySet[DeferredEvent]:
         if not self._is_shared:
@@ -198,8 +222,14 @@ class DeferredTable:
 def due_queues(queues: Iterable[str], until: float) -> dict[str, float]:
     """Those that have a row due by then, each with its earliest time."""
     names = {digest(queue): queue for queue in queues}
-    rows = own_rows(DeferredEvent).filter(queue_digest__in=names, due__lte=until)
+    rows = own_rows_of(DeferredEvent.with_queued).filter(queue_digest__in=names, due__lte=until)
     return {names[each]: due for each, due in rows.values_list("queue_digest").annotate(Min("due")).order_by()}
+
+
+def queues_with_queued_rows(queues: Iterable[str]) -> list[str]:
+    lanes = {queued_lane(queue): queue for queue in queues}
+    rows = own_rows_of(DeferredEvent.with_queued).filter(lane__in=lanes)
+    return [lanes[lane] for lane in rows.values_list("lane", flat=True).distinct()]
 
 
 def _facts(job: Job) -> tuple[Any, ...]:

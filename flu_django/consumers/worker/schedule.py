@@ -1,13 +1,13 @@
 """What one queue has for the pool to do. It stands between the queue's intake and the handler threads."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from flu_django.broker.protocol import Delivery
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
 from flu_django.consumers.queue.deferrals import Deferrals
-from flu_django.consumers.queue.jobs import Job, JobMaker
+from flu_django.consumers.queue.jobs import Job
 from flu_django.consumers.queue.lanes import Lane, Lanes
 from flu_django.consumers.queue.sync import Sync
 from flu_django.consumers.queue.table import DeferredTable
@@ -45,7 +45,7 @@ class Schedule:
         self._unacked = Unacked()
         self._lanes = Lanes()
         table, page = DeferredTable(queue, worker_id), max(options.prefetch, 2 * subscriptions.largest_batch(queue))
-        self._column, self._job_maker = table.column, JobMaker(queue)
+        self._column = table.column
         self._deferrals = Deferrals(table, self._lanes, options.concurrency, page)
         self._syncs_at = self._check_lanes_at = -_NEVER
         self._performer = Performer(queue)
@@ -75,6 +75,11 @@ class Schedule:
             self._deferrals.expect(due)
             self._pool.offer(self)
 
+    def sweep_soon(self) -> None:
+        with self._pool.lock:
+            self._deferrals.sweep_soon()
+            self._pool.offer(self)
+
     @property
     def is_busy(self) -> bool:
         """A handler runs, or something is about to be written. What cannot be written goes back to the broker."""
@@ -83,13 +88,18 @@ class Schedule:
             return bool(self.runs) or deferrals.is_syncing or (deferrals.has_writes and not self._performer.cannot_sync)
 
     @property
+    def unfinished(self) -> int:
+        """How many events its handlers are at work on."""
+        return sum(not job.is_done for run in list(self.runs) for job in run.jobs)
+
+    @property
     def holds_deliveries(self) -> bool:
         return not self._unacked.is_empty
 
     # The intake's side.
 
-    def add(self, deliveries: Iterable[Delivery], window: int) -> None:
-        jobs = list(map(self._job_maker.job_of, deliveries))
+    def add(self, jobs: Sequence[Job], window: int) -> None:
+        """`window` is how many deliveries may be unacked before no more come."""
         with self._pool.lock:
             if self._unacked.is_new:
                 self._deferrals.expect_rows()  # The previous consumer may have deferred events until just now.

@@ -59,7 +59,10 @@ class Command(Subcommand):
             if options["prune"]:
                 with _opened(binding.queue) as link:
                     bindings.unbind(link, binding)
-                DeferredTable(binding.queue).recheck_deploys()
+                (table := DeferredTable(binding.queue)).recheck_deploys()
+                if binding.queue not in subscriptions.registry:  # So that `flu deferred` can reach what it has left.
+                    table.defer_queued()
+                    table.mark_all_firsts()
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
         if options["accept_gaps"]:
             self.stdout.write(f"Accepted {counted(routing.close_gaps(), 'gap')}.")
