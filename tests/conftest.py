@@ -18,8 +18,9 @@ from flu_django.models.workers import LeaseRecord
 from flu_django.operations import status
 from flu_django.replicas.registry import replicas
 from tests.support import servers
-from tests.support.brokers import Broker
+from tests.support.brokers import Broker, DatabaseBroker
 from tests.support.databases import ALIASES, KINDS, PATHS, Databases, Router
+from tests.support.marks import first_only
 from tests.support.private_redis import start_redis  # noqa: F401
 from tests.support.processes import Processes
 from tests.support.proxy import Proxy
@@ -153,7 +154,7 @@ def use_broker(configure, settings):
 
     def use(url, *, removed=True):
         """Without `removed`, the server is the test's own, and goes as a whole."""
-        broker = Broker(url)
+        broker = (DatabaseBroker if url == "database://" else Broker)(url)
         if removed:
             brokers.append(broker)
         configure(BROKER_URL=url, EXCHANGE=broker.exchange)
@@ -174,6 +175,23 @@ def events(use_broker):
 @pytest.fixture
 def rabbit(use_broker):
     return use_broker(servers.require("rabbitmq"))
+
+
+@pytest.fixture
+def no_broker(use_broker):
+    return use_broker("database://")
+
+
+@pytest.fixture
+def each_broker(request):
+    return request.getfixturevalue(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    """`make test` runs a test of both brokers on the database, and `make slow` on RabbitMQ. It may ask for one."""
+    if "each_broker" in metafunc.fixturenames:
+        asked = [name for name in ("no_broker", "rabbit") if name in metafunc.fixturenames]
+        metafunc.parametrize("each_broker", asked or first_only("no_broker", "rabbit"), indirect=True)
 
 
 @pytest.fixture

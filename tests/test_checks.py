@@ -93,7 +93,7 @@ def test_django_newer_than_the_tested_ones(monkeypatch):
 
 def test_required_keys_unless_disabled(settings):
     del settings.FLU
-    assert [check_id for check_id, _ in problems()] == ["E001", "E001"]
+    assert [check_id for check_id, _ in problems()] == ["E001"]
     settings.FLU = {"ENABLED": False}
     assert problems() == []
 

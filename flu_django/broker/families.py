@@ -8,7 +8,6 @@ from urllib.parse import urlsplit
 from django.views.decorators.debug import sensitive_variables
 
 from flu_django.broker.amqp import AmqpBroker
-from flu_django.broker.database import DatabaseBroker
 from flu_django.broker.protocol import Broker, QueueLink, Tap
 from flu_django.broker.virtual import VirtualBroker
 from flu_django.conf import Settings
@@ -16,16 +15,15 @@ from flu_django.exceptions import OutageError
 
 Opened = TypeVar("Opened")
 
-# The other schemes that the settings accept are kombu's virtual transports.
-_FAMILIES: dict[str, Callable[[str, Settings], Broker]] = {
-    "database": DatabaseBroker,
-    **dict.fromkeys(["amqp", "amqps", "pyamqp"], AmqpBroker),
-}
-
 
 @sensitive_variables()
 def broker_at(url: str, settings: Settings) -> Broker:
-    return _FAMILIES.get(urlsplit(url).scheme, VirtualBroker)(url, settings)
+    """The other schemes that the settings accept are kombu's virtual transports."""
+    if (scheme := urlsplit(url).scheme) == "database":
+        from flu_django.broker.database import DatabaseBroker  # It needs the models, and this is imported as apps load.
+
+        return DatabaseBroker(url, settings)
+    return (AmqpBroker if scheme in ("amqp", "amqps", "pyamqp") else VirtualBroker)(url, settings)
 
 
 @sensitive_variables()

@@ -17,7 +17,7 @@ from django.db.models.constants import OnConflict
 
 from flu_django.db import packets
 from flu_django.db.copying import copy_rows, suits_copy
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import own_rows_of
 from flu_django.db.transactions import in_transaction
 
 _MAX_PARAMETERS = 999  # SQLite's.
@@ -74,7 +74,7 @@ def insert_bodies(
         *values, body = rows[0]
 
         def insert(start: bytes) -> QuerySet[Any]:
-            row = own_rows(model, connection.alias).filter(**{columns[0]: values[0]})
+            row = own_rows_of(model._base_manager, connection.alias).filter(**{columns[0]: values[0]})
             return row if insert_new(connection, model, columns, [(*values, start)]) else row.none()
 
         packets.write_in_pieces(connection, body, insert)

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,11 +15,14 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.db.errors import first_line
 from flu_django.db.sqlite import is_private
+from flu_django.db.transactions import is_idle
 from flu_django.forks import forks_unsafely
 
 logger = logging.getLogger("flu_django")
 
 _ANSWER_SECONDS = 2.0
+# How long a busy thread keeps a connection whose CONN_MAX_AGE is 0.
+_KEPT_SECONDS = 60.0
 
 # Each of Django's connections that the package opened, with the id of its driver's.
 _opened: weakref.WeakKeyDictionary[BaseDatabaseWrapper, int] = weakref.WeakKeyDictionary()
@@ -57,11 +61,31 @@ def pool_size(alias: str) -> int | None:
     return pool.max_size if pool else None
 
 
-def return_pooled() -> None:
-    """Another thread may be waiting for one of these. Others are dear to open, and stay."""
+def close_unfit_connections() -> None:
+    """Between two pieces of work on a busy thread, in the place of Django's `close_old_connections`.
+
+    That would follow the default CONN_MAX_AGE of 0, and to connect takes several times as long as most handlers.
+    """
     for connection in connections.all(initialized_only=True):
-        if connection.settings_dict["OPTIONS"].get("pool"):
+        if connection.connection is not None and not _is_fit(connection):
             connection.close()
+
+
+def _is_fit(connection: BaseDatabaseWrapper) -> bool:
+    options = connection.settings_dict
+    if options["OPTIONS"].get("pool"):  # Another thread may be waiting for it.
+        return False
+    grace = _KEPT_SECONDS if options["CONN_MAX_AGE"] == 0 else 0
+    if connection.close_at is not None and time.monotonic() >= connection.close_at + grace:
+        return False
+    has_failed, connection.errors_occurred = connection.errors_occurred, False
+    return is_idle(connection) and not _has_raw_transaction(connection) and (not has_failed or connection.is_usable())
+
+
+def _has_raw_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """As SQLite's driver and PyMySQL report it. `is_idle` knows of PostgreSQL's."""
+    driver = connection.connection
+    return bool(getattr(driver, "in_transaction", False) or getattr(driver, "server_status", 0) & 1)
 
 
 def end_session(connection: BaseDatabaseWrapper) -> bool:

@@ -4,13 +4,15 @@ import json
 
 import pytest
 from django.core.management import CommandError
-from django.db import connections, transaction
+from django.db import transaction
 
 import flu_django as flu
 from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.queue import bindings
 from flu_django.models.deferred import DeferredEvent
+from flu_django.models.workers import WorkerRecord
 from flu_django.workers.registry import list_workers
 from tests.app.models import Effect
 from tests.consumers import handlers
@@ -35,6 +37,8 @@ class Consumers:
         self._configure(QUEUES={**get_settings().queues, name: {"retry_delay": 0.01, **options}})
         for handler in handlers:
             self.subscribe(name, handler, **{"name": suffix, **(subscribe or {})})
+        if get_settings().in_database:
+            bindings.record([name], get_settings())
         link = open_queue([self.broker.url], get_settings(), name)
         link.declare(subscriptions.patterns(name))
         link.close()
@@ -57,7 +61,6 @@ class Consumers:
         lines += ["from django.core.management import execute_from_command_line as run"]
         lines += [f"run(['manage.py', 'flu', 'consume', *{arguments!r}])"]
         options["env"] = {"HANDLER_FOLDER": str(self._folder), **options.get("env", {})}
-        options.setdefault("DATABASES", {"default": {**connections[Router.alias].settings_dict, "CONN_MAX_AGE": None}})
         return self._processes.script("\n".join(lines), **options)
 
     def send(self, count=1, key=None, name="work", **data):
@@ -76,8 +79,9 @@ class Consumers:
     def messages(self, queue):
         """How many the broker holds, unacked ones too. It ends the consumers, whose messages then come back."""
         self._processes.end_all()
+        WorkerRecord.objects.all().delete()
         wait_until(lambda: self.subscribers(queue) == 0)
-        return self.ready(queue)
+        return self.ready(queue) + self.broker.unacked(queue)
 
     def open(self, gate):
         (self._folder / gate).touch()
@@ -118,11 +122,15 @@ class Consumers:
         reports = (worker.report for worker in list_workers() if worker.pid == process.pid)
         return next((report["lag"].get(queue) for report in reports), None) or {}
 
+    def held(self, process, queue):
+        """How many events the worker has taken and not acked."""
+        return self.broker.unacked(queue) if get_settings().in_database else self.reading(process, queue).get("held")
+
     def ready(self, queue):
-        return self.broker.channel.queue_declare(queue, passive=True).message_count
+        return self.broker.ready(queue)
 
     def subscribers(self, queue):
-        return self.broker.channel.queue_declare(queue, passive=True).consumer_count
+        return self.broker.subscribers(queue)
 
 
 @pytest.fixture
@@ -156,5 +164,5 @@ def make_consumers(processes, configure, tmp_path):
 
 
 @pytest.fixture
-def consumers(database, rabbit, make_consumers):
-    return make_consumers(rabbit)
+def consumers(database, each_broker, make_consumers):
+    return make_consumers(each_broker)

@@ -55,9 +55,13 @@ async def record_async(event):
     await sync_to_async(record)(event)
 
 
-def fail_in_own_transaction(event):
+def leave_transaction_open(event):
     connection.cursor().execute("BEGIN")
     succeed(event)
+
+
+def fail_in_own_transaction(event):
+    leave_transaction_open(event)
     raise RuntimeError("the handler failed")
 
 

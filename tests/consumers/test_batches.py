@@ -21,13 +21,14 @@ def test_batches_fill_past_the_prefetch_and_the_last_does_not_wait_to(consumers,
     assert consumers.handled(651) and consumers.notes("batch")[-1] == [650]
 
 
-def test_batch_leaves_out_what_was_handled_and_what_it_holds_twice(each_database, rabbit, make_consumers):
-    consumers = make_consumers(rabbit)
+def test_batch_leaves_out_what_was_handled_and_what_it_holds_twice(each_database, each_broker, make_consumers):
+    consumers = make_consumers(each_broker)
+    each_broker.watch()
     queue = consumers.queue(handlers=["record_batch"], subscribe={"batch": 4})
     consumers.send(3)
-    rabbit.take(3)
-    for message in rabbit.messages:
-        rabbit.send(message.body, queue)
+    each_broker.take(3)
+    for message in each_broker.messages:
+        each_broker.send(message.body, queue)
     wait_until(lambda: consumers.ready(queue) == 6)
     consumers.send(2)
     consumers.start()

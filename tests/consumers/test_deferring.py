@@ -24,8 +24,8 @@ DAY = 86400
 
 
 @across_databases("options", [{"concurrency": 1}, {"concurrency": 2}, {"ordered": False}])
-def test_attempts_and_due_time_outlive_a_kill(each_database, rabbit, make_consumers, flu_command, kill, options):
-    consumers = make_consumers(rabbit)
+def test_attempts_and_due_time_outlive_a_kill(each_database, each_broker, make_consumers, flu_command, kill, options):
+    consumers = make_consumers(each_broker)
     queue = consumers.queue(**options)
     (event,) = consumers.send(key="a", retries=2, after=3 * DAY)
     process = consumers.start()
@@ -53,7 +53,7 @@ def test_waiting_events_are_acked_and_counted_everywhere(consumers, status, flu_
     process = consumers.start()
     rows = consumers.deferred(100)
     assert [(row.reason, row.due is None) for row in rows] == [("retry", False)] + [("behind", True)] * 99
-    wait_until(lambda: consumers.reading(process, queue).get("held") == 0)
+    wait_until(lambda: consumers.held(process, queue) == 0)
     (shown,) = wait_until(lambda: [each for each in status("--json")["queues"] if each["waiting"] == 100])
     assert shown["deferred"] == 100 and shown["age"] > 0
     assert "It has 100 deferred events" in status("--max-lag", "99")
@@ -128,8 +128,10 @@ def test_pause_holds_deferred_events(consumers, flu_command):
 
 
 @first_database
-def test_operator_parks_a_deferred_event_and_those_behind_it_go_on(each_database, rabbit, make_consumers, flu_command):
-    consumers = make_consumers(rabbit)
+def test_operator_parks_a_deferred_event_and_those_behind_it_go_on(
+    each_database, each_broker, make_consumers, flu_command
+):
+    consumers = make_consumers(each_broker)
     consumers.queue(handlers=["succeed", "record"], retry_delay=DAY)
     (first,) = consumers.send(fail_until="fixed")
     _, third, _ = consumers.send(3)
@@ -175,7 +177,7 @@ def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, kill)
     consumers.send(key="a", retries=1, after=0)
     consumers.send(5, key="a")
     with connection.cursor() as cursor:
-        cursor.execute("ALTER TABLE flu_django_deferredevent ADD CONSTRAINT full_disk CHECK (id < 0)")
+        cursor.execute("ALTER TABLE flu_django_deferredevent ADD CONSTRAINT full_disk CHECK (reason = 'queued')")
         try:
             process = consumers.start()
             process.wait_for_output("Deferring the events of queue")
@@ -253,10 +255,10 @@ def test_deferred_event_that_kills_its_workers_is_parked(consumers, expire_lease
     assert (consumers.handled(1), ParkedEvent.objects.get().reason) == ([1], "crashed")
 
 
-def test_event_larger_than_a_statement_is_deferred_whole(use_database, rabbit, make_consumers, configure):
+def test_event_larger_than_a_statement_is_deferred_whole(use_database, each_broker, make_consumers, configure):
     use_database("mariadb")
     configure(MAX_EVENT_BYTES=12_000_000)
-    consumers = make_consumers(rabbit)
+    consumers = make_consumers(each_broker)
     consumers.queue()
     consumers.send(retries=1, after=0, padding="'" * 9_000_000)
     consumers.start()

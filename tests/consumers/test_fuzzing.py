@@ -100,7 +100,7 @@ def test_decoder_gives_a_usable_event_or_says_why_not():
             continue
         outcomes["read"] += 1
         assert all(type(part) is dict for part in (event.changes, event.associations, event.relations, event.state))
-        assert event.changed("tags") in (True, False) and event.after("absent", 1) == 1
+        assert event.changed("tags") in (True, False) and event.after("title", 1) == 1
         assert format_event(event)
     assert min(outcomes["read"], outcomes["refused"]) > 1000
 

@@ -11,11 +11,14 @@ from django.db import connection
 from django.utils import timezone
 
 import flu_django as flu
+from flu_django.conf import get_settings
 from flu_django.consumers.handlers import crashes
+from flu_django.consumers.queue.lag import list_queues
 from flu_django.consumers.queue.parking import park
 from flu_django.events import wire
 from flu_django.models import ParkedEvent
 from flu_django.models.consumers import HandledEvent, UnfinishedAttempt
+from flu_django.models.workers import WorkerRecord
 from tests.app.models import Effect
 from tests.support.waiting import wait_until
 
@@ -25,13 +28,14 @@ def stop(process):
     return process.finish()
 
 
-def test_repeat_has_no_second_effect(each_database, rabbit, make_consumers):
-    consumers = make_consumers(rabbit)
+def test_repeat_has_no_second_effect(each_database, each_broker, make_consumers):
+    consumers = make_consumers(each_broker)
+    each_broker.watch()
     queue = consumers.queue()
     consumers.send(3)
-    rabbit.take(3)
-    for message in rabbit.messages:
-        rabbit.send(message.body, queue)
+    each_broker.take(3)
+    for message in each_broker.messages:
+        each_broker.send(message.body, queue)
     wait_until(lambda: consumers.ready(queue) == 6)
     consumers.send()
     process = consumers.start()
@@ -40,17 +44,21 @@ def test_repeat_has_no_second_effect(each_database, rabbit, make_consumers):
     assert (consumers.ready(queue), HandledEvent.objects.count()) == (0, 4)
 
 
-def test_handler_runs_in_the_events_scope(consumers, rabbit):
+def test_handler_runs_in_the_events_scope(consumers, each_broker):
+    each_broker.watch()
     consumers.queue(handlers=["cause"])
     with flu.scope({"user": "ann"}, request_id="r-1"):
         (cause,) = consumers.send()
     consumers.start()
-    effect = rabbit.take(2)[1]
+    effect = each_broker.take(2)[1]
     assert (effect.request_id, effect.causation_id, effect.request_metadata) == ("r-1", cause.id, {"user": "ann"})
 
 
 @pytest.mark.parametrize("handler", ["record", "record_async"])
-def test_failing_handler_is_rolled_back_parked_and_retried_to_its_queue_alone(consumers, rabbit, flu_command, handler):
+def test_failing_handler_is_rolled_back_parked_and_retried_to_its_queue_alone(
+    consumers, each_broker, flu_command, handler
+):
+    each_broker.watch()
     queue = consumers.queue(handlers=["succeed", handler], max_attempts=3)
     (event,) = consumers.send(fail_until="fixed", key="order:1")
     consumers.start()
@@ -63,7 +71,7 @@ def test_failing_handler_is_rolled_back_parked_and_retried_to_its_queue_alone(co
     consumers.open("fixed")
     flu_command("parked", "retry", event.id)
     assert consumers.handled(1, handler="record") == consumers.handled(handler="succeed") == [0]
-    assert (len(rabbit.take()), len(rabbit.messages), ParkedEvent.objects.count()) == (1, 1, 0)
+    assert (len(each_broker.take()), len(each_broker.messages), ParkedEvent.objects.count()) == (1, 1, 0)
 
 
 def test_handler_that_exits_or_always_loses_its_connection_is_parked(postgresql, consumers):
@@ -90,13 +98,13 @@ def test_undecodable_and_unmatched_messages_are_parked_at_once(consumers, rabbit
     assert bytes(rows[0].body) == b"\xff\x00"
 
 
-def test_message_from_flu_rails_is_handled(consumers, rabbit):
+def test_message_from_flu_rails_is_handled(consumers, each_broker):
     consumers.queue("update order.line", ["record_change"], {"emitter": "legacy"})
     meta = {"id": "6c1e", "name": "update order.line", "emitter": "legacy", "kind": "entity_change", "status": "new"}
     data = {"entityId": 7, "entityName": "order.line", "actionName": "update", "changes": {"unitPrice": ["1", "2"]}}
     body = json.dumps({"meta": {**meta, "timestamp": "2026-03-01 09:30:00 UTC"}, "data": data})
     key = "new.legacy.entity_change.update order.line"
-    rabbit.send(body, key, rabbit.exchange)
+    each_broker.send(body, key, each_broker.exchange)
     consumers.start()
     assert consumers.handled(1, key="2") == [7]
 
@@ -108,6 +116,7 @@ def test_event_that_kills_its_worker_is_parked_and_its_neighbours_are_not(consum
     consumers.send(6)
     for _ in range(3):
         consumers.start().finish(-signal.SIGKILL)
+        WorkerRecord.objects.all().delete()  # Without a broker, its events wait until it is known to be dead.
     process = consumers.start()
     assert sorted(consumers.handled(9)) == [0, 1, 2, 4, 5, 6, 7, 8, 9]
     row = wait_until(ParkedEvent.objects.first)
@@ -134,7 +143,7 @@ def test_database_outage_spends_no_attempt_and_parks_nothing(postgresql, consume
     consumers.handled(1)
     database_proxy.refuse()
     consumers.send(3)
-    process.wait_for_output("Handling an event of queue")
+    process.wait_for_output("Reading the queue table" if get_settings().in_database else "Handling an event of queue")
     refused = database_proxy.accepted
     wait_until(lambda: database_proxy.accepted > refused + 8)
     database_proxy.heal()
@@ -143,13 +152,37 @@ def test_database_outage_spends_no_attempt_and_parks_nothing(postgresql, consume
     assert (ParkedEvent.objects.count(), consumers.ready(queue)) == (0, 0)
 
 
-def test_connections_are_recycled_as_in_a_request(postgresql, consumers, database_proxy):
+def test_busy_worker_keeps_its_connections_with_djangos_default(postgresql, consumers, database_proxy):
     consumers.queue()
-    consumers.send(20)
+    consumers.send(100)
     consumers.start(DATABASES=database_proxy.databases)
-    consumers.handled(20)
+    consumers.handled(100)
     assert connection.settings_dict["CONN_MAX_AGE"] == 0
-    assert database_proxy.accepted >= 20
+    assert database_proxy.accepted < 20
+
+
+@pytest.mark.parametrize("atomic", [True, False])
+def test_kept_connection_that_has_ended_costs_no_attempt(postgresql, consumers, database_proxy, atomic):
+    consumers.queue(subscribe={"atomic": atomic}, max_attempts=1)
+    consumers.start(DATABASES=database_proxy.databases, constants={"worker.pool.IDLE_SECONDS": 600})
+    consumers.send()
+    consumers.handled(1)
+    wait_until(lambda: list_queues()[0].waiting == 0)
+    database_proxy.cut()
+    consumers.send()
+    assert (consumers.handled(2), ParkedEvent.objects.count()) == ([0, 1], 0)
+
+
+def test_transaction_that_a_handler_leaves_open_does_not_swallow_the_next_ones_work(
+    each_database, no_broker, make_consumers
+):
+    consumers = make_consumers(no_broker)
+    queue = consumers.queue("open", ["leave_transaction_open"], {"atomic": False})
+    consumers.subscribe(queue, "succeed", name="work", atomic=False)
+    consumers.send(name="open")
+    consumers.send()
+    consumers.start()
+    assert consumers.handled(1, timeout=20) == [1]
 
 
 def test_failures_keep_a_persistent_connection(postgresql, consumers, database_proxy):
@@ -160,8 +193,8 @@ def test_failures_keep_a_persistent_connection(postgresql, consumers, database_p
     assert database_proxy.accepted < 20
 
 
-def test_transaction_that_a_failing_handler_leaves_open_is_rolled_back(each_database, rabbit, make_consumers):
-    consumers = make_consumers(rabbit)
+def test_transaction_that_a_failing_handler_leaves_open_is_rolled_back(each_database, each_broker, make_consumers):
+    consumers = make_consumers(each_broker)
     consumers.queue(handlers=["fail_in_own_transaction"], subscribe={"atomic": False}, max_attempts=1)
     consumers.send()
     consumers.start()

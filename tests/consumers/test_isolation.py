@@ -5,6 +5,7 @@ import json
 import pytest
 from django.db import connection
 
+from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.models import ParkedEvent
 from tests.support.waiting import wait_until
@@ -38,9 +39,9 @@ def test_key_with_more_events_than_the_prefetch_holds_up_no_other(consumers, tro
 
 
 @pytest.mark.parametrize("name", [[], {}, ["order"], 7, False])
-def test_entity_name_that_is_no_text_is_parked_and_is_no_outage(consumers, rabbit, name):
+def test_entity_name_that_is_no_text_is_parked_and_is_no_outage(consumers, each_broker, name):
     queue = consumers.queue(concurrency=2)
-    rabbit.send(stranger({"entityName": name, "number": 9}), queue)
+    each_broker.send(stranger({"entityName": name, "number": 9}), queue)
     wait_until(lambda: consumers.ready(queue) == 1)
     consumers.send()
     process = consumers.start()
@@ -79,14 +80,15 @@ def test_many_queues_take_few_connections_and_give_them_back(postgresql, consume
     assert sessions() <= 20
     consumers.open("go")
     consumers.handled(40)
-    wait_until(lambda: sessions() == 1)
+    wait_until(lambda: sessions() == 1 + get_settings().in_database)  # The heartbeat's, and the poller's.
 
 
 def test_worker_with_many_empty_queues_opens_few_connections(postgresql, consumers, database_proxy):
     queues = [consumers.queue(f"q{number}", type="classic") for number in range(30)]
     consumers.start(DATABASES=database_proxy.databases)
     wait_until(lambda: all(map(consumers.subscribers, queues)))
-    assert database_proxy.accepted <= 4  # The heartbeat's, the first pruning's, and two that find the tables empty.
+    # The heartbeat's, the first pruning's, two that find the tables empty, and the poller's.
+    assert database_proxy.accepted <= 4 + get_settings().in_database
 
 
 def test_pool_of_one_connection_is_refused(postgresql, consumers):

@@ -16,7 +16,7 @@ def send_old(consumers, monkeypatch, count, seconds, **data):
         consumers.send(count, **data)
 
 
-def test_consumer_that_starts_during_a_pause_gives_the_events_age(consumers, flu_command, status, monkeypatch):
+def test_consumer_that_starts_during_a_pause_gives_the_events_age(rabbit, consumers, flu_command, status, monkeypatch):
     queue = consumers.queue()
     send_old(consumers, monkeypatch, 3, seconds=77)
     flu_command("pause", queue)
@@ -28,7 +28,7 @@ def test_consumer_that_starts_during_a_pause_gives_the_events_age(consumers, flu
     assert consumers.handled(3) == [0, 1, 2]
 
 
-def test_look_that_showed_no_event_is_taken_again(consumers, flu_command, status, monkeypatch):
+def test_look_that_showed_no_event_is_taken_again(rabbit, consumers, flu_command, status, monkeypatch):
     queue = consumers.queue(type="classic")  # It also counts a subscriber that waits for its turn.
     send_old(consumers, monkeypatch, 3, seconds=77)
     flu_command("pause", queue)
@@ -57,7 +57,7 @@ def test_paused_queue_is_shown_also_where_nothing_is_wrong(consumers, flu_comman
     assert "and holds 0 events" in (printed := flu_command("status")) and "Nothing needs" not in printed
 
 
-def test_standby_does_not_lower_the_age(consumers, status, monkeypatch):
+def test_standby_does_not_lower_the_age(rabbit, consumers, status, monkeypatch):
     consumers.queue(prefetch=1)
     send_old(consumers, monkeypatch, 3, seconds=77, wait_for="go")
     consumers.start()

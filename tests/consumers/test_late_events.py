@@ -26,8 +26,8 @@ def marks():
 @pytest.mark.parametrize(
     "handlers", [{}, {"handlers": ["record_batch"], "subscribe": {"batch": 4}}], ids=["one", "batch"]
 )
-def test_after_five_attempts_an_event_holds_up_only_its_key(each_database, rabbit, make_consumers, kill, handlers):
-    consumers = make_consumers(rabbit)
+def test_after_five_attempts_an_event_holds_up_only_its_key(each_database, each_broker, make_consumers, kill, handlers):
+    consumers = make_consumers(each_broker)
     consumers.queue(max_retry_delay=0.01, **handlers)
     consumers.send(key="a", fail_until="fixed")
     consumers.send(9, key=lambda number: "abc"[number % 3])

@@ -26,7 +26,7 @@ def rows_read(connection):
 def test_page_of_a_long_lane_takes_few_rows_whatever_the_statistics_say(use_database, configure, kind):
     connection = use_database(kind)
     configure(QUEUES={"work": {"concurrency": 2}})
-    DeferredEvent.objects.bulk_create(
+    DeferredEvent.with_queued.bulk_create(
         (
             DeferredEvent(digest=f"{lane}{number}", lane=lane, body=b"x" * 400, published=0)
             for lane in "bca"
@@ -34,7 +34,7 @@ def test_page_of_a_long_lane_takes_few_rows_whatever_the_statistics_say(use_data
         ),
         batch_size=500,
     )
-    first = DeferredEvent.objects.filter(lane="c").order_by("pk").first().pk
+    first = DeferredEvent.with_queued.filter(lane="c").order_by("pk").first().pk
     for is_analyzed in (False, True):
         if is_analyzed:
             connection.cursor().execute(f"ANALYZE {'TABLE' * (kind == 'mariadb')} {DeferredEvent._meta.db_table}")

@@ -45,7 +45,9 @@ def test_single_handler_thread_keeps_the_whole_queues_order_through_a_retry(cons
 
 
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
-def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back(consumers, flu_command, queue_type):
+def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back(
+    rabbit, consumers, flu_command, queue_type
+):
     queue = consumers.queue(type=queue_type)
     consumers.send(6, wait_for="go")
     process = consumers.start()
@@ -159,7 +161,7 @@ def test_consumer_comes_back_after_a_cut_link_and_a_deleted_queue(consumers, rab
     assert consumers.handled(3) == [0, 1, 2]
 
 
-def test_heartbeats_go_on_during_a_long_handler(consumers):
+def test_heartbeats_go_on_during_a_long_handler(rabbit, consumers):
     consumers.queue()
     process = consumers.start(flu={"BROKER_OPTIONS": {"heartbeat": 1}})
     consumers.send(work=4)

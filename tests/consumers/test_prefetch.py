@@ -31,7 +31,7 @@ def held_by(consumers, process, queue):
 
 
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
-def test_order_survives_the_death_of_a_worker_with_a_lower_prefetch(consumers, crash, set_prefetch, queue_type):
+def test_order_survives_the_death_of_a_worker_with_a_lower_prefetch(rabbit, consumers, crash, set_prefetch, queue_type):
     queue = consumers.queue(type=queue_type, prefetch=6)
     consumers.send(8, wait_for="go")
     crash(queue)
@@ -42,7 +42,7 @@ def test_order_survives_the_death_of_a_worker_with_a_lower_prefetch(consumers, c
     assert consumers.handled(8) == list(range(8))
 
 
-def test_order_survives_the_removal_of_a_batch_handler(consumers, crash):
+def test_order_survives_the_removal_of_a_batch_handler(rabbit, consumers, crash):
     queue = consumers.queue(prefetch=2)
     consumers.subscribe(queue, "succeed_batch", name="other", batch=3)
     consumers.send(8, wait_for="go")
@@ -54,7 +54,9 @@ def test_order_survives_the_removal_of_a_batch_handler(consumers, crash):
     assert consumers.handled(8) == list(range(8))
 
 
-def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(consumers, crash, set_prefetch, flu_command):
+def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(
+    rabbit, consumers, crash, set_prefetch, flu_command
+):
     queue = consumers.queue(prefetch=6)
     consumers.send(8, wait_for="go")
     crash(queue)
@@ -67,7 +69,9 @@ def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(consumers
     assert consumers.handled(8) == list(range(8))
 
 
-def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_workers(consumers, crash, set_prefetch):
+def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_workers(
+    rabbit, consumers, crash, set_prefetch
+):
     queue = consumers.queue(prefetch=6)
     consumers.send(8, wait_for="first")
     crash(queue)
@@ -87,7 +91,7 @@ def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_worke
     assert held_by(consumers, consumers.start(), queue) == 3
 
 
-def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(consumers, crash, set_prefetch, flu_command):
+def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(rabbit, consumers, crash, set_prefetch, flu_command):
     queue = consumers.queue(prefetch=6)
     consumers.send(8, wait_for="never")
     crash(queue)
@@ -99,7 +103,7 @@ def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(consumers, cr
 
 
 @pytest.mark.parametrize("options", [{"type": "classic"}, {"ordered": False}], ids=["classic", "unordered"])
-def test_lower_prefetch_applies_at_once_where_order_is_not_at_stake(consumers, crash, set_prefetch, options):
+def test_lower_prefetch_applies_at_once_where_order_is_not_at_stake(rabbit, consumers, crash, set_prefetch, options):
     queue = consumers.queue(prefetch=6, **options)
     consumers.send(8, wait_for="never")
     crash(queue)

@@ -6,6 +6,7 @@ from datetime import datetime
 
 import pytest
 
+from flu_django.conf import get_settings
 from flu_django.consumers.queue.lag import list_queues
 from flu_django.workers.registry import list_workers
 from tests.support.waiting import wait_until
@@ -17,13 +18,16 @@ def status(queue):
 
 @pytest.mark.parametrize("ordered", [True, False])
 def test_unstarted_events_go_back_at_once_and_the_running_one_finishes(consumers, ordered):
-    queue = consumers.queue(ordered=ordered)
+    queue, in_database = consumers.queue(ordered=ordered), get_settings().in_database
     consumers.send(wait_for="go")
     consumers.send(9)
     process = consumers.start()
-    wait_until(lambda: consumers.attempts() and consumers.ready(queue) == 0)
+    # From the table, a worker that competes takes only what it can start.
+    wait_until(lambda: consumers.attempts() and consumers.ready(queue) == (9 if in_database and not ordered else 0))
     process.terminate()
-    wait_until(lambda: consumers.ready(queue) == 9 + ordered)  # To keep its place, the running one goes too.
+    process.wait_for_output("Stopping")
+    # To keep its place in a broker, the running one goes too.
+    wait_until(lambda: consumers.ready(queue) == 9 + (ordered and not in_database))
     consumers.open("go")
     process.finish()
     assert (consumers.handled(), list_workers()) == ([0], [])
@@ -82,7 +86,7 @@ def test_pause_outlives_a_restart_and_lag_rises_through_it(consumers, flu_comman
 
     assert "Resumed" in flu_command("resume", queue)
     # An earlier reading may miss an event that is on its way from the broker.
-    wait_until(lambda: consumers.reading(process, queue).get("held") == 10)
+    wait_until(lambda: consumers.held(process, queue) == 10)
     stuck = wait_until(lambda: (seen := status(queue)).age > later.age and seen)  # In the long handler now.
     assert stuck.waiting == 10
     (shown,) = json.loads(flu_command("status", "--json"))["queues"]

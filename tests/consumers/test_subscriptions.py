@@ -57,12 +57,14 @@ def test_mistake_is_refused_where_it_is_written(subscribe, message):
         subscribe()
 
 
-def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, configure, flu_command):
-    queue = rabbit.name("billing")
+def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, each_broker, configure, flu_command):
+    queue = each_broker.name("billing")
     configure(QUEUES={queue: {"type": "classic", "ordered": False}})
     flu.subscribe(queue, name=["kept", "dropped"])(handle)
     assert "with 2 bindings" in flu_command("declare")
-    rabbit.channel.queue_bind(queue, rabbit.exchange, "*.*.*.by hand")
+    by_hand = [] if each_broker.url == "database://" else ["by hand"]
+    for name in by_hand:
+        each_broker.channel.queue_bind(queue, each_broker.exchange, f"*.*.*.{name}")
     subscriptions.registry.clear()
     flu.subscribe(queue, name="kept")(handle)
 
@@ -70,13 +72,13 @@ def test_declare_binds_and_prune_unbinds_only_what_we_bound(database, rabbit, co
         for name in ("kept", "dropped", "by hand"):
             flu.publish(name, {})
         assert flu.flush(30) == 0
-        return [message.delivery_info["routing_key"].split(".")[-1] for message in rabbit.drain(queue)]
+        return [message.delivery_info["routing_key"].split(".")[-1] for message in each_broker.drain(queue)]
 
     assert "--prune would unbind" in flu_command("declare")
     assert "--prune would unbind" in flu_command("declare", "--prune", "--dry-run")
-    assert routed() == ["kept", "dropped", "by hand"]
+    assert routed() == ["kept", "dropped", *by_hand]
     assert "Unbound" in flu_command("declare", "--prune")
-    assert routed() == ["kept", "by hand"]
+    assert routed() == ["kept", *by_hand]
     assert QueueBinding.objects.get().pattern == "new.*.*.kept"
 
 

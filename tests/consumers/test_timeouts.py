@@ -26,8 +26,8 @@ def probe(port):
 
 
 @across_databases("handler", ["hang_in_query", "write_for_ever", "hang_in_coroutine"])
-def test_call_that_overruns_is_rolled_back_and_tried_again(each_database, rabbit, make_consumers, handler):
-    consumers = make_consumers(rabbit)
+def test_call_that_overruns_is_rolled_back_and_tried_again(each_database, each_broker, make_consumers, handler):
+    consumers = make_consumers(each_broker)
     consumers.queue(handlers=[handler], timeout=2)
     consumers.send(hang=True)
     consumers.send()
@@ -49,9 +49,9 @@ def test_call_that_returns_late_has_failed_and_its_row_says_where_it_was(consume
 
 @first_database
 def test_worker_with_a_thread_that_cannot_be_stopped_exits_and_the_standby_goes_on(
-    each_database, rabbit, make_consumers
+    each_database, each_broker, make_consumers
 ):
-    consumers = make_consumers(rabbit)
+    consumers = make_consumers(each_broker)
     consumers.queue(handlers=["record", "succeed"], timeout=2)
     preferred = consumers.start("--priority", "5", "--threads", "1", constants=SHORT_GRACE)
     preferred.wait_for_output("now active")

@@ -177,13 +177,17 @@ PROJECTS_TESTS = """
 """
 
 
+@pytest.mark.parametrize("reaches_broker", [True, False])
 @pytest.mark.parametrize("kind", ["postgresql", "sqlite in memory"])
-def test_projects_own_tests_pass_and_their_database_is_dropped(postgresql, rabbit, processes, tmp_path, kind):
+def test_projects_own_tests_pass_and_their_database_is_dropped(
+    postgresql, rabbit, processes, tmp_path, kind, reaches_broker
+):
     (tmp_path / "test_project.py").write_text(textwrap.dedent(PROJECTS_TESTS))
     database = {**connections["default"].settings_dict, "TEST": {}}
     if kind != "postgresql":
         database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "real.sqlite3")}
     options = {"DATABASES": {"default": database}, "env": {"PYTHONPATH": f"{tmp_path}:{ROOT}"}}
+    options["flu"] = {"TEST_BROKER_URL": rabbit.url} if reaches_broker else {}
     output = processes.manage("test", "test_project", "--noinput", **options).finish()
     assert "Ran 3 tests" in output and "outbox" not in output
-    assert rabbit.names() == ["pretended", "committed"]
+    assert rabbit.names() == ["pretended", "committed"] * reaches_broker

@@ -82,7 +82,8 @@ def test_event_has_its_attributes_and_methods():
 
 def test_settings_and_queue_options_have_their_defaults():
     defaults = {key.upper(): value for key, value in dataclasses.asdict(Settings()).items()}
-    defaults |= dataclasses.asdict(QueueOptions()) | {"APPLICATION_NAME": "required", "BROKER_URL": "required"}
+    defaults |= dataclasses.asdict(QueueOptions()) | {"APPLICATION_NAME": "required"}
+    del defaults["IS_TESTING"]
     shown = {
         key: ast.literal_eval(cell.split("`")[1]) if "`" in cell else cell.strip()
         for key, cell in rows(page("settings")).items()

@@ -137,7 +137,7 @@ def test_doctor_knows_the_bindings_of_other_transports(use_broker, flu_command):
         (lambda url: {"BROKER_URL": url[:-1] + "absent"}, "Check the virtual host"),
         (lambda url: {"BROKER_URL": url.replace("amqp", "amqps")}, "TLS"),
         (lambda url: {"BROKER_URL": [url, f"amqp://u:s3cret@127.0.0.1:{servers.free_port()}//"]}, "Start the broker"),
-        (lambda url: {"BROKER_URL": "rabbit://127.0.0.1"}, "Its scheme is one of: amqp"),
+        (lambda url: {"BROKER_URL": "rabbit://127.0.0.1"}, "Its scheme is one of: database, amqp"),
         (lambda url: {"EXCHANGE_DURABLE": False}, "Match them with FLU['EXCHANGE_DURABLE']"),
         (lambda url: {"DELIVERY": "outbox"}, "Run `python manage.py flu relay`"),
     ],

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 import flu_django as flu
 from flu_django.broker.publisher import WINDOW_BYTES
 from flu_django.conf import get_settings
-from flu_django.delivery import floor
+from flu_django.db import floor
 from flu_django.delivery.sender import Sender
 from flu_django.delivery.sequences import Sequences
 from flu_django.events import wire

@@ -1,13 +1,20 @@
-"""An exchange of a test's own, watched through kombu alone."""
+"""An exchange of a test's own, watched through kombu alone, or in the queue table."""
 
 import contextlib
 import itertools
 import uuid
+from types import SimpleNamespace
 
 import kombu
 
 import flu_django as flu
+from flu_django.broker.publisher import Publisher
+from flu_django.conf import get_settings
+from flu_django.events.message import Message
 from flu_django.events.wire import decode
+from flu_django.models.consumers import PausedQueue, QueueBinding, digest
+from flu_django.models.deferred import QUEUED, DeferredEvent
+from flu_django.workers.registry import list_workers
 from tests.support.waiting import wait_until
 
 
@@ -35,6 +42,9 @@ class Broker:
         kombu.Queue(name, exchange, pattern, queue_arguments=arguments)(self.channel).declare()
         return name
 
+    def watch(self):
+        """Have `take` see every event. It does so from the start."""
+
     def refuse(self, pattern="#"):
         """Have the broker nack what matches, until the returned queue is deleted."""
         return self.bind("full", pattern, **{"x-max-length": 0, "x-overflow": "reject-publish"})
@@ -49,6 +59,17 @@ class Broker:
         if (first := next(messages, None)) is None:
             return []
         return [first, *itertools.islice(messages, first.delivery_info.get("message_count"))]
+
+    def ready(self, queue):
+        """How many messages no consumer has been given."""
+        return self.channel.queue_declare(queue, passive=True).message_count
+
+    def unacked(self, queue):
+        """How many messages dead consumers still have."""
+        return 0
+
+    def subscribers(self, queue):
+        return self.channel.queue_declare(queue, passive=True).consumer_count
 
     def arrived(self):
         """The first arrival of every event so far."""
@@ -85,3 +106,46 @@ class Broker:
                 channel.queue_delete(queue)
             with contextlib.suppress(KeyError):
                 channel.exchange_delete(self.exchange)
+
+
+class DatabaseBroker(Broker):
+    def __init__(self, url):
+        self.url, self.exchange = url, "events"
+        self.messages, self._queues, self._taken = [], [], 0
+        self.queue = self.name("all")
+
+    def bind(self, suffix, pattern="#"):
+        name = self.name(suffix)
+        QueueBinding.objects.create(digest=digest(name, pattern), exchange=self.exchange, queue=name, pattern=pattern)
+        return name
+
+    def watch(self):
+        """From now on. Unlike a broker's, this queue shows in `flu status`."""
+        self.bind("all")
+
+    def send(self, body, routing_key, exchange=""):
+        message = Message("stranger", routing_key, body.encode() if isinstance(body, str) else body)
+        message.queue = "" if exchange else routing_key
+        assert Publisher(get_settings()).publish([message]).confirmed
+
+    def drain(self, queue):
+        rows = list(self._queued(queue).order_by("pk"))
+        self._queued(queue).filter(pk__in=[row.pk for row in rows]).delete()
+        return [SimpleNamespace(body=bytes(row.body), delivery_info={"routing_key": row.routing_key}) for row in rows]
+
+    def ready(self, queue):
+        return self._queued(queue).filter(holder="").count()
+
+    def unacked(self, queue):
+        return self._queued(queue).exclude(holder="").count()
+
+    def subscribers(self, queue):
+        if PausedQueue.objects.filter(queue=queue).exists():
+            return 0
+        return sum(queue in each.serves and queue not in each.standing_by for each in list_workers())
+
+    def remove(self):
+        """Its rows go with the test's others."""
+
+    def _queued(self, queue):
+        return DeferredEvent.with_queued.filter(queue=queue, reason=QUEUED)

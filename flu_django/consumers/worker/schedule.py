@@ -158,7 +158,7 @@ class Schedule:
         if not self.may_handle():  # The next worker has had these from the broker, and must not get them again.
             self._deferrals.drop_writes(lambda job: job not in self._unacked)
         sync = self._deferrals.start(now, is_open=is_open, may_load=has_thread)
-        return Work(self, sync, self._performer.file, self._end_sync)
+        return Work(self, sync, self._performer.sync, self._end_sync)
 
     def take_run(self, now: float) -> Work | float:
         if self.load >= self.concurrency or not self._may_start():
