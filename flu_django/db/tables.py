@@ -10,6 +10,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Lookup, Manager, Model, QuerySet
 from django.db.models.functions import Now
 
+from flu_django.advice import migrate_command
 from flu_django.exceptions import ConfigurationError
 
 Item = TypeVar("Item")
@@ -80,6 +81,5 @@ def require_tables(*models: type[Model], using: str | None = None) -> None:
     for model in models:
         if not has_table(model, alias := using or router.db_for_write(model)):
             raise ConfigurationError(
-                f"Database {alias!r} has no table {model._meta.db_table}. "
-                f"Run: manage.py migrate flu_django --database {alias}"
+                f"Database {alias!r} has no table {model._meta.db_table}. Run {migrate_command(alias)}."
             )

@@ -10,6 +10,7 @@ from typing import Any
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models import Min, QuerySet
 
+from flu_django.advice import command
 from flu_django.conf import get_settings
 from flu_django.db.errors import first_line
 from flu_django.db.outages import RetriedStep
@@ -123,7 +124,7 @@ class SingleDrain(Relay):
             elif time.monotonic() > stuck_since + PATIENCE_SECONDS:
                 raise FluError(
                     f"The outbox of {self.database!r} has not moved in {PATIENCE_SECONDS:g} s, and its lease cannot be "
-                    "had. See what the active relay reports: manage.py flu status"
+                    f"had. {command('status')} shows what the active relay reports."
                 )
             rest = self._relay_or_stand_by()
             if outage := self._sender.outage:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from django.db.models import F, QuerySet
 from django.db.models.functions import Coalesce
 
+from flu_django.advice import command
 from flu_django.broker.protocol import EXCHANGE, MARK, PublishLink, Routes
 from flu_django.broker.publisher import Outcomes, Publisher
 from flu_django.conf import Settings, get_settings
@@ -85,8 +86,9 @@ def _mark_lost(rows: QuerySet[Route], vanished: str) -> None:
     if queues := sorted(rows.values_list("queue", flat=True)):
         rows.update(vanished=vanished, lost_at=UtcNow(), gap_from=Coalesce(F("gap_from"), F("seen_at")))
         logger.error(
-            "The broker had lost the %s, and may have dropped events. It is declared again. See: manage.py flu status",
+            "The broker had lost the %s, and may have dropped events. It is declared again. See %s.",
             "exchange" if vanished == "exchange" else f"queue {', '.join(map(repr, queues))}",
+            command("status"),
         )
 
 

@@ -11,6 +11,7 @@ from django.db import DatabaseError, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
+from flu_django.advice import migrate_command
 from flu_django.broker.publisher import WINDOW_BYTES, windows
 from flu_django.db import packets, sqlite
 from flu_django.db.copying import copy_rows, suits_copy
@@ -103,7 +104,7 @@ def _explain(alias: str, error: DatabaseError) -> str:
     from flu_django.models import OutboxEvent
 
     if router.allow_migrate_model(alias, OutboxEvent):
-        way_out = f"If its table is missing or out of date, run: manage.py migrate flu_django --database {alias}"
+        way_out = f"If its table is missing or out of date, run {migrate_command(alias)}."
     else:
         way_out = "A database router keeps flu_django's tables out of it: let allow_migrate() admit them, and migrate."
     return f"Cannot store an event in the outbox of database {alias!r} ({first_line(error)}). {way_out}"

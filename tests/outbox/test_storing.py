@@ -52,7 +52,7 @@ def test_write_in_autocommit_fails_with_its_outbox_row(without_outbox_table, bro
     with flu.muted():
         book = Book.objects.create()
     before = list(Book.objects.values("pk", "pages", "labels"))
-    with pytest.raises(flu.FluError, match=r"run: manage\.py migrate flu_django"):
+    with pytest.raises(flu.FluError, match=r"run `python manage\.py migrate flu_django"):
         write(book)
     assert list(Book.objects.values("pk", "pages", "labels")) == before
 

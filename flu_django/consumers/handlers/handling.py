@@ -9,6 +9,7 @@ from asgiref.sync import async_to_sync
 from django.db import DatabaseError, Error, connections, transaction
 
 from flu_django import signals
+from flu_django.advice import migrate_command
 from flu_django.consumers.handlers import inbox
 from flu_django.consumers.handlers.calls import Call, active_call
 from flu_django.db.errors import first_line
@@ -108,7 +109,7 @@ def _call(call: Call, events: Sequence[Event]) -> bool:
 def _explain(using: str, error: Error) -> str:
     text = f"Cannot write to the inbox of database {using!r} ({first_line(error)})."
     if "handledevent" in str(error):
-        return f"{text} If its table is missing, run: manage.py migrate flu_django --database {using}"
+        return f"{text} If its table is missing, run {migrate_command(using)}."
     return text
 
 

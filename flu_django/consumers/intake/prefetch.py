@@ -11,6 +11,7 @@ import time
 from django.db.models import Value
 from django.db.models.functions import Greatest
 
+from flu_django.advice import command
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import MAX_PREFETCH, ConsumerLink
 from flu_django.conf import get_settings
@@ -90,10 +91,11 @@ class Prefetch:
         if self._size > self._wanted:
             logger.warning(
                 "Queue %r takes %d events ahead instead of %d until it is empty, to keep the order of those that an "
-                "earlier worker gave back. If they do not fit in memory, run `flu declare --lower-prefetch`.",
+                "earlier worker gave back. If they do not fit in memory, run %s.",
                 self._queue,
                 self._size,
                 self._wanted,
+                command("declare", "--lower-prefetch"),
             )
 
     # The intake's side.

@@ -5,6 +5,7 @@ import time
 
 from django.db import Error, connections, router
 
+from flu_django.advice import command
 from flu_django.conf import QUICK_ATTEMPTS, TRYING_SECONDS, QueueOptions
 from flu_django.consumers.handlers import handling
 from flu_django.consumers.handlers.calls import OverrunError
@@ -103,10 +104,11 @@ def await_deploy(job: Job, event: Event, task: Task) -> None:
     if not job.has_row:
         logger.warning(
             "No handler here wants event %r (%r), so it waits up to an hour for a newer worker of queue %r. "
-            "If its handler was removed, run `flu declare --prune`.",
+            "If its handler was removed, run %s.",
             event.id,
             event.routing_key,
             job.queue,
+            command("declare", "--prune"),
             extra={"event_id": event.id, "routing_key": event.routing_key, "queue": job.queue},
         )
 

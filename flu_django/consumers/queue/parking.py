@@ -8,6 +8,7 @@ from django.db import connections, transaction
 from django.db.models import QuerySet
 
 from flu_django import signals
+from flu_django.advice import command
 from flu_django.db import packets
 from flu_django.db.tables import own_rows_of
 from flu_django.delivery.overtaking import FailedKeys
@@ -61,11 +62,12 @@ def make_row(queue: str, body: bytes, event: Event | None, reason: str, error: s
 def announce(row: ParkedEvent, event: Event | None, error: BaseException) -> None:
     queue, handler, reason = row.queue, row.handler, str(row.reason)
     logger.error(
-        "Parked message %r (%r) of queue %r as %s; `flu parked retry` hands it back.",
+        "Parked message %r (%r) of queue %r as %s; %s hands it back.",
         row.reference,
         row.routing_key,
         queue,
         reason,
+        command("parked", "retry", row.reference, "--queue", queue),
         exc_info=error,
         extra={"event_id": row.event_id, "routing_key": row.routing_key, "queue": queue, "reason": reason},
     )
