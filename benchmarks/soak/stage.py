@@ -154,7 +154,7 @@ class Stage:
 
     def replay_as_advised(self, advice: str) -> None:
         """Run its command as it stands, and the same for the other services' queues, as it goes on to say."""
-        command = re.search("`manage.py flu (replay [^`]*)`", advice)
+        command = re.search("`python manage.py flu (replay [^`]*)`", advice)
         assert command, advice
         words = shlex.split(command[1])
         others = [[queue if word == "work" else word for word in words] for queue in ("replica", _AUDIT.name)]

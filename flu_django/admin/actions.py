@@ -12,6 +12,7 @@ from django.contrib.admin.models import CHANGE, DELETION, LogEntry
 from django.contrib.admin.options import get_content_type_for_model
 from django.http import HttpRequest
 
+from flu_django.advice import command
 from flu_django.consumers.queue.late import OvertakenError
 from flu_django.events.printing import printable
 from flu_django.exceptions import FluError
@@ -52,6 +53,11 @@ def retry_of(model: type[FailedEvent], *, overtaken: bool) -> Action:
         f"Retried {{}}. {retrying.what_follows(model)}",
     )
     return Action("retry", past, partial(retrying.retry, overtaken=overtaken), summary, level=level)
+
+
+def subcommand_of(model: Any) -> str:
+    """The one of `flu` that lists these events and acts on them."""
+    return str(model._meta.verbose_name).removesuffix(" event")
 
 
 def is_pressed(request: HttpRequest, label: str) -> bool:
@@ -106,14 +112,14 @@ def _tell(request: HttpRequest, action: Action, selection: Selection, tally: Tal
         messages.add_message(request, action.level, action.summary.format(counted(tally.done, noun)))
     for reason, count in (shown := tally.kept.most_common(_SHOWN_REASONS)):
         messages.error(request, f"Kept {counted(count, noun)}: {reason}")
-    command = f"the `{action.name}` command of manage.py flu {noun.removesuffix(' event')}"
+    usage = command(subcommand_of(selection.table.model), action.name, "--help")
     if others := tally.kept.total() - sum(count for _, count in shown):
-        messages.error(request, f"Kept {others:,} more for other reasons. To see each, use {command}.")
+        messages.error(request, f"Kept {others:,} more for other reasons. A terminal shows each: see {usage}.")
     if failure:
         messages.error(request, f"{failure} Kept {counted(tally.left, noun)} for a later {action.name}.")
     elif tally.left:
         stopped = f"Stopped after {WORKING_SECONDS:g} s, with {tally.left:,} to go."
-        messages.warning(request, f"{stopped} Do it again, or use {command}, which has no time limit.")
+        messages.warning(request, f"{stopped} Do it again, or use a terminal, which has no time limit: see {usage}.")
 
 
 def log(request: HttpRequest, model: Any, flag: int, subject: str, text: str) -> None:

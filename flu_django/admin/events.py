@@ -11,6 +11,7 @@ from django.utils.html import format_html
 
 from flu_django.admin import actions
 from flu_django.admin.base import EventAdmin
+from flu_django.advice import command
 from flu_django.db.tables import own_rows
 from flu_django.events.printing import printable, printable_lines, shorten
 from flu_django.operations import failures, readable
@@ -65,6 +66,7 @@ class StoredEventAdmin(EventAdmin):
             "advice": failures.ADVICE.get(row.reason),
             "buttons": [button for button in self.buttons if self.permits(request, button.permission)],
             "history": self.history_of(row),
+            "body_command": command(actions.subcommand_of(self.model), "list", row.reference, "--json"),
         }
         return super().render_change_form(request, context, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """The list of recorded events, each event's page, and replay."""
 
+from datetime import timedelta
 from typing import Any
 
 from django.contrib import admin
@@ -12,14 +13,17 @@ from django.utils.html import format_html
 from flu_django.admin import listing, replaying
 from flu_django.admin.base import EventAdmin
 from flu_django.admin.timeline import timeline_url
+from flu_django.advice import command
 from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.events.printing import shorten
+from flu_django.events.values import format_instant
 from flu_django.history import timeline
 from flu_django.history.catching_up import record_all
 from flu_django.history.fates import fates_of
+from flu_django.models.history import RecordedEvent
 from flu_django.operations import readable
 from flu_django.operations.selections import Rows
 
@@ -89,8 +93,15 @@ class RecordedEventAdmin(EventAdmin):
             "fates": fates_of([event])[event.id],
             "timeline_url": timeline_url(self.admin_site, request, event),
             "can_replay": self.has_replay_permission(request),
+            "body_command": _command_to_print(context["original"]),
         }
         return super().render_change_form(request, context, *args, **kwargs)
+
+
+def _command_to_print(row: RecordedEvent) -> str:
+    """`flu history` takes no id, so the event is found by its key and its millisecond."""
+    since, before = (format_instant(row.occurred_at + timedelta(milliseconds=step)) for step in (0, 1))
+    return command("history", *filter(None, [row.key]), "--since", since, "--before", before, "--json")
 
 
 def _listed_event(row: Any) -> Event | None:

@@ -11,6 +11,7 @@ from django.http import HttpRequest, HttpResponse
 from flu_django.admin import actions
 from flu_django.admin.base import EventAdmin
 from flu_django.admin.listing import MAX_LISTED
+from flu_django.advice import command
 from flu_django.conf.rules import NAME
 from flu_django.consumers.handlers import subscriptions
 from flu_django.events.printing import printable
@@ -21,7 +22,7 @@ from flu_django.operations.readable import counted
 from flu_django.operations.selections import Rows, Selection
 from flu_django.workers import claims
 
-_USE_THE_COMMAND = "`manage.py flu replay` has no such limit."
+_USE_THE_COMMAND = f"A terminal has no such limit: see {command('replay', '--help')}."
 # For so long, a form that is posted twice sends its events once.
 _ANSWERED_SECONDS = 3600.0
 

@@ -8,11 +8,13 @@ from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
+from flu_django.advice import manage
 from flu_django.conf.rules import Problem
 
 _MAKE_TABLES = (
-    "If the public schema lacks its tables, run `manage.py migrate_schemas --shared flu_django zero --fake` "
-    "and then `manage.py migrate_schemas --shared`."
+    "If the public schema lacks its tables, run "
+    f"{manage('migrate_schemas', '--shared', 'flu_django', 'zero', '--fake')} "
+    f"and then {manage('migrate_schemas', '--shared')}."
 )
 MOVE_ROWS = (
     "Tables that tenants already have go on hiding events: copy their rows to the public schema and drop them, "

@@ -1,11 +1,11 @@
 """`retry` and `purge`, which `flu abandoned` and `flu parked` share."""
 
-import shlex
 from argparse import ArgumentParser
 from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.advice import command
 from flu_django.db.tables import own_rows
 from flu_django.events.printing import printable
 from flu_django.exceptions import OutageError
@@ -18,12 +18,6 @@ from flu_django.operations.readable import counted
 from flu_django.operations.selections import Rows, Selection
 
 _INSIST = "To send those all the same, add --overtaken."
-_ERASING: dict[type[FailedEvent | RecordedEvent], str] = {
-    AbandonedEvent: "flu abandoned purge --key {0}",
-    ParkedEvent: "flu parked purge --key {0}",
-    DeferredEvent: "flu deferred park --key {0}, and then flu parked purge --key {0}",
-    RecordedEvent: "flu forget {0}",
-}
 
 
 class FailuresCommand(SelectionCommand):
@@ -71,9 +65,18 @@ class FailuresCommand(SelectionCommand):
 
     def _mention_other_tables(self, key: str | None) -> None:
         """An erasure is complete only once every table is clear of the key."""
-        for other, command in _ERASING.items():
-            if key and other is not self.model and (count := own_rows(other).filter(failures.with_key(key)).count()):
+        if not key:
+            return
+        purge_parked = command("parked", "purge", "--key", key)
+        erasing: dict[type[FailedEvent | RecordedEvent], str] = {
+            AbandonedEvent: command("abandoned", "purge", "--key", key),
+            ParkedEvent: purge_parked,
+            DeferredEvent: f"{command('deferred', 'park', '--key', key)} and then {purge_parked}",
+            RecordedEvent: command("forget", key),
+        }
+        for other, way in erasing.items():
+            if other is not self.model and (count := own_rows(other).filter(failures.with_key(key)).count()):
                 self.stdout.write(
                     f"This key still has {counted(count, str(other._meta.verbose_name))}. "
-                    f"To erase those too: {command.format(printable(shlex.quote(key)))}"
+                    f"To erase those too, run {way}."
                 )

@@ -7,6 +7,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
 from flu_django import conf
+from flu_django.advice import LEAVE_MEMORY, command
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at, open_queue
 from flu_django.conf.rules import suggest
@@ -76,9 +77,9 @@ def queue_exists(name: str) -> bool:
 def no_such_queue(name: str) -> str:
     others = subscriptions.registry.keys() - {name}
     hint = f" {suggest(name, sorted(others))}" if others and name not in subscriptions.registry else ""
-    way_out = "Its consumer makes it with `manage.py flu declare`."
+    way_out = f"The project that handles it makes it with {command('declare')}."
     if conf.get_settings().in_memory:
-        way_out = "A queue of memory:// lives in one process. Use filesystem://FOLDER, or a server."
+        way_out = f"A queue of memory:// lives in one process. {LEAVE_MEMORY}"
     return f"The broker has no queue {name!r}, so nothing was sent. {way_out}{hint}"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from flu_django.advice import command
+from flu_django.advice import LEAVE_MEMORY, command
 from flu_django.capture.build.options import fixed_emitter
 from flu_django.capture.build.registry import entity_of, tracked_entities
 from flu_django.capture.meta import concrete
@@ -209,7 +209,7 @@ def _of_memory(status: Status) -> Iterator[Concern]:
         if here not in [(worker.host, worker.pid) for worker in status.living("consumer", name)]
     ]:
         text = f"memory:// carries nothing between processes, so the events for {_queues(unreached)} are dropped."
-        yield Concern("in_memory", text, "Leave BROKER_URL out, and the queues are kept in your database.")
+        yield Concern("in_memory", text, LEAVE_MEMORY)
 
 
 def _queues(names: list[str]) -> str:

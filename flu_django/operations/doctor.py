@@ -11,6 +11,7 @@ from django.core import checks
 from django.db import Error, connections, router
 from django.db.migrations.executor import MigrationExecutor
 
+from flu_django.advice import command, migrate_command
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import Broker, Tap
@@ -115,7 +116,7 @@ def _migrations(alias: str) -> Finding:
         return Finding("failure", "migrations", text, f"Start it, or check DATABASES[{alias!r}].")
     if missing:
         text = f"Database {alias!r} lacks {', '.join(migration.name for migration, _ in missing)}."
-        return Finding("failure", "migrations", text, f"Run: manage.py migrate flu_django --database {alias}")
+        return Finding("failure", "migrations", text, f"Run {migrate_command(alias)}.")
     return Finding("ok", "migrations", f"Applied on database {alias!r}.")
 
 
@@ -184,7 +185,7 @@ def _queue(name: str, broker: Broker) -> Finding:
         with contextlib.closing(broker.open_queue(name)) as link, link.guarded():
             if not link.exists():
                 text = f"{name!r} does not exist, so the broker keeps no events for it."
-                return Finding("warning", "queue", text, "Run `manage.py flu declare`.")
+                return Finding("warning", "queue", text, f"Run {command('declare')}.")
             link.declare([])
     except FluError as error:
         return Finding("failure", "queue", str(error))
@@ -200,7 +201,7 @@ def _routing(broker: Broker, settings: Settings) -> Finding:
     if not (unheard := ", ".join(_unheard(ours if bound is None else bound))):
         return Finding("ok", "routing", "Each tracked model has a queue that wants its events.")
     if bound is not None:
-        fix = "The broker drops them. Subscribe to them and run `manage.py flu declare`, or stop tracking these models."
+        fix = f"Subscribe to them and run {command('declare')}, or stop tracking these models."
         return Finding("warning", "routing", f"No queue takes the events of: {unheard}.", fix)
     fix = "AMQP cannot list other applications' queues. See `rabbitmqctl list_bindings`, or set FLU['MANDATORY']."
     return Finding("note", "routing", f"No handler of this project wants the events of: {unheard}.", fix)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Generator
 from fnmatch import fnmatchcase
 
+from flu_django.advice import LEAVE_MEMORY, command
 from flu_django.broker.errors import display_url
 from flu_django.broker.families import broker_at
 from flu_django.broker.protocol import Sighting
@@ -22,7 +23,7 @@ def follow(pattern: str, note: Callable[[str], None]) -> Generator[Sighting, Non
     require_enabled()
     settings = get_settings()
     if settings.in_memory:
-        raise ConfigurationError("memory:// carries nothing between processes. Use filesystem://FOLDER, or a server.")
+        raise ConfigurationError(f"memory:// carries nothing between processes. {LEAVE_MEMORY}")
     binding, matches = _parse(pattern.strip())
     urls, listened, listening = settings.broker_urls, False, False
     for tries, url in enumerate(itertools.cycle(urls), 1):
@@ -35,7 +36,7 @@ def follow(pattern: str, note: Callable[[str], None]) -> Generator[Sighting, Non
                         yield sighting
         except OutageError as outage:
             if not listened and tries == len(urls):
-                raise OutageError(f"{outage} `flu doctor` says how to fix it.") from None
+                raise OutageError(f"{outage} {command('doctor')} says how to fix it.") from None
             if listening:
                 note(f"{outage} Reconnecting; events until then are not shown.")
             elif listened:

@@ -114,7 +114,7 @@ def test_file_without_limits_gives_no_warning(release, flu_schema, contract, cap
     call_command("flu", "schema", "--check", str(contract))
     assert capsys.readouterr().out.splitlines() == [
         f"No change would break a consumer of {contract}.",
-        f"The file has no lengths or digits. To have them guarded too, run: manage.py flu schema > {contract}",
+        f"The file has no lengths or digits. To have them guarded too, run `python manage.py flu schema > {contract}`.",
     ]
     release(total=decimal(9, 4), remark=text(6))
     assert breaks(contract) == ["invoice.note: the field was removed, or renamed to remark (in changes)"]
@@ -136,7 +136,7 @@ def test_exact_fails_on_a_file_that_is_out_of_date(release, commit, contract, ch
     assert breaks(contract) == []
     with pytest.raises(CommandError) as raised:
         call_command("flu", "schema", "--check", str(contract), "--exact")
-    assert str(raised.value) == f"{contract} is out of date. Run: manage.py flu schema > {contract}"
+    assert str(raised.value) == f"{contract} is out of date. Run `python manage.py flu schema > {contract}`."
     assert raised.value.returncode == 1
 
 

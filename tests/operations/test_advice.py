@@ -1,25 +1,29 @@
-"""The commands that `flu status` advises are whole: run as they are printed, they end the problem."""
+"""The commands that the package advises are whole: run as they are printed, they end the problem."""
 
+import ast
 import contextlib
+import html
 import json
 import re
 import shlex
 from datetime import timedelta
 
 import pytest
-from django.core.management import CommandError
+from django.contrib.auth.models import User
+from django.core.management import CommandError, load_command_class
 from django.db.models import F
 
 import flu_django as flu
 from flu_django.consumers.handlers import subscriptions
-from flu_django.consumers.queue import pausing
-from flu_django.models import OutboxEvent
+from flu_django.consumers.queue import parking, pausing
+from flu_django.models import OutboxEvent, ParkedEvent, RecordedEvent
 from flu_django.models.consumers import PausedQueue
 from flu_django.models.workers import WorkerRecord
 from flu_django.operations import failures
 from flu_django.workers.registry import Worker
 from tests.app.models import Book
 from tests.operations import rows
+from tests.support.processes import ROOT
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("database")
@@ -167,3 +171,61 @@ def test_memory_with_handlers_fails_unless_this_very_process_consumes(problems, 
         with pytest.raises(CommandError, match="1 check failed"):
             flu_command("doctor")
         WorkerRecord.objects.all().delete()
+
+
+@pytest.mark.parametrize("arguments", [["tail"], ["relay"], ["verify", "app.Book", "--queue", "copies"]])
+def test_command_that_memory_cannot_serve_advises_no_broker(flu_command, arguments):
+    with pytest.raises(CommandError, match="Leave BROKER_URL out"):
+        flu_command(*arguments)
+
+
+def test_log_of_a_parked_event_says_how_to_retry_just_that_one(rabbit, flu_command, caplog):
+    row, other = (rows.parked(rabbit.bind("it's parked")) for _ in range(2))
+    parking.announce(row, None, ValueError())
+    (command,) = commands_in(caplog.messages[-1])
+    flu_command(*command)
+    assert ParkedEvent.objects.get() == other
+
+
+def test_page_that_cuts_a_body_says_how_to_print_it(configure, client, flu_command):
+    configure(HISTORY_DAYS=1)
+    client.force_login(User.objects.create(is_staff=True, is_superuser=True))
+    data = {"text": "word " * 40_000 + "end"}
+    events = [flu.publish("long", data, key=key) for key in ("two words", "two words", None)]
+    assert flu.flush(30) == 0
+    wait_until(lambda: RecordedEvent.objects.count() == len(events))
+    for row in (
+        rows.abandoned(data=data),
+        rows.parked(body=RecordedEvent.objects.first().body),
+        *RecordedEvent.objects.all(),
+    ):
+        page = client.get(f"/admin/flu_django/{row._meta.model_name}/{row.pk}/change/").text
+        advice = html.unescape(re.search("<code>([^<]+)</code> prints it all", page)[1])
+        (command,) = commands_in(f"`{advice}`")
+        assert row.event_id in (printed := flu_command(*command)) and data["text"] in printed
+
+
+def source_nodes():
+    """Without docstrings, which describe a command and advise none."""
+    for path in (ROOT / "flu_django").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        if path.name != "advice.py":
+            yield from (
+                (f"{path.name}:{node.lineno}", node) for node in {*nodes} - docstrings if isinstance(node, ast.expr)
+            )
+
+
+def test_every_message_gives_its_command_whole():
+    """It covers the messages that no test above provokes, as far as the source spells their arguments out."""
+    parser, parsed = load_command_class("flu_django", "flu").create_parser("manage.py", "flu"), 0
+    for place, node in source_nodes():
+        if isinstance(node, ast.Constant):
+            assert not re.search(r"manage\.py|\b([Rr]un|[Uu]se|with):? `?flu ", str(node.value)), place
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("command", "advice.command"):
+            given = node.args[:2] + [each for each in node.args[2:] if not isinstance(each, ast.Starred)]
+            words = [each.value if isinstance(each, ast.Constant) else "default" for each in given]
+            if words and words[0] != "default" and "--help" not in words:
+                parser.parse_args(re.sub("(--since|--before) default", r"\1 1h", " ".join(words)).split())
+                parsed += 1
+    assert parsed > 30

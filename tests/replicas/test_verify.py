@@ -320,7 +320,7 @@ def test_a_value_that_does_not_fit_is_parked_and_cannot_be_repaired(link, copies
     link.start()
     Book.objects.bulk_create([Book(pk=1, title="a"), Book(pk=2, title="too long"), Book(pk=3, title="c")])
     _, error = link.run("app.Book", "--repair")
-    assert "`flu parked list`" in error
+    assert "flu parked list --queue" in error
     assert set(book.objects.values_list("pk", flat=True)) == {1, 3}
     assert all("copies.Book.title does not fit" in each.error for each in ParkedEvent.objects.all())
     assert ParkedEvent.objects.count() == 2
@@ -352,7 +352,7 @@ def test_rate_paces_the_rows_and_progress_is_shown(link, library, monkeypatch, f
 
 @pytest.mark.parametrize(
     ("running", "text"),
-    [({"consumer": False}, "`manage.py flu consume` serves it"), ({"relay": False}, "still in the outbox")],
+    [({"consumer": False}, "`python manage.py flu consume "), ({"relay": False}, "still in the outbox")],
 )
 def test_silence_ends_in_a_message_that_says_what_to_start(link, copies, running, text):
     copies.library()

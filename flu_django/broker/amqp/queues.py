@@ -8,6 +8,7 @@ from typing import Any
 
 from amqp.exceptions import NotFound, PreconditionFailed
 
+from flu_django.advice import command
 from flu_django.broker.amqp import frames
 from flu_django.broker.amqp.deliveries import DeliveryReader
 from flu_django.broker.amqp.routes import declare_mark, declare_queue, find_missing, keep_exchange
@@ -35,7 +36,7 @@ class AmqpQueue(KombuQueue):
         with _explained(
             f"Queue {self.name!r}",
             f"If 'type' or 'ordered' in FLU['QUEUES'][{self.name!r}] has changed, change it back. Otherwise subscribe "
-            "under a new name, or empty the queue, delete it and run `flu declare`.",
+            f"under a new name, or empty the queue, delete it and run {command('declare')}.",
         ):
             declare_queue(self._channel, self.name, self._options)
         for pattern in patterns:

@@ -8,6 +8,7 @@ from typing import Any
 
 from amqp.exceptions import AccessRefused, ChannelError, NotFound, PreconditionFailed
 
+from flu_django.advice import command
 from flu_django.broker.protocol import EXCHANGE, MARK, Routes
 from flu_django.conf import QueueOptions, Settings
 
@@ -61,7 +62,7 @@ def declare_for_publishing(amqp: Any, settings: Settings, routes: Routes | None)
             if name in missing:
                 raise PermissionError(
                     f"ACCESS_REFUSED - this project's queue {name!r} does not exist, and this user may not make it. "
-                    "Run `manage.py flu declare` as one who may"
+                    f"Run {command('declare')} as one who may"
                 ) from None
     return missing | declare_mark(amqp, settings)
 

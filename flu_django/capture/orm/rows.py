@@ -15,6 +15,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Model, QuerySet
 from django.db.models.sql import Query
 
+from flu_django.advice import command
 from flu_django.capture.changes import Unreadable, Values
 from flu_django.capture.meta import AnyField, Key, columns_of, is_wide, pk_fields
 from flu_django.capture.orm.tables import Table
@@ -319,8 +320,9 @@ def locking(table: Table, lock: Lock) -> str:
 
 
 def warn_of_unseen_rows(model: type[Model], count: int, why: str) -> None:
+    label = model._meta.label
     logger.warning(
-        "%d rows of %s %s, so they make no events. `flu export` can send them.", count, model._meta.label, why
+        "%d rows of %s %s, so they make no events. %s can send them.", count, label, why, command("export", label)
     )
 
 

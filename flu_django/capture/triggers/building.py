@@ -8,6 +8,7 @@ from typing import Any
 
 from django.db import Error, connections
 
+from flu_django.advice import command
 from flu_django.capture.build.columns import Column, Columns
 from flu_django.capture.build.draft import Draft
 from flu_django.capture.build.events import compose
@@ -34,6 +35,8 @@ from flu_django.exceptions import InvalidEventError
 from flu_django.models.outbox import TriggerLayout
 
 logger = logging.getLogger("flu_django")
+
+_INSTALL = command("triggers", "install")
 
 Outcome = Message | UnknownLayoutError | None
 
@@ -78,7 +81,7 @@ def _builder_for(database: str, digest: str) -> "_Builder":
     if any(digest in function.layouts and function.triggers for function in read_functions(connection)):
         raise UnknownLayoutError(
             f"Events wait behind a trigger's row that cannot be built: {why}. Deploy the code that "
-            "last ran migrate, or run `flu triggers install` from this code."
+            f"last ran migrate, or run {_INSTALL} from this code."
         )
     if not builder:
         raise InvalidEventError(f"A trigger's row cannot be built: {why}.")
@@ -163,7 +166,7 @@ class _Builder:
         why = f"The table of {self.layout.model} has lost {', '.join(names)} since its trigger was installed."
         if positions != self._warned_of:
             self._warned_of = positions
-            logger.warning("%s Events go without. Run: manage.py flu triggers install", why)
+            logger.warning("%s Events go without. Run %s.", why, _INSTALL)
         for side in filter(None, sides):
             for name in names:
                 del side[name]
@@ -175,7 +178,7 @@ class _Builder:
         if recorded.action == records.UNREAD_LINKS:
             error = InvalidEventError(
                 f"Links of {self.layout.model}.{name} changed, and their trigger could not read them "
-                f"(SQLSTATE {recorded.records[0]}). Run `flu triggers install`, and export the model."
+                f"(SQLSTATE {recorded.records[0]}). Run {_INSTALL}, and then {command('export', self.layout.model)}."
             )
             owner = dict.fromkeys(self.layout.pk, Unreadable(None, error))
         else:

@@ -8,6 +8,7 @@ from django.apps import apps
 from django.db import DatabaseError, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from flu_django.advice import manage, migrate_command
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.triggers.catalog import InstalledFunction, InstalledTrigger, Table, read_functions, read_tables
 from flu_django.capture.triggers.records import identifier, literal
@@ -108,7 +109,7 @@ def _short_waits(connection: BaseDatabaseWrapper) -> Iterator[None]:
 
 
 def _obstacles(survey: Survey) -> Iterator[Difference]:
-    migrate = f"Let any router admit them, and run: manage.py migrate flu_django --database {survey.connection.alias}"
+    migrate = f"Let any router admit them, and run {migrate_command(survey.connection.alias)}."
     for entity in survey.entities:
         label = entity.model._meta.label
         if not all(survey.tables[model].is_table for model in models_of(entity) if model in survey.tables):
@@ -117,7 +118,8 @@ def _obstacles(survey: Survey) -> Iterator[Difference]:
         elif entity.model in survey.tables and not survey.has_outbox:
             yield Difference(label, "missing", obstacle=f"It needs flu_django's tables. {migrate}")
         elif (table := survey.tables.get(entity.model)) and not all(map(table.column_of, entity.root_key)):
-            yield Difference(label, "out of date", obstacle="Its table lacks the primary key's column. Run migrate.")
+            way_out = f"Run {manage('migrate', '--database', survey.connection.alias)}."
+            yield Difference(label, "out of date", obstacle=f"Its table lacks the primary key's column. {way_out}")
 
 
 def _of_wanted(survey: Survey, wanted: Iterable[Function]) -> Iterator[Difference]:

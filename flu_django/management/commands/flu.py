@@ -6,6 +6,7 @@ from typing import Any
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import Error
 
+from flu_django import advice
 from flu_django.db.errors import first_line
 from flu_django.exceptions import FluError
 from flu_django.management import reloading, subcommands
@@ -52,5 +53,7 @@ class Command(BaseCommand):
         except FluError as error:
             raise CommandError(str(error)) from error
         except Error as error:
-            way_out = "If a table is missing, run manage.py migrate; `flu doctor` checks the rest."
+            way_out = (
+                f"If a table is missing, run {advice.manage('migrate')}. {advice.command('doctor')} checks the rest."
+            )
             raise CommandError(f"The database failed ({first_line(error)}). {way_out}") from error

@@ -1,6 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from flu_django.advice import LEAVE_MEMORY
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers.consumer import DEFAULT_THREADS, Consumer
 from flu_django.consumers.handlers import subscriptions
@@ -33,6 +34,6 @@ class Command(WorkerCommand):
         require_enabled()
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
         if get_settings().in_memory:
-            self.stderr.write("memory:// brings no events from other processes. Use filesystem://FOLDER, or a server.")
+            self.stderr.write(f"memory:// brings no events from other processes. {LEAVE_MEMORY}")
         consumer = Consumer(queues, options["priority"], options["threads"])
         self.serve(consumer.loops, options, consumer.pruners | pruning.pruners())

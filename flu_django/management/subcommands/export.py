@@ -12,6 +12,7 @@ from django.db.models import BooleanField, JSONField, Model
 from django.db.models.sql import Query
 from tqdm import tqdm
 
+from flu_django.advice import command
 from flu_django.capture.build.entities import Entity
 from flu_django.capture.export import PAGE_SIZE, Export
 from flu_django.conf import require_enabled
@@ -85,7 +86,7 @@ class Command(Subcommand):
                     time.sleep(max(0, started + rows / rate - time.monotonic()))
         self.stdout.write(f"Exported {events - faulty:,} of {rows:,} rows of {label}.")
         if faulty:
-            self.stderr.write(f"{faulty:,} events were abandoned. See them with: flu abandoned list")
+            self.stderr.write(f"{faulty:,} events were abandoned. {command('abandoned', 'list')} shows them.")
 
 
 def _plan(options: dict[str, Any]) -> list[Export]:

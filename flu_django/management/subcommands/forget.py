@@ -15,7 +15,7 @@ _KEPT = "Only what must still delete or anonymize a copy stays, with no values b
 _OUT_OF_REACH = """
 Out of this command's reach:
 - The broker's queues. Their events are handled as usual.
-- Other services, with their copies and their own tables. Run `flu forget` in each.
+- Other services, with their copies and their own tables. Run this same command in each.
 - Backups, logs, and whatever events of other keys say, such as the user in their metadata."""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.advice import command
 from flu_django.capture.remasking import remasked
 from flu_django.conf import get_settings
 from flu_django.events import wire
@@ -79,7 +80,8 @@ class Command(Subcommand):
 
     def _prune(self, filters: Filters, *, dry_run: bool) -> None:
         if replace(filters, before=None) != Filters():
-            raise CommandError("--prune takes no filter but --before. To erase a key's events, use `flu forget`.")
+            forget = command("forget", filters.key or "--help")
+            raise CommandError(f"--prune takes no filter but --before. For erasing a key's events, there is {forget}.")
         if not (before := filters.before or pruning.horizon()):
             why = "HISTORY_DAYS is None" if get_settings().keeps_history else "History is off"
             self.stdout.write(f"{why}, so nothing expires. To remove old events all the same, add --before TIME.")

@@ -1,6 +1,7 @@
 from argparse import ArgumentParser
 from typing import Any
 
+from flu_django.advice import LEAVE_MEMORY
 from flu_django.conf import get_settings, require_enabled
 from flu_django.delivery.relay import make_relays
 from flu_django.exceptions import ConfigurationError
@@ -30,7 +31,7 @@ class Command(WorkerCommand):
         if get_settings().in_memory and not options["once"]:
             raise ConfigurationError(
                 "Under memory:// each process relays its own events, and a relay would take them where nobody reads. "
-                "Run none, or set FLU['BROKER_URL'] to a real broker."
+                f"{LEAVE_MEMORY}"
             )
         relays = make_relays(options["database"] or (), options["priority"], once=options["once"])
         self.serve(relays, options, {} if options["once"] else pruning.pruners())

@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.advice import command
 from flu_django.contract.breaks import find_breaks, find_widenings
 from flu_django.contract.document import GENERATOR, Document, build_document
 from flu_django.contract.needs import check_needs, emitters_of
@@ -38,9 +39,7 @@ class Command(Subcommand):
                 "--check takes this project's own file, and --against a producer's. Run one at a time.", returncode=2
             )
         if options["exact"] and not options["check"]:
-            raise CommandError(
-                "--exact goes with --check. Run: manage.py flu schema --check FILE --exact", returncode=2
-            )
+            raise CommandError("--exact goes with --check FILE.", returncode=2)
         if options["check"]:
             self._check(options["check"], exact=options["exact"])
         elif options["against"]:
@@ -49,28 +48,28 @@ class Command(Subcommand):
             self.stdout.write(json.dumps(build_document(), indent=2))
 
     def _check(self, path: Path, *, exact: bool) -> None:
-        rewrite = f"manage.py flu schema > {path}"
-        (written, old), document = _load(path, f"Write it with: {rewrite}"), build_document()
+        rewrite = command("schema", into=str(path))
+        (written, old), document = _load(path, f"Write it with {rewrite}."), build_document()
         new = read_promises(document)
         breaks, widenings = find_breaks(old, new), find_widenings(old, new)
         self._report(breaks, widenings)
         if breaks:
             count = counted(len(breaks), "change")
             raise CommandError(
-                f"{count} would break a consumer of {path}. Once every consumer is ready, run: {rewrite}"
+                f"{count} would break a consumer of {path}. Once every consumer is ready, run {rewrite}."
             )
         self.stdout.write(f"No change would break a consumer of {path}.")
         if widenings:
-            self.stdout.write(f"A consumer that stores these values may need wider columns. After that, run: {rewrite}")
+            self.stdout.write(f"A consumer that stores these values may need wider columns. After that, run {rewrite}.")
         if exact and written != json.loads(json.dumps(document)):
-            raise CommandError(f"{path} is out of date. Run: {rewrite}")
+            raise CommandError(f"{path} is out of date. Run {rewrite}.")
         if not widenings and old != new:
-            self.stdout.write(f"There are harmless changes. To have them guarded too, run: {rewrite}")
+            self.stdout.write(f"There are harmless changes. To have them guarded too, run {rewrite}.")
         elif lacks_limits(old):
-            self.stdout.write(f"The file has no lengths or digits. To have them guarded too, run: {rewrite}")
+            self.stdout.write(f"The file has no lengths or digits. To have them guarded too, run {rewrite}.")
 
     def _check_against(self, path: Path) -> None:
-        _, promises = _load(path, "Copy it from the producer, where `manage.py flu schema` writes it.")
+        _, promises = _load(path, f"Copy it from the producer, where {command('schema')} writes it.")
         if not promises:
             raise CommandError(f"Nothing was checked: {path} has no entity. Ask the producer for a newer file.")
         verdict = check_needs(promises)

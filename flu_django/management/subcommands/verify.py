@@ -7,6 +7,7 @@ from typing import Any
 from django.core.management.base import CommandError
 from django.db import router
 
+from flu_django.advice import command
 from flu_django.broker.families import open_tap
 from flu_django.broker.protocol import Tap
 from flu_django.capture.build.entities import Entity
@@ -69,7 +70,8 @@ class Command(Subcommand):
                 "Add --repair to mend that." if not options["dry_run"] else "--repair mends that, without --dry-run."
             )
             if repair:
-                way_out = "In the replica's project, `flu parked list` and `flu deferred list` may say why."
+                parked, deferred = (command(kind, "list", "--queue", queue) for kind in ("parked", "deferred"))
+                way_out = f"In the replica's project, {parked} and {deferred} may say why."
             raise CommandError(f"The replica of {', '.join(each.model for each in failed)} differs. {way_out}")
 
     def _compare(self, entity: Entity, tap: Tap, options: dict[str, Any]) -> Result:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from django.db import connections
 
+from flu_django.advice import command
 from flu_django.broker.protocol import Tap
 from flu_django.conf import get_settings
 from flu_django.db.tables import own_rows
@@ -112,8 +113,8 @@ class Conversation:
         text = f"No consumer of queue {self.queue!r} answered in {self._timeout:g} s."
         outbox = own_rows(OutboxEvent, self._using)
         if outbox.filter(event_id=question).exists():
-            return f"{text} The question is still in the outbox. `manage.py flu status` says what that waits for."
+            return f"{text} The question is still in the outbox. {command('status')} says what that waits for."
         return (
-            f"{text} See that a @flu.replica names this queue, that `manage.py flu consume` serves it in that project, "
-            "and that it is not paused. If it is far behind, raise --timeout."
+            f"{text} See that a @flu.replica names this queue, that {command('consume', self.queue)} runs in that "
+            "project, and that the queue is not paused. If it is far behind, raise --timeout."
         )
