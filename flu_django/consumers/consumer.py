@@ -13,6 +13,7 @@ from flu_django.consumers.housekeeping import TURN_SECONDS, Housekeeper
 from flu_django.consumers.intake.base import Intake
 from flu_django.consumers.intake.broker import BrokerIntake
 from flu_django.consumers.intake.poller import Poller
+from flu_django.consumers.once import Finisher
 from flu_django.consumers.queue import late
 from flu_django.consumers.worker.pool import Pool
 from flu_django.consumers.worker.watchdog import StuckError, Watchdog
@@ -33,7 +34,9 @@ _WATCH_SECONDS = 0.1
 class Consumer:
     """Run its `loops` with `workers.drain.serve`, and its `pruners` with `workers.pruning`."""
 
-    def __init__(self, queues: Sequence[str], priority: int = 0, threads: int | None = None) -> None:
+    def __init__(
+        self, queues: Sequence[str], priority: int = 0, threads: int | None = None, *, once: bool = False
+    ) -> None:
         options = {name: get_settings().queue(name) for name in queues}
         ordered = [name for name in queues if options[name].ordered]
         _require_spare_connection()
@@ -51,6 +54,8 @@ class Consumer:
         chores = _SupportLoop(worker, self._housekeeper.take_turn, TURN_SECONDS, self._has_ended)
         timer = _SupportLoop(worker, self._keep_time, 0, self._has_ended)
         self.loops: list[WorkLoop] = [*intake_loops, chores, timer]
+        if once:
+            self.loops.append(Finisher(worker, self._queues, intake_loops))
 
     def _has_ended(self) -> bool:
         return all(queue.has_ended for queue in self._queues)

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple, overload
 
 from django.db import connections
@@ -32,8 +33,10 @@ class _Batch:
     """The events of one write, and what has become of its transaction."""
 
     def __init__(self, connection: BaseDatabaseWrapper, messages: list[Message], outer_blocks: list[Any]) -> None:
-        self.events = [_decode(message) for message in messages if not message.fault]
-        self.failures = [Failure(_decode(message), *message.fault) for message in messages if message.fault]
+        # As the broker would get them, until `run_handlers` has queued them.
+        self.unqueued = [replace(message, body=_body_of(message)) for message in messages if not message.fault]
+        self.events = [wire.decode(message.body) for message in self.unqueued]
+        self.failures = [Failure(wire.decode(_body_of(each)), *each.fault) for each in messages if each.fault]
         self._faulty = [Abandoned(message, message.fault) for message in messages if message.fault]
         self._connection = connection
         self._released = False
@@ -72,8 +75,8 @@ class _Batch:
         abandon(faulty, get_settings())
 
 
-def _decode(message: Message) -> Event:
-    return wire.decode(message.body if message.repeat else wire.with_sequence(message.body, next(_sequence)))
+def _body_of(message: Message) -> bytes:
+    return message.body if message.repeat else wire.with_sequence(message.body, next(_sequence))
 
 
 class CapturedEvents(Sequence[Event]):
@@ -121,6 +124,16 @@ class CapturedEvents(Sequence[Event]):
         for batch in self._batches:  # Grows meanwhile, if a failure callback publishes.
             batch.settle()
         return [batch for batch in self._batches if batch.committed]
+
+
+def take_unqueued() -> list[Message] | None:
+    """The committed events of the open captures, each once. None if no capture is open."""
+    messages: list[Message] = []
+    for events in list(_active.values()):
+        for batch in events._committed():
+            messages += batch.unqueued
+            batch.unqueued = []
+    return messages if _active else None
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from flu_django.conf.rules import suggest
 from flu_django.consumers.handlers import subscriptions
@@ -11,6 +12,8 @@ from flu_django.events.event import Event
 from flu_django.exceptions import ConfigurationError, InvalidEventError
 
 logger = logging.getLogger("flu_django")
+
+Item = TypeVar("Item")
 
 _MAX_EXPLAINED = 5
 
@@ -36,16 +39,20 @@ def deliver(event: Event, *more: Event, queue: str | None = None, attempt: int =
     for each in events:
         if not any(subscriptions.matching(name, each) for name in queues):
             logger.warning("No handler wants event %r. %s", each.routing_key, _explain(each, queues))
-    calls = (call for name in queues for call in _calls(name, events))
+    calls = (call for name in queues for call in plan_calls(events, [subscriptions.matching(name, e) for e in events]))
     return [each.id for each, its_events in calls if run(Call(each, its_events, attempt=attempt))]
 
 
-def _calls(queue: str, events: Sequence[Event]) -> Iterator[tuple[Subscription, list[Event]]]:
-    """As on a queue that keeps its whole order: a batch ends at the first event that its handler does not want."""
-    pending = [subscriptions.matching(queue, event) for event in events]
+def plan_calls(
+    events: Sequence[Item], pending: Sequence[dict[str, Subscription]]
+) -> Iterator[tuple[Subscription, list[Item]]]:
+    """As on a queue that keeps its whole order: a batch ends at the first event that its handler does not want.
+
+    `pending` has the handlers of each event, and is used up.
+    """
     for start, wanting in enumerate(pending):
         for subscription in list(wanting.values()):
-            batch: list[Event] = []
+            batch: list[Item] = []
             for event, handlers in zip(events[start:], pending[start:], strict=True):
                 if len(batch) == (subscription.batch or 1) or (handlers and subscription.id not in handlers):
                     break

@@ -55,6 +55,12 @@ async def record_async(event):
     await sync_to_async(record)(event)
 
 
+def count_down(event):
+    succeed(event)
+    if left := event.data["left"]:
+        flu.publish("count down", {**event.data, "left": left - 1})
+
+
 def leave_transaction_open(event):
     connection.cursor().execute("BEGIN")
     succeed(event)

@@ -18,8 +18,6 @@ class Intake:
         # When its loop last came round, on the monotonic clock.
         self.turned_at = time.monotonic()
         self.is_paused = self.has_ended = False
-        # When it last began a look that found the queue empty, on the same clock.
-        self.empty_at = float("-inf")
 
     @property
     def outage(self) -> OutageError | None:

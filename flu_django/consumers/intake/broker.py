@@ -126,9 +126,7 @@ class BrokerIntake(Intake):
             self._connection.keep_bound(link)
         holds = schedule.holds_deliveries
         if not self._lag.seconds_left(is_active=holds or self.is_paused):
-            asked_at = time.monotonic()
             self._lag.refresh(link, schedule.taken(), may_peek=self.is_paused and not holds and schedule.may_handle())
-            self.empty_at = asked_at if self._lag.is_empty else self.empty_at
         with link.guarded():
             deliveries = link.receive(
                 _TURN_SECONDS if holds or stopping else self._lag.seconds_left(is_active=self.is_paused)

@@ -52,10 +52,6 @@ class LagMeter:
                 since, has_peeked = _timestamp(body), True
         self._reading = _Reading(ready, taken.held, since, has_peeked, time.monotonic())
 
-    @property
-    def is_empty(self) -> bool:
-        return self._reading is not None and not (self._reading.ready or self._reading.held)
-
     def forget(self) -> None:
         self._reading = None
 

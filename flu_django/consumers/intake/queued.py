@@ -124,11 +124,8 @@ class TableIntake(Intake):
             self.has_news = True
 
     def _take(self, room: int, up_to: int | None) -> None:
-        own, asked_at = self._worker.id, time.monotonic()
-        heads = self._find(room)
-        self.has_news, self._look_at = len(heads) == room, asked_at + _LOOK_SECONDS
-        if not (heads or self._taken):
-            self.empty_at = asked_at
+        own, heads = self._worker.id, self._find(room)
+        self.has_news, self._look_at = len(heads) == room, time.monotonic() + _LOOK_SECONDS
         if up_to is not None and heads and max(heads) > up_to:
             self.has_news, heads = True, {number: holder for number, holder in heads.items() if number <= up_to}
         if not heads:

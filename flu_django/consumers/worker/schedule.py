@@ -38,6 +38,7 @@ class Schedule:
         self.may_handle = may_handle
         self.is_open = self._has_ended = False
         self.runs: set[Run] = set()
+        self.ended_runs = 0
         self._options = options = get_settings().queue(queue)
         self.load, self.concurrency = 0, options.concurrency
         self._pool = pool
@@ -174,6 +175,7 @@ class Schedule:
 
     def _end_run(self, run: Run, succeeded: bool) -> None:
         self.runs.remove(run)
+        self.ended_runs += 1
         self.load -= 1
         for lane in self._lanes.of(run.jobs):
             jobs = lane.running

@@ -5,6 +5,7 @@ from flu_django.advice import LEAVE_MEMORY
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers.consumer import DEFAULT_THREADS, Consumer
 from flu_django.consumers.handlers import subscriptions
+from flu_django.consumers.queue.lag import list_queues
 from flu_django.history import pruning
 from flu_django.management import reloading
 from flu_django.management.serving import WorkerCommand
@@ -22,7 +23,9 @@ class Command(WorkerCommand):
             metavar="N",
             help=f"Handler threads, which all queues share. Default: {DEFAULT_THREADS}, or the largest concurrency.",
         )
-        parser.add_argument("--reload", action="store_true", help="Start again when the code changes. For development.")
+        ending = parser.add_mutually_exclusive_group()
+        ending.add_argument("--once", action="store_true", help="Handle the events that are due, and exit.")
+        ending.add_argument("--reload", action="store_true", help="Start again when the code changes. For development.")
         super().add_arguments(parser)
 
     def handle(self, **options: Any) -> None:
@@ -35,5 +38,14 @@ class Command(WorkerCommand):
         queues = list(dict.fromkeys(map(subscriptions.find_queue, options["queues"]))) or subscriptions.known_queues()
         if get_settings().in_memory:
             self.stderr.write(f"memory:// brings no events from other processes. {LEAVE_MEMORY}")
-        consumer = Consumer(queues, options["priority"], options["threads"])
+        consumer = Consumer(queues, options["priority"], options["threads"], once=options["once"])
         self.serve(consumer.loops, options, consumer.pruners | pruning.pruners())
+        if options["once"]:
+            self._tell_what_is_left(queues)
+
+    def _tell_what_is_left(self, names: list[str]) -> None:
+        for queue in list_queues():
+            if queue.name in names and queue.paused:
+                self.stdout.write(f"Queue {queue.name!r} is paused, so its events were left.")
+            elif queue.name in names and queue.deferred:
+                self.stdout.write(f"Deferred in {queue.name!r}, and not due yet: {queue.deferred}.")
