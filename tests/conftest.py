@@ -187,6 +187,14 @@ def each_broker(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture
+def watched(request, each_broker):
+    """Each broker, with a queue that gets every event."""
+    request.getfixturevalue("each_database" if "each_database" in request.fixturenames else "database")
+    each_broker.watch()
+    return each_broker
+
+
 def pytest_generate_tests(metafunc):
     """`make test` runs a test of both brokers on the database, and `make slow` on RabbitMQ. It may ask for one."""
     if "each_broker" in metafunc.fixturenames:

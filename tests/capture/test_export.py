@@ -65,16 +65,17 @@ def test_resuming_skips_earlier_models_and_rows(books, events):
     assert events.one().entity_id == [1, "C"]
 
 
-def test_export_to_one_queue(books, rabbit):
-    queue = rabbit.bind("new-consumer", "nothing")
+def test_export_to_one_queue(books, watched):
+    queue = watched.bind("new-consumer", "nothing")
     export("app.Book", "--queue", queue)
-    assert rabbit.flushed() == []
-    assert [decode(message.body).entity_id for message in rabbit.drain(queue)] == list(range(1, 11))
+    assert watched.flushed() == []
+    assert [decode(message.body).entity_id for message in watched.drain(queue)] == list(range(1, 11))
 
 
-@pytest.mark.parametrize("server", ["rabbitmq", "redis", "memory"])
+@pytest.mark.parametrize("server", ["rabbitmq", "redis", "database", "memory"])
 def test_export_to_a_missing_queue_is_refused_before_anything_is_sent(books, use_broker, server):
-    broker = use_broker("memory://" if server == "memory" else servers.require(server))
+    broker = use_broker(servers.require(server) if server in servers.URLS else f"{server}://")
+    broker.watch()
     flu.subscribe(broker.queue, status="replayed")(print)
     for dry_run in ([], ["--dry-run"]):
         with pytest.raises(CommandError, match=f"has no queue .* Did you mean '{broker.queue}'"):
@@ -97,14 +98,14 @@ def test_export_waits_out_an_outage_in_the_outbox(books, proxy, rabbit):
     assert [event.entity_id for event in rabbit.flushed()] == list(range(1, 11))
 
 
-def test_interrupted_export_says_where_to_resume(books, rabbit, processes):
+def test_interrupted_export_says_where_to_resume(books, watched, processes):
     process = processes.manage("flu", "export", "app.Book", "--rate", "0.5")
-    rabbit.take(1)
+    watched.take(1)
     process.send_signal(signal.SIGTERM)
     last_line = process.finish(1).splitlines()[-1]
     export("app.Book", *re.findall(r"--resume-after=\S+", last_line))
-    rabbit.flushed()
-    assert {event.entity_id for event in rabbit.arrived()} == set(range(1, 11))
+    watched.flushed()
+    assert {event.entity_id for event in watched.arrived()} == set(range(1, 11))
 
 
 def test_row_whose_event_cannot_be_built_is_abandoned(books, events, configure):

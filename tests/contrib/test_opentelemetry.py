@@ -59,13 +59,13 @@ print(wire.meta_contributors, signals.batch_published.receivers, signals.handler
     assert processes.python("-c", code).finish() == "[] [] []\n"
 
 
-def test_span_of_a_batch_links_to_the_trace_of_each_event(rabbit, processes):
+def test_span_of_a_batch_links_to_the_trace_of_each_event(each_broker, processes):
     output = processes.script(f"""{TRACING}
         from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
         provider.add_span_processor(export.SimpleSpanProcessor(exporter := InMemorySpanExporter()))
 
-        @flu.subscribe({rabbit.name("work")!r}, id="work", batch=2)
+        @flu.subscribe({each_broker.name("work")!r}, id="work", batch=2)
         def work(events):
             import os, signal
             os.kill(os.getpid(), signal.SIGTERM)
@@ -80,5 +80,10 @@ def test_span_of_a_batch_links_to_the_trace_of_each_event(rabbit, processes):
         requests = [span.context.span_id for span in finished if span.name == "request"]
         linked = [link.context.span_id for link in batch.links]
         print("result", linked == requests, batch.attributes["messaging.batch.message_count"])
+        for span in finished:
+            print(span.name, "through", span.attributes.get("messaging.system"))
     """).finish()
     assert "result True 2" in output
+    system = "database" if each_broker.url == "database://" else "rabbitmq"
+    assert output.count(f"send {each_broker.exchange} through {system}") == 2
+    assert f"process {each_broker.name('work')} through {system}" in output

@@ -179,7 +179,7 @@ def test_each_database_has_its_events_sent(use_database, rabbit, processes):
     assert sorted(rabbit.names()) == sorted(aliases)
 
 
-def test_triggers_need_no_relay(postgresql, rabbit, configure, use_triggers):
+def test_triggers_need_no_relay(postgresql, watched, configure, use_triggers):
     use_triggers(Book)
     configure(DELIVERY="direct")
     with postgresql.cursor() as cursor:
@@ -187,7 +187,7 @@ def test_triggers_need_no_relay(postgresql, rabbit, configure, use_triggers):
         cursor.execute("BEGIN")
         cursor.execute("UPDATE app_book SET pages = 7")
         cursor.execute("COMMIT")
-    assert [(event.entity_id, event.after("pages")) for event in rabbit.flushed()] == [(book.pk, 0), (book.pk, 7)]
+    assert [(event.entity_id, event.after("pages")) for event in watched.flushed()] == [(book.pk, 0), (book.pk, 7)]
 
 
 def test_sender_goes_on_after_a_turn_that_outlasts_its_lease(postgresql, rabbit, monkeypatch):

@@ -103,8 +103,9 @@ def test_quiet_process_takes_over_from_one_that_exits(postgresql, proxy, rabbit,
     assert rabbit.names(2) == ["first", "second"]
 
 
-def test_no_thread_of_ours_fails_a_transaction_on_default_sqlite(use_database, rabbit, processes):
+def test_no_thread_of_ours_fails_a_transaction_on_default_sqlite(use_database, each_broker, processes):
     database = {**use_database("sqlite").settings_dict, "OPTIONS": {"init_command": "PRAGMA synchronous=OFF"}}
+    each_broker.watch()
     script = """
         import time
         from django.db import transaction
@@ -117,7 +118,7 @@ def test_no_thread_of_ours_fails_a_transaction_on_default_sqlite(use_database, r
                 Book.objects.create(pages=pages)
     """
     output = processes.script(script, DATABASES={"default": database}, flu={"HISTORY_DAYS": 1, "TIMEOUT": 10}).finish()
-    assert ([event.after("pages") for event in rabbit.take()], output) == (list(range(300)), "")
+    assert ([event.after("pages") for event in each_broker.take()], output) == (list(range(300)), "")
 
 
 def test_runserver_sends_on_default_sqlite(use_database, rabbit, processes):

@@ -18,7 +18,7 @@ MASKS = {
 
 
 @pytest.fixture
-def bodies(database, rabbit, configure, client):
+def bodies(database, watched, configure, client):
     """Of events that were recorded before anything in them was masked."""
     configure(TRACK_REQUESTS=True, MODELS={"app.Book": {"snapshot": True}})
     with flu.muted():
@@ -29,15 +29,15 @@ def bodies(database, rabbit, configure, client):
         Note.objects.create(details={"rows": [{"tax_number": "987654"}]})
         flu.publish("filed", {"tax_number": "987654"})
     client.post("/echo/?title=987654", {"form-0-title": "987654"}, "application/json")
-    rabbit.take(6)
+    watched.take(6)
     configure(**MASKS)
-    return [message.body for message in rabbit.messages]
+    return [message.body for message in watched.messages]
 
 
-def test_history_is_shown_and_replayed_under_them(bodies, rabbit, flu_command):
+def test_history_is_shown_and_replayed_under_them(bodies, watched, flu_command):
     assert all(b"987654" in body for body in bodies)
-    flu_command("replay", "--queue", queue := rabbit.bind("again", "nothing"))
-    replayed = [message.body.decode() for message in rabbit.drain(queue)]
+    flu_command("replay", "--queue", queue := watched.bind("again", "nothing"))
+    replayed = [message.body.decode() for message in watched.drain(queue)]
     in_python = [str(row.event.data) for row in RecordedEvent.objects.all()]
     for texts in (replayed, flu_command("history", "--json").splitlines(), in_python):
         assert len(texts) == 6 and all("[FILTERED]" in text and "987654" not in text for text in texts)
@@ -45,13 +45,13 @@ def test_history_is_shown_and_replayed_under_them(bodies, rabbit, flu_command):
 
 
 @pytest.mark.parametrize("kind", ["abandoned", "parked"])
-def test_failed_events_are_listed_and_retried_under_them(bodies, rabbit, flu_command, kind):
+def test_failed_events_are_listed_and_retried_under_them(bodies, watched, flu_command, kind):
     for body in bodies:
-        failed.abandoned(body=body) if kind == "abandoned" else failed.parked(rabbit.queue, body=body)
+        failed.abandoned(body=body) if kind == "abandoned" else failed.parked(watched.queue, body=body)
     assert "987654" not in flu_command(kind, "list", "--json")
     flu_command(kind, "retry", "--all")
-    rabbit.flushed()
-    assert [message.body for message in rabbit.messages[6:]] == list(map(remasked, bodies)) != bodies
+    watched.flushed()
+    assert [message.body for message in watched.messages[6:]] == list(map(remasked, bodies)) != bodies
     assert not AbandonedEvent.objects.exists()
 
 
@@ -60,10 +60,10 @@ def test_event_with_nothing_to_hide_keeps_its_bytes(bodies, configure):
     assert all(remasked(body) is body for body in (*bodies, b"\xff", b"[" * 100_000, b'{"meta": 1}'))
 
 
-def test_another_services_event_is_retried_as_that_service_sent_it(database, rabbit, flu_command):
-    failed.parked(rabbit.queue, body=(body := rows.body(emitter="bank").replace(b'"data":{', b'"data":{"token":1')))
+def test_another_services_event_is_retried_as_that_service_sent_it(database, watched, flu_command):
+    failed.parked(watched.queue, body=(body := rows.body(emitter="bank").replace(b'"data":{', b'"data":{"token":1')))
     flu_command("parked", "retry", "--all")
-    assert rabbit.drain(rabbit.queue)[0].body == body
+    assert watched.drain(watched.queue)[0].body == body
 
 
 def test_masks_follow_a_model_and_a_field_through_their_renames(configure, renamed):

@@ -22,21 +22,22 @@ def resuming(text):
     return re.findall(r"To go on from there, add (.*)", text)[-1].split()
 
 
-def test_replay_sends_the_same_bytes_in_order_to_one_queue(each_database, rabbit, flu_command, monkeypatch):
+def test_replay_sends_the_same_bytes_in_order_to_one_queue(each_database, watched, flu_command, monkeypatch):
     monkeypatch.setattr(terminal, "PROGRESS_SECONDS", 0)
     bodies = [rows.body(key=f"order:{number % 7}", age=timedelta(seconds=2000 - number)) for number in range(1100)]
     store(bodies[::-1])
-    queue = rabbit.bind("mended", "nothing")
+    queue = watched.bind("mended", "nothing")
     assert "Would send 158 events" in flu_command("replay", "--queue", queue, "--key", "order:0", "--dry-run")
     assert "Sent 1,100 events" in flu_command("replay", "--queue", queue)
     assert "Replayed 1,000 of 1,100 events so far. To go on" in flu_command.err.getvalue()
-    assert [message.body for message in rabbit.drain(queue)] == bodies
-    assert (rabbit.take(), RecordedEvent.objects.count()) == ([], 1100)
+    assert [message.body for message in watched.drain(queue)] == bodies
+    assert (watched.take(), RecordedEvent.objects.count()) == ([], 1100)
 
 
-@pytest.mark.parametrize("transport", ["rabbitmq", "filesystem", "memory"])
+@pytest.mark.parametrize("transport", ["rabbitmq", "database", "filesystem", "memory"])
 def test_missing_queue_is_refused(database, rabbit, configure, flu_command, tmp_path, transport):
-    configure(BROKER_URL={"rabbitmq": rabbit.url, "filesystem": f"filesystem://{tmp_path}"}.get(transport, "memory://"))
+    urls = {"rabbitmq": rabbit.url, "filesystem": f"filesystem://{tmp_path}"}
+    configure(BROKER_URL=urls.get(transport, f"{transport}://"))
     flu.subscribe("billing", id="bill")(print)
     rows.recorded()
     with pytest.raises(CommandError, match=r"no queue 'biling', so nothing was sent.*Did you mean 'billing'"):
@@ -54,13 +55,13 @@ def test_full_queue_stops_the_replay_where_it_can_go_on(database, rabbit, flu_co
     assert [message.properties["message_id"] for message in arrived + rabbit.drain(queue)] == sent
 
 
-def test_events_that_the_inbox_has_forgotten_need_again(database, rabbit, flu_command):
+def test_events_that_the_inbox_has_forgotten_need_again(database, watched, flu_command):
     store([rows.body(age=timedelta(days=days, hours=1)) for days in range(90)])
     with pytest.raises(CommandError, match=r"83 events older than INBOX_DAYS \(7\).*--since 7d, or add --again"):
-        flu_command("replay", "--queue", rabbit.queue)
-    assert rabbit.take() == []
-    assert "Sent 7 events" in flu_command("replay", "--queue", rabbit.queue, "--since", "7d")
-    assert "Sent 90 events" in flu_command("replay", "--queue", rabbit.queue, "--again")
+        flu_command("replay", "--queue", watched.queue)
+    assert watched.take() == []
+    assert "Sent 7 events" in flu_command("replay", "--queue", watched.queue, "--since", "7d")
+    assert "Sent 90 events" in flu_command("replay", "--queue", watched.queue, "--again")
 
 
 def test_consumer_whose_inbox_is_shorter_parks_what_it_may_have_handled(consumers, flu_command):

@@ -49,12 +49,12 @@ def test_refused_event_is_listed_and_its_retry_has_the_same_id_and_bytes(databas
     assert left() == []
 
 
-def test_retry_keeps_order_across_batches(each_database, rabbit, flu_command, monkeypatch):
+def test_retry_keeps_order_across_batches(each_database, watched, flu_command, monkeypatch):
     monkeypatch.setattr(retrying, "_READ_TOGETHER", 4)
     monkeypatch.setattr(publisher, "WINDOW_BYTES", 500)
     rows = [abandoned() for _ in range(11)]
     flu_command("abandoned", "retry", "--all")
-    assert [event.id for event in rabbit.take(11)] == [row.event_id for row in rows]
+    assert [event.id for event in watched.take(11)] == [row.event_id for row in rows]
     assert left() == []
 
 
@@ -115,24 +115,23 @@ def test_retry_of_an_abandoned_event_needs_no_broker(each_database, configure, f
     assert (waiting.id, waiting.body, waiting.key, left()) == (row.event_id, bytes(row.body), "invoice:1", [])
 
 
-def test_parked_retry_reaches_its_queue_only_whatever_its_bytes(each_database, rabbit, flu_command):
-    queue = rabbit.bind("billing", "nothing")
+def test_parked_retry_reaches_its_queue_only_whatever_its_bytes(each_database, watched, flu_command):
+    queue = watched.bind("billing", "nothing")
     bodies = [b"\xff\x00not json", b"", bytes(parked(queue, event_id="é" * 255).body)]
     rows = [parked(queue, "", event_id="", routing_key="", body=body, reason="undecodable") for body in bodies[:2]]
     assert f"row:{rows[0].pk} " in flu_command("parked", "list")
     flu_command("parked", "retry", f"row:{rows[0].pk}", f"ROW:{rows[1].pk}")
     flu_command("parked", "retry", "--queue", queue)
-    rabbit.channel.auto_decode = False
-    assert [sent.body or b"" for sent in rabbit.drain(queue)] == bodies
-    assert (rabbit.arrived(), left(ParkedEvent)) == ([], [])
+    assert [sent.body or b"" for sent in watched.drain(queue)] == bodies
+    assert (watched.arrived(), left(ParkedEvent)) == ([], [])
 
 
-def test_parked_event_whose_queue_is_gone_stays_parked_there_alone(database, rabbit, flu_command):
-    lost = parked(rabbit.name("gone"))
-    parked(rabbit.queue, event_id=lost.event_id, body=lost.body)
+def test_parked_event_whose_queue_is_gone_stays_parked_there_alone(database, watched, flu_command):
+    lost = parked(watched.name("gone"))
+    parked(watched.queue, event_id=lost.event_id, body=lost.body)
     with pytest.raises(CommandError, match="Kept 1 parked event"):
         flu_command("parked", "retry", lost.event_id)
-    assert (rabbit.one().id, left(ParkedEvent)) == (lost.event_id, [lost])
+    assert (watched.one().id, left(ParkedEvent)) == (lost.event_id, [lost])
 
 
 @pytest.mark.parametrize(

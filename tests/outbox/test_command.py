@@ -14,13 +14,14 @@ from tests.support.waiting import wait_until
 from tests.support.web import fetch
 
 
-def test_relay_publishes_what_waits_and_what_follows_and_stops_cleanly(each_database, broker, processes):
+def test_relay_publishes_what_waits_and_what_follows_and_stops_cleanly(each_database, watched, configure, processes):
+    configure(DELIVERY="outbox")
     book = Book.objects.create()
     relay = processes.manage("flu", "relay", "--priority", "3")
-    assert broker.names(1) == ["create book"]
+    assert watched.names(1) == ["create book"]
     assert [(worker.pid, worker.priority, worker.state) for worker in list_workers()] == [(relay.pid, 3, "active")]
     book.delete()
-    assert broker.names(1) == ["destroy book"]
+    assert watched.names(1) == ["destroy book"]
     relay.terminate()
     relay.finish()
     assert not OutboxEvent.objects.exists()
@@ -34,13 +35,14 @@ def test_once_drains_and_exits_whoever_is_set_to_send(database, broker, processe
     assert not OutboxEvent.objects.exists()
 
 
-def test_one_relay_serves_every_database(use_database, broker, processes):
+def test_one_relay_serves_every_database(use_database, watched, configure, processes):
+    configure(DELIVERY="outbox")
     aliases = [use_database(kind).alias for kind in ("sqlite", "default")]
     for alias in aliases:
         Book.objects.using(alias).create(title=alias)
     databases = {alias: connections[alias].settings_dict for alias in aliases}
     processes.manage("flu", "relay", "--once", DATABASES=databases).finish()
-    assert sorted(event.after("title") for event in broker.take(2)) == sorted(aliases)
+    assert sorted(event.after("title") for event in watched.take(2)) == sorted(aliases)
 
 
 def test_once_fails_in_an_outage_and_keeps_the_events(database, broker, proxy, flu_command):

@@ -40,7 +40,7 @@ def each_project(each_database, make_project):
 
 
 class Link:
-    """A source under outbox delivery, and a queue on RabbitMQ for its replicas. The workers are threads."""
+    """A source under outbox delivery, and a queue for its replicas. The workers are threads."""
 
     def __init__(self, broker, flu_command):
         self.broker = broker
@@ -82,10 +82,10 @@ class Link:
 
 
 @pytest.fixture
-def link(database, rabbit, make_project, configure, flu_command, monkeypatch):
+def link(database, each_broker, make_project, configure, flu_command, monkeypatch):
     monkeypatch.setattr(suspects, "PAUSE_SECONDS", (0, 0, 0))
     configure(DELIVERY="outbox")
-    yield (link := Link(rabbit, flu_command))
+    yield (link := Link(each_broker, flu_command))
     link.stop()
 
 

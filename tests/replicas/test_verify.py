@@ -1,4 +1,4 @@
-"""`flu verify`, through RabbitMQ, with a relay and a consumer at work."""
+"""`flu verify`, with a relay and a consumer at work."""
 
 import datetime
 import itertools
@@ -16,6 +16,7 @@ from flu_django import signals
 from flu_django.consumers.handlers import subscriptions
 from flu_django.management import terminal
 from flu_django.models import ParkedEvent
+from flu_django.models.deferred import DeferredEvent
 from flu_django.models.outbox import HighestSequence
 from flu_django.models.replicas import ReplicaLock, ReplicaRow
 from flu_django.replicas.verification import answering, comparing, suspects
@@ -383,7 +384,7 @@ def test_copy_is_compared_and_repaired_with_no_relay(link, copies, configure):
     assert (link.differences(Book), book.objects.filter(name="wrong").exists()) == ([], False)
 
 
-def test_the_two_sides_share_nothing_but_the_broker(postgresql, link, make_project, processes):
+def test_the_two_sides_share_nothing_but_the_broker(postgresql, rabbit, link, make_project, processes):
     library = make_project("sqlite", link.queue).library()
     subscriptions.registry.clear()
     script = f"""
@@ -401,6 +402,25 @@ def test_the_two_sides_share_nothing_but_the_broker(postgresql, link, make_proje
     output = processes.manage("flu", "verify", "app.Author", "app.Book", "--queue", link.queue, "--repair").finish()
     assert "Repaired 12 rows." in output
     assert contents(*library, "sqlite") == contents(Author, Book, "default")
+
+
+def test_two_applications_that_share_a_database_need_no_broker(postgresql, no_broker, link, copies, processes):
+    library = copies.library()
+    subscriptions.registry.clear()
+    script = f"""
+        from tests.replicas.copies import Project
+        Project(queue={link.queue!r}, makes_tables=False).library()
+        django.core.management.call_command("flu", "consume")
+    """
+    direct = {"DELIVERY": "direct"}
+    processes.script(script, flu={"APPLICATION_NAME": "search", **direct}).wait_for_output("Serving queue")
+    stock_library()  # This process only stores its events, so the other application sends them.
+    wait_until(lambda: contents(*library, "default") == contents(Author, Book, "default"))
+    library[1].objects.filter(pk=2).delete()
+    verify = processes.manage("flu", "verify", "app.Book", "--queue", link.queue, "--repair", flu=direct)
+    assert "Repaired 1 row." in verify.finish()
+    assert contents(*library, "default") == contents(Author, Book, "default")
+    wait_until(lambda: not DeferredEvent.with_queued.exists())
 
 
 def test_replicas_parked_event_is_retried_although_later_ones_have_passed_it(link, copies, flu_command):

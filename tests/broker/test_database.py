@@ -1,0 +1,94 @@
+"""Which rows the database broker adds to the queue table, and for whom."""
+
+import pytest
+
+import flu_django as flu
+from flu_django.events.wire import decode
+from flu_django.models import AbandonedEvent, OutboxEvent
+from flu_django.models.deferred import DeferredEvent
+from tests.app.models import Effect
+from tests.support.databases import Router
+from tests.support.marks import first_database, first_only
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.usefixtures("no_broker")
+
+
+def publish(name, **data):
+    event = flu.publish(name, data, using=Router.alias)
+    assert flu.flush(30) == 0
+    return event
+
+
+def queued():
+    return list(DeferredEvent.with_queued.order_by("pk").values_list("queue", "name"))
+
+
+def test_event_gets_a_row_in_each_queue_that_wants_it_and_leaves_no_other(each_database):
+    flu.subscribe("billing", name="paid", id="bill")(print)
+    flu.subscribe("mail", name=["paid", "sent"], id="mail")(print)
+    for name in ("unwanted", "paid", "sent"):
+        publish(name)
+    assert queued() == [("billing", "paid"), ("mail", "paid"), ("mail", "sent")]
+    assert not (OutboxEvent.objects.exists() or AbandonedEvent.objects.exists())
+
+
+@pytest.mark.parametrize("sender", ["the application", "a relay"])
+def test_queue_that_was_never_declared_or_served_gets_its_events(database, configure, flu_command, sender):
+    configure(DELIVERY="outbox" if sender == "a relay" else "direct")
+    flu.subscribe("billing", name="paid", id="bill")(print)
+    flu.publish("paid", {})
+    flu_command("relay", "--once", "--database", "default") if sender == "a relay" else flu.flush(30)
+    assert queued() == [("billing", "paid")]
+
+
+def test_mandatory_abandons_an_event_that_no_queue_takes_until_one_does(database, no_broker, configure, flu_command):
+    configure(MANDATORY=True, MAX_ATTEMPTS=1)
+    no_broker.bind("billing", "*.*.*.paid")
+    event, _ = publish("sent"), publish("paid")
+    row = AbandonedEvent.objects.get()
+    assert (row.event_id, row.reason, "NO_ROUTE" in row.error) == (event.id, "refused", True)
+    mail = no_broker.bind("mail", "*.*.*.sent")
+    flu_command("abandoned", "retry", "--all")
+    assert flu.flush(30) == 0
+    assert [message.body for message in no_broker.drain(mail)] == [bytes(row.body)]
+    assert not AbandonedEvent.objects.exists()
+
+
+@first_database
+def test_largest_events_reach_each_queue_whole(each_database, no_broker, make_consumers, configure):
+    configure(TIMEOUT=30)
+    workers, text = make_consumers(no_broker), "\\é'" * (8 * 1024 * 1024 // 5 - 1000)
+    workers.queue()
+    other = no_broker.bind("other")
+    workers.send(2, text=text)
+    workers.start()
+    assert workers.handled(2) == [0, 1]
+    assert [decode(message.body).data["text"] == text for message in no_broker.drain(other)] == [True, True]
+
+
+class OwnDatabaseRouter:
+    """All of the package's tables that are not tied to a write are in a database of their own."""
+
+    def db_for_write(self, model, **hints):
+        return "events" if model._meta.app_label == "flu_django" else None
+
+    db_for_read = db_for_write
+
+
+@pytest.mark.parametrize("routed", first_only(True, False))
+def test_events_of_every_database_reach_the_one_queue_table(use_database, make_consumers, no_broker, processes, routed):
+    other, default = use_database("sqlite"), use_database("default")
+    workers = make_consumers(no_broker)
+    Router.alias = (other if routed else default).alias
+    workers.queue()
+    settings = {
+        "DATABASES": {"default": default.settings_dict, "events": other.settings_dict},
+        "DATABASE_ROUTERS": [f"{__name__}.OwnDatabaseRouter"] if routed else [],
+    }
+    script = "flu.publish('work', {'number': 0}); flu.publish('work', {'number': 1}, using='events')"
+    assert processes.script(script, flu={"TIMEOUT": 10}, **settings).finish() == ""
+    assert len(queued()) == 2
+    workers.start(**settings)
+    wait_until(lambda: not queued())
+    assert sorted(Effect.objects.using(default.alias).values_list("number", flat=True)) == [0, 1]
