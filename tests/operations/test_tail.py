@@ -6,11 +6,19 @@ import pytest
 from django.core.management import CommandError
 
 import flu_django as flu
+from flu_django.broker.database import rows
+from flu_django.broker.protocol import TAP_PREFIX
 from flu_django.events import wire
+from flu_django.models.clock import UtcNow
+from flu_django.models.consumers import QueueBinding
+from flu_django.models.deferred import DeferredEvent
+from flu_django.models.workers import LeaseRecord
 from flu_django.operations.readable import format_event, gist
 from testproject.shop.models import Product, Tag
 from tests.operations.rows import CONTROLS, has_controls, message
 from tests.support import servers
+from tests.support.databases import Router
+from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 
 
@@ -24,7 +32,7 @@ def tail(processes):
     return start
 
 
-def test_changes_are_printed_as_diffs_and_taken_from_no_queue(database, rabbit, tail):
+def test_changes_are_printed_as_diffs_and_taken_from_no_queue(database, watched, tail):
     process = tail("PRODUCT", "--limit", "4")
     flu.publish("invoice sent", {})
     product = Product.objects.create(name=f"Tea{CONTROLS}", price="9.50")
@@ -39,7 +47,7 @@ def test_changes_are_printed_as_diffs_and_taken_from_no_queue(database, rabbit, 
     assert f"    + tags: [{tag.pk}]\n" in printed
     assert "invoice" not in printed
     assert not has_controls(printed)
-    assert len(rabbit.take(5)) >= 5
+    assert len(watched.take(5)) >= 5
 
 
 def test_json_follows_a_topic_pattern_past_junk_and_an_outage(database, rabbit, proxy, tail):
@@ -68,6 +76,58 @@ def test_terminated_tail_leaves_no_queue_to_fill(database, configure, tail, tmp_
     assert "unseen" not in process.finish()
     flu.publish("seen", {})
     assert list((tmp_path / "broker" / "messages").iterdir()) == []
+
+
+def leftovers():
+    leases = LeaseRecord.objects.filter(pk__startswith=TAP_PREFIX)
+    return [*DeferredEvent.with_queued.all(), *QueueBinding.objects.all(), *leases]
+
+
+def publish(name):
+    event = flu.publish(name, {}, using=Router.alias)
+    assert flu.flush(30) == 0
+    return event
+
+
+@first_database
+def test_killed_tails_rows_are_removed_once_its_lease_is_over(each_database, no_broker, tail, expire_leases):
+    process = tail()
+    process.kill()
+    process.wait()
+    publish("unread")
+    assert DeferredEvent.with_queued.count() == 1
+    expire_leases()
+    publish("later")
+    assert leftovers() == []
+
+
+def test_tail_that_ends_while_an_event_is_sent_to_it_leaves_no_row(database, no_broker, tail, monkeypatch):
+    process, insert = tail(), rows.insert
+
+    def insert_late(targets):
+        process.terminate()
+        process.finish()
+        insert(targets)
+
+    monkeypatch.setattr(rows, "insert", insert_late)
+    publish("too late")
+    assert leftovers() == []
+
+
+def test_tail_that_was_stopped_for_too_long_says_that_it_missed_events(database, no_broker, processes):
+    process = processes.script("""
+        from flu_django.broker.database import taps
+        taps._RENEW_SECONDS = 0.2
+        django.core.management.call_command("flu", "tail")
+    """)
+    process.wait_for_output("Listening")
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: LeaseRecord.objects.update(expires_at=UtcNow()) and publish("missed") and not leftovers())
+    process.send_signal(signal.SIGCONT)
+    process.wait_for_output("events until then are not shown", timeout=10)
+    wait_until(lambda: process.output.count("Listening") == 2)
+    publish("seen again")
+    process.wait_for_output("seen again")
 
 
 @pytest.mark.parametrize(

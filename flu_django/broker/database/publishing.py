@@ -5,7 +5,7 @@ from functools import cache
 
 from flu_django.broker.database import rows
 from flu_django.broker.database.links import DatabaseLink
-from flu_django.broker.database.routes import Bindings, queues_for, read_bindings
+from flu_django.broker.database.routes import Bindings, queues_for, read_bindings, remove_unread_taps
 from flu_django.broker.protocol import Routes, Settle
 from flu_django.events.message import Message
 from flu_django.exceptions import RefusedError
@@ -30,6 +30,7 @@ class DatabasePublishLink(DatabaseLink):
         for message, queues in targets.items():
             is_refused = not queues and (message.queue or self._settings.mandatory)
             settle(message, RefusedError("No queue takes the event (NO_ROUTE).") if is_refused else None)
+        remove_unread_taps(existing)  # One may have ended since the bindings were read.
 
     def await_settled(self) -> None:
         """Each was settled as it was sent."""

@@ -1,5 +1,6 @@
 """Which queues an event goes to."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from django.db import connections, router
@@ -23,18 +24,27 @@ def read_bindings(settings: Settings) -> Bindings:
     connection = connections[router.db_for_write(QueueBinding)]
     table = connection.ops.quote_name(QueueBinding._meta.db_table)
     rows = raw_query(connection, f"SELECT exchange, queue, pattern FROM {table}")
-    if unread := {queue for _, queue, _ in rows if queue.startswith(TAP_PREFIX)}:
-        unread -= {*own_rows(LeaseRecord).filter(pk__in=unread, expires_at__gt=UtcNow()).values_list("pk", flat=True)}
-    for queue in unread:
-        remove_tap(queue)
+    unread = remove_unread_taps(queue for _, queue, _ in rows)
     return frozenset((queue, each) for name, queue, each in rows if name == settings.exchange and queue not in unread)
 
 
+def remove_unread_taps(queues: Iterable[str]) -> set[str]:
+    """Those among the queues that are temporary, and whose reader has no lease any more. Returns them."""
+    if unread := {queue for queue in queues if queue.startswith(TAP_PREFIX)}:
+        unread -= {*own_rows(LeaseRecord).filter(pk__in=unread, expires_at__gt=UtcNow()).values_list("pk", flat=True)}
+    for queue in unread:
+        remove_tap(queue)
+    return unread
+
+
 def remove_tap(queue: str) -> None:
-    """Its binding goes last, since that is how the rest is found after an interruption."""
+    """Its lease goes first, so that a sender which adds a row meanwhile knows to remove that.
+
+    Its binding goes last, since that is how the rest is found after an interruption.
+    """
     for rows in (
-        QueuedRows(queue).rows(),
         own_rows(LeaseRecord).filter(pk=queue),
+        QueuedRows(queue).rows(),
         own_rows(QueueBinding).filter(queue=queue),
     ):
         rows._raw_delete(rows.db)

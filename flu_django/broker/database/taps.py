@@ -7,6 +7,8 @@ from collections import deque
 from datetime import timedelta
 from typing import Self
 
+from django.db.models.expressions import Combinable
+
 from flu_django.broker.database.links import DatabaseLink
 from flu_django.broker.database.routes import remove_tap
 from flu_django.broker.database.rows import QueuedRows
@@ -33,11 +35,14 @@ class DatabaseTap(DatabaseLink):
         self._pattern = pattern or ""
         self._rows = QueuedRows(self.queue)
         self._arrived: deque[Sighting] = deque()
-        self._renew_at = float("-inf")
+        self._renew_at = time.monotonic() + _RENEW_SECONDS
 
     def __enter__(self) -> Self:
         with self.guarded():
-            self._renew()
+            own_rows(LeaseRecord).create(digest=self.queue, holder=self._id, expires_at=self._lease_end())
+            own_rows(QueueBinding).create(
+                digest=self._id, exchange=self._settings.exchange, queue=self.queue, pattern=self._pattern
+            )
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -58,9 +63,9 @@ class DatabaseTap(DatabaseLink):
                 time.sleep(_POLL_SECONDS)
 
     def _renew(self) -> None:
-        until = UtcNow() + timedelta(seconds=_BOUND_SECONDS if self._pattern else _UNBOUND_SECONDS)
-        if not own_rows(LeaseRecord).filter(pk=self.queue).update(expires_at=until):
-            own_rows(LeaseRecord).create(digest=self.queue, holder=self._id, expires_at=until)
-        binding = QueueBinding(self._id, exchange=self._settings.exchange, queue=self.queue, pattern=self._pattern)
-        own_rows(QueueBinding).bulk_create([binding], ignore_conflicts=True)
+        if not own_rows(LeaseRecord).filter(pk=self.queue).update(expires_at=self._lease_end()):
+            raise OutageError("The temporary queue was removed, because nothing had read it for too long.")
         self._renew_at = time.monotonic() + _RENEW_SECONDS
+
+    def _lease_end(self) -> Combinable:
+        return UtcNow() + timedelta(seconds=_BOUND_SECONDS if self._pattern else _UNBOUND_SECONDS)
