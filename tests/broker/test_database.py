@@ -3,6 +3,7 @@
 import pytest
 
 import flu_django as flu
+from flu_django.db import packets
 from flu_django.events.wire import decode
 from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.models.deferred import DeferredEvent
@@ -65,6 +66,17 @@ def test_largest_events_reach_each_queue_whole(each_database, no_broker, make_co
     workers.start()
     assert workers.handled(2) == [0, 1]
     assert [decode(message.body).data["text"] == text for message in no_broker.drain(other)] == [True, True]
+
+
+@pytest.mark.soak
+def test_event_that_is_too_large_for_the_queues_database_holds_up_no_other(use_database, no_broker, configure):
+    source, queues = use_database("postgresql"), use_database("mariadb")
+    configure(MAX_EVENT_BYTES=2**30, MAX_ATTEMPTS=1, TIMEOUT=30)
+    no_broker.watch()
+    flu.publish("large", {"text": "x" * (packets._value_limit(queues) + 2**20)}, using=source.alias)
+    flu.publish("small", {}, using=source.alias)
+    assert flu.flush(20) == 0
+    assert (no_broker.names(), AbandonedEvent.objects.get().name) == (["small"], "large")
 
 
 class OwnDatabaseRouter:
