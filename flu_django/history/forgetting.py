@@ -49,8 +49,10 @@ class Erasure:
     """`note` hears how many events each step has read or erased."""
 
     def __init__(self, keys: Collection[str], emitter: str | None, note: Callable[[int], None]) -> None:
+        # Without a broker, the table of deferred events holds all that waits in a queue.
+        self._names = TABLES | ({DeferredEvent: "queues"} if get_settings().in_database else {})
         # By the name of their table.
-        self.erased = Counter(dict.fromkeys(sorted(TABLES.values(), key=lambda name: name != "history"), 0))
+        self.erased = Counter(dict.fromkeys(sorted(self._names.values(), key=lambda name: name != "history"), 0))
         # The rows that stay without the person's data, and the deferred ones that a handler was running for.
         self.kept: set[tuple[str, str, int]] = set()
         self.in_hand: set[int] = set()
@@ -114,7 +116,7 @@ class Erasure:
     def _erase(self, table: Rows, rows: Rows, remains: Remains, *, dry_run: bool) -> None:
         if not (selection := Selection.of(rows, table)):
             return
-        name, bodies = TABLES[table.model], {}
+        name, bodies = self._names[table.model], {}
         self._met_outbox |= table.model is OutboxEvent
         for row, event in events_in(rows) if table.model is not RecordedEvent else ():
             is_sent = isinstance(row, OutboxEvent) and row.state != OutboxEvent.State.WAITING

@@ -16,7 +16,7 @@ from flu_django.db.tables import own_rows
 from flu_django.events import wire
 from flu_django.events.event import Event
 from flu_django.exceptions import FluError
-from flu_django.models.deferred import DeferredEvent
+from flu_django.models.deferred import QUEUED, DeferredEvent
 from flu_django.models.failures import ParkedEvent
 from flu_django.operations.readable import duration
 from flu_django.operations.selections import Rows, Selection, Step, Steps
@@ -91,7 +91,7 @@ def change(selection: Selection, apply: Callable[[DeferredEvent], None]) -> Step
                 if not (waiting := [row.pk for row in held]) or time.monotonic() >= deadline:
                     break
                 time.sleep(_POLL_SECONDS)
-            for queue, names in _lanes_of(changed.values()).items():
+            for queue, names in _lanes_of(row for row in changed.values() if row.reason != QUEUED).items():
                 shortened_lanes[queue] |= names
             yield Step(len(batch), list(changed), dict.fromkeys(held, InHandError(IN_HAND)))
     finally:  # Only now, or a worker would start on the rest of the selection.

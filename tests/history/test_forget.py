@@ -165,7 +165,7 @@ def test_long_chain_reads_the_history_once(database, flu_command):
 
 
 def stored_text():
-    tables = [OutboxEvent.objects, RecordedEvent.objects, AbandonedEvent.objects, DeferredEvent.objects]
+    tables = [OutboxEvent.objects, RecordedEvent.objects, AbandonedEvent.objects, DeferredEvent.with_queued]
     found = [row for table in (*tables, ParkedEvent.with_retried) for row in table.values()]
     return str([row | {"body": bytes(row["body"])} for row in found])
 
@@ -190,6 +190,46 @@ def test_event_that_must_still_erase_a_copy_stays_without_the_data(consumers, co
     flu_command(*(["parked", "retry"] if waits == "parked" else ["deferred", "run"]), "--all")
     consumers.handled(1)
     assert list(Effect.objects.values_list("handler", "key")) == [(ending, "nobody" if ending == "update" else "")]
+
+
+def test_queued_rows_are_erased_or_stay_without_the_data(each_database, no_broker, make_consumers, flu_command):
+    consumers = make_consumers(no_broker)
+    for suffix in ("search", "mail"):
+        consumers.queue(suffix, handlers=["copy_customer"], subscribe={"name": None, "entity": "customer"})
+    consumers.open("fixed")
+    Customer.objects.create(pk=1, email="ada@example.com")
+    Customer.objects.update(email="nobody")
+    Customer.objects.create(pk=2, email="bob@example.com")
+    assert flu.flush(30) == 0
+    report = " ".join(flu_command("forget", "customer:1").split())
+    assert "abandoned 0 queues 2 parked 0" in report and "broker" not in report
+    assert "ada@" not in stored_text()
+    assert not DeferredEvent.with_queued.filter(due__isnull=False).exists()
+    consumers.start()
+    consumers.handled(4)
+    handled = sorted(Effect.objects.values_list("handler", "key"))
+    assert handled == [("create", "bob@example.com")] * 2 + [("update", "nobody")] * 2
+
+
+def test_queued_row_that_a_worker_took_ahead_is_erased_once_the_queue_is_paused(
+    no_broker, consumers, flu_command, monkeypatch
+):
+    queue = consumers.queue()
+    consumers.send(key="user:2", wait_for="gate")
+    consumers.send(key="user:1", email="ada@example.com")
+    consumers.start()
+    wait_until(consumers.attempts)
+    with monkeypatch.context() as patch, pytest.raises(CommandError, match=r"Kept 1 event .* pause the queue"):
+        patch.setattr(deferred, "_PATIENCE_SECONDS", 0)
+        flu_command("forget", "user:1")
+    flu_command("pause", queue)
+    wait_until(lambda: consumers.ready(queue))
+    flu_command("forget", "user:1")
+    assert "ada@" not in stored_text()
+    consumers.open("gate")
+    flu_command("resume", queue)
+    consumers.send()
+    assert consumers.handled(2) == [0, 2]
 
 
 def parked_update(email, emitter="shop", **fields):
@@ -240,7 +280,7 @@ def test_erased_event_whose_retry_is_in_its_queue_is_dropped_in_its_turn(consume
 
 @pytest.mark.parametrize("capture", ["orm", "triggers"])
 def test_event_that_waits_in_the_outbox_does_not_bring_the_data_back(
-    rabbit, use_triggers, configure, flu_command, capture
+    watched, use_triggers, configure, flu_command, capture
 ):
     use_triggers(Customer, capture=capture)
     Customer.objects.create(pk=1, email="ada@example.com")
@@ -251,7 +291,7 @@ def test_event_that_waits_in_the_outbox_does_not_bring_the_data_back(
     configure(HISTORY_DAYS=30)
     flu_command("relay", "--once", "--database", "default")
     assert (keys(), "ada@" in stored_text()) == (["customer:2"], False)
-    anonymized, other = rabbit.take(2)
+    anonymized, other = watched.take(2)
     assert (anonymized.changes, anonymized.sequence < other.sequence) == ({"email": ["[FILTERED]", "nobody"]}, True)
 
 
@@ -280,7 +320,7 @@ def test_event_in_a_workers_hands_is_kept_and_the_command_fails(database, flu_co
     (worker := Worker("consumer", ["billing"])).beat()
     failed.deferred(key="user:1")
     DeferredEvent.objects.update(holder=worker.id)
-    with pytest.raises(CommandError, match="Kept 1 deferred event"):
+    with pytest.raises(CommandError, match="Kept 1 event"):
         flu_command("forget", "user:1")
 
 

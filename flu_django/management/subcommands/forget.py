@@ -5,6 +5,7 @@ from typing import Any
 
 from django.core.management.base import CommandError
 
+from flu_django.conf import get_settings
 from flu_django.events.printing import printable
 from flu_django.history.forgetting import Erasure
 from flu_django.management.base import Subcommand
@@ -12,11 +13,11 @@ from flu_django.management.terminal import Progress, interruptible, table, until
 from flu_django.operations.readable import counted
 
 _KEPT = "Only what must still delete or anonymize a copy stays, with no values but those that the row has now: {}."
-_OUT_OF_REACH = """
-Out of this command's reach:
-- The broker's queues. Their events are handled as usual.
-- Other services, with their copies and their own tables. Run this same command in each.
-- Backups, logs, and whatever events of other keys say, such as the user in their metadata."""
+_BROKER = "The broker's queues. Their events are handled as usual."
+_OUT_OF_REACH = [
+    "Other services, with their copies and their own tables. Run this same command in each.",
+    "Backups, logs, and whatever events of other keys say, such as the user in their metadata.",
+]
 
 
 class Command(Subcommand):
@@ -56,7 +57,7 @@ class Command(Subcommand):
             for key in sorted(erasure.in_doubt)
         ]
         if erasure.in_hand:
-            kept = counted(len(erasure.in_hand), "deferred event")
+            kept = counted(len(erasure.in_hand), "event")
             problems.append(f"Kept {kept} that a worker has in hand. Run this again, or pause the queue first.")
         if problems:
             raise CommandError("\n".join(map(printable, problems)))
@@ -77,7 +78,9 @@ class Command(Subcommand):
             self.stdout.write(f"\n{_KEPT.format(counted(len(erasure.kept), 'waiting event'))}")
         elif not erasure.erased.total():
             self.stdout.write("\nA key must match exactly, in its letter case too, and looks like customer:7.")
-        self.stdout.write(_OUT_OF_REACH)
+        self.stdout.write("\nOut of this command's reach:")
+        for place in _OUT_OF_REACH if get_settings().in_database else [_BROKER, *_OUT_OF_REACH]:
+            self.stdout.write(f"- {place}")
 
 
 def _key(text: str) -> str:
