@@ -1,6 +1,7 @@
 """Which rows the database broker adds to the queue table, and for whom."""
 
 import pytest
+from django.core.management import call_command
 
 import flu_django as flu
 from flu_django.db import packets
@@ -41,6 +42,25 @@ def test_queue_that_was_never_declared_or_served_gets_its_events(database, confi
     flu.publish("paid", {})
     flu_command("relay", "--once", "--database", "default") if sender == "a relay" else flu.flush(30)
     assert queued() == [("billing", "paid")]
+
+
+def test_migrate_makes_the_queues_known_to_a_sender_that_has_other_code(database, configure, processes):
+    """As one of the last deploy has, or one of another application in the same database."""
+    configure(DELIVERY="outbox")
+    flu.subscribe("billing", name="paid", id="bill")(print)
+    call_command("migrate", verbosity=0)
+    flu.publish("paid", {})
+    processes.manage("flu", "relay", "--once").finish()
+    assert queued() == [("billing", "paid")]
+
+
+def test_migrate_that_leaves_no_table_of_bindings_succeeds(processes, tmp_path):
+    script = """
+        flu.subscribe("billing", id="bill")(print)
+        django.core.management.call_command("migrate", "contenttypes", verbosity=0)
+    """
+    empty = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "empty.sqlite3")}
+    assert processes.script(script, DATABASES={"default": empty}).finish() == ""
 
 
 def test_mandatory_abandons_an_event_that_no_queue_takes_until_one_does(database, no_broker, configure, flu_command):

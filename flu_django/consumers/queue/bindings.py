@@ -1,7 +1,12 @@
 """Declares a queue as its handlers need it, and remembers the bindings."""
 
+import contextlib
 import time
 from collections.abc import Iterable
+
+from django.apps import apps
+from django.db import DatabaseError, router, transaction
+from django.db.models.signals import post_migrate
 
 from flu_django.broker.protocol import QueueLink, Routes
 from flu_django.conf import Settings, get_settings
@@ -10,11 +15,23 @@ from flu_django.db.tables import own_rows
 from flu_django.delivery import routing
 from flu_django.events.event import Event
 from flu_django.events.topics import topic_matches
+from flu_django.exceptions import ConfigurationError
 from flu_django.models.consumers import QueueBinding, digest
 
 
 def connect() -> None:
     routing.route_finders.append(_own_routes)
+    post_migrate.connect(_record_after_migrate, sender=apps.get_app_config("flu_django"))
+
+
+def _record_after_migrate(using: str, **kwargs: object) -> None:
+    """Without a broker, that declares the queues, before a process with other code sends their first event."""
+    # The table may not be migrated this far, and wrong settings are for the checks to report.
+    with contextlib.suppress(DatabaseError, ConfigurationError):
+        settings = get_settings()
+        if settings.enabled and settings.in_database and using == router.db_for_write(QueueBinding):
+            with transaction.atomic(using):
+                _own_routes(settings)
 
 
 def _own_routes(settings: Settings) -> Routes:
