@@ -4,9 +4,11 @@ import pytest
 from django.core.management import call_command
 
 import flu_django as flu
+from flu_django.consumers.handlers import subscriptions
 from flu_django.db import packets
 from flu_django.events.wire import decode
-from flu_django.models import AbandonedEvent, OutboxEvent
+from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
+from flu_django.models.consumers import QueueBinding
 from flu_django.models.deferred import DeferredEvent
 from tests.app.models import Effect
 from tests.support.databases import Router
@@ -74,6 +76,30 @@ def test_mandatory_abandons_an_event_that_no_queue_takes_until_one_does(database
     assert flu.flush(30) == 0
     assert [message.body for message in no_broker.drain(mail)] == [bytes(row.body)]
     assert not AbandonedEvent.objects.exists()
+
+
+@pytest.mark.parametrize("old_sender", ["has ended", "sends once more"])
+def test_rows_of_a_queue_that_was_pruned_can_be_removed(database, configure, flu_command, old_sender):
+    flu.subscribe("billing", name="paid", id="bill")(print)
+    publish("paid")
+    subscriptions.registry.clear()
+    assert "1 event" in flu_command("declare", "--prune")
+    if old_sender == "sends once more":
+        publish("paid")
+        assert "flu deferred park --queue billing" in flu_command("declare", "--prune")
+    configure()
+    publish("paid")
+    flu_command("deferred", "park", "--queue", "billing")
+    assert ParkedEvent.objects.count() == (2 if old_sender == "sends once more" else 1)
+    assert (queued(), QueueBinding.objects.count()) == ([], 0)
+
+
+def test_prune_leaves_the_queue_of_another_application(database, no_broker, flu_command):
+    queue = no_broker.bind("search")
+    publish("paid")
+    flu_command("declare", "--prune")
+    publish("paid")
+    assert no_broker.ready(queue) == 2
 
 
 @first_database

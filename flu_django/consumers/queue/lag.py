@@ -75,6 +75,11 @@ def find_queue(typed: str) -> str:
     return subscriptions.find_queue(typed, also=[queue.name for queue in list_queues()])
 
 
+def count_queued() -> dict[str, int]:
+    """By queue, how many rows the database broker has for it."""
+    return {queue: totals.rows for queue, totals in _read_queued().items()}
+
+
 class _Totals(NamedTuple):
     """Of some rows of the queue table."""
 

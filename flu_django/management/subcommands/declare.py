@@ -3,14 +3,16 @@ from argparse import ArgumentParser
 from collections.abc import Iterator
 from typing import Any
 
+from flu_django.advice import command
 from flu_django.broker.families import open_queue
 from flu_django.broker.protocol import QueueLink
 from flu_django.conf import get_settings, require_enabled
 from flu_django.consumers.handlers import subscriptions
 from flu_django.consumers.intake import prefetch
 from flu_django.consumers.queue import bindings
+from flu_django.consumers.queue.lag import count_queued
 from flu_django.consumers.queue.table import DeferredTable
-from flu_django.db.tables import require_tables
+from flu_django.db.tables import own_rows, require_tables
 from flu_django.delivery import routing
 from flu_django.events.printing import printable
 from flu_django.management.base import Subcommand
@@ -59,13 +61,22 @@ class Command(Subcommand):
             if options["prune"]:
                 with _opened(binding.queue) as link:
                     bindings.unbind(link, binding)
-                (table := DeferredTable(binding.queue)).recheck_deploys()
-                if binding.queue not in subscriptions.registry:  # So that `flu deferred` can reach what it has left.
-                    table.defer_queued()
-                    table.mark_all_firsts()
+                DeferredTable(binding.queue).recheck_deploys()
             self.stdout.write(f"Unbound {subject}." if options["prune"] else f"--prune would unbind {subject}.")
+        if options["prune"]:
+            self._defer_leftovers()
         if options["accept_gaps"]:
             self.stdout.write(f"Accepted {counted(routing.close_gaps(), 'gap')}.")
+
+    def _defer_leftovers(self) -> None:
+        """So that `flu deferred` can reach the rows of queues that are gone, whichever run has unbound those."""
+        bound = set(own_rows(QueueBinding).values_list("queue", flat=True))
+        for queue, count in sorted(count_queued().items()):
+            if queue not in bound:
+                (table := DeferredTable(queue)).defer_queued()
+                table.mark_all_firsts()
+                way_out = command("deferred", "park", "--queue", queue)
+                self.stdout.write(f"Deferred {counted(count, 'event')} of {queue!r}. To park them, run {way_out}.")
 
     def _foretell(self, options: dict[str, Any]) -> None:
         for queue in sorted(subscriptions.registry):
