@@ -14,7 +14,7 @@ _inside_sqlite = ForkLock()
 
 @contextlib.contextmanager
 def connected(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock = _inside_sqlite) -> Iterator[None]:
-    """Have this thread use a connection from no pool. It stays open after the block, except on SQLite.
+    """Have this thread use connections from no pool. They stay open after the block, except that to `alias` on SQLite.
 
     A thread that waits for a locked table would keep a pool's connection from the application. It could also open a
     pool again that was closed for a fork, and the children would then share its connections. A thread that
@@ -22,6 +22,9 @@ def connected(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock
     """
     if connections[alias].connection is None:
         connections[alias] = new_connection(alias, sqlite_timeout)
+    for other in connections:  # The queues and the bindings may be in another database than an outbox.
+        if connections[other].settings_dict["OPTIONS"].get("pool") and connections[other].connection is None:
+            connections[other] = new_connection(other)
     if connections[alias].vendor != "sqlite":
         yield
         return

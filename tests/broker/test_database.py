@@ -150,3 +150,18 @@ def test_events_of_every_database_reach_the_one_queue_table(use_database, make_c
     workers.start(**settings)
     wait_until(lambda: not queued())
     assert sorted(Effect.objects.using(default.alias).values_list("number", flat=True)) == [0, 1]
+
+
+def test_sender_of_a_second_database_takes_nothing_from_the_pool_of_the_first(use_database, no_broker, processes):
+    other, default = use_database("sqlite"), use_database("postgresql")
+    no_broker.watch()
+    pooled = {**default.settings_dict, "OPTIONS": {"pool": {"min_size": 1, "max_size": 1, "timeout": 3}}}
+    script = """
+        from tests.app.models import Book
+        Book.objects.using("other").create()
+        django.db.connection.close()
+        assert flu.flush(30) == 0
+        Book.objects.count()
+    """
+    processes.script(script, DATABASES={"default": pooled, "other": other.settings_dict}).finish()
+    assert no_broker.names() == ["create book"]
