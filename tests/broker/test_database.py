@@ -10,7 +10,7 @@ from flu_django.events.wire import decode
 from flu_django.models import AbandonedEvent, OutboxEvent, ParkedEvent
 from flu_django.models.consumers import QueueBinding
 from flu_django.models.deferred import DeferredEvent
-from tests.app.models import Effect
+from tests.app.models import Book, Effect
 from tests.support.databases import Router
 from tests.support.marks import first_database, first_only
 from tests.support.waiting import wait_until
@@ -165,3 +165,30 @@ def test_sender_of_a_second_database_takes_nothing_from_the_pool_of_the_first(us
     """
     processes.script(script, DATABASES={"default": pooled, "other": other.settings_dict}).finish()
     assert no_broker.names() == ["create book"]
+
+
+@pytest.mark.parametrize("concurrency", first_only(1, 4))
+def test_busy_consumer_lets_the_application_write_to_sqlite(
+    use_database, no_broker, make_consumers, processes, concurrency
+):
+    """Its handlers would hold the one write lock for longer than a writer waits, with next to no gap."""
+    database = {**use_database("sqlite").settings_dict, "OPTIONS": {}}
+    workers = make_consumers(no_broker)
+    workers.queue(concurrency=concurrency)
+    workers.send(70, key=str, work=0.1)
+    consumer = workers.start(DATABASES={"default": database})
+    writer = """
+        import time
+        from django.db import transaction
+        from tests.app.models import Book, Effect
+
+        while (handled := Effect.objects.count()) < 70:
+            with transaction.atomic():
+                Book.objects.create(pages=handled)
+                flu.publish("work", {"number": 69 + Book.objects.count()})
+            time.sleep(0.3)
+    """
+    assert processes.script(writer, DATABASES={"default": database}).finish() == ""
+    count = 70 + Book.objects.count()
+    assert sorted(workers.handled(count)) == list(range(count))
+    assert "locked" not in consumer.output

@@ -14,6 +14,7 @@ from flu_django.consumers.handlers import inbox
 from flu_django.consumers.handlers.calls import Call, active_call
 from flu_django.db.errors import first_line
 from flu_django.db.outages import close_connections
+from flu_django.db.sqlite import taking_turns
 from flu_django.db.transactions import after_commit
 from flu_django.delivery.flushing import end_scope
 from flu_django.events.event import Event
@@ -70,7 +71,7 @@ def _call_once(call: Call) -> bool:
     using, connection = subscription.using, connections[subscription.using]
     driver = commit = None
     try:
-        with transaction.atomic(using):
+        with taking_turns(connection), transaction.atomic(using):
             claimed = inbox.claim(connection, subscription, [event.id for event in call.events])
             if not (events := list(compress(call.events, claimed))):
                 return False
