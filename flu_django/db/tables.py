@@ -1,6 +1,6 @@
 """How the package reaches its own tables."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -70,6 +70,24 @@ def rows_with_keys(
                 cursor.execute(f"{query} IN ({', '.join(['%s'] * len(part))})", part)
             rows += cursor.fetchall()
     return rows
+
+
+def by_id(vendor: str, table: str, ids: Collection[int]) -> tuple[str, str]:
+    """The source and the condition of a statement on these rows, which reads and waits for no other."""
+    if vendor == "postgresql":  # It parses one array sooner than a thousand numbers.
+        return table, f"id = ANY('{{{','.join(map(str, ids))}}}')"
+    if vendor != "mysql":
+        return table, f"id IN ({','.join(map(str, ids))})"
+    # Where a list names most of a table, InnoDB scans the table whatever the hints. It then walks all dead rows, and
+    # waits at each row that is not committed yet. In a join it looks each row up.
+    wanted = " UNION ALL ".join(f"SELECT {row_id:d} AS wanted_id" for row_id in ids)
+    return f"({wanted}) AS wanted STRAIGHT_JOIN {table} AS found FORCE INDEX (PRIMARY)", "id = wanted_id"
+
+
+def delete_by_id(vendor: str, table: str, ids: Collection[int]) -> str:
+    """The statement, to which conditions may be added."""
+    source, condition = by_id(vendor, table, ids)
+    return f"DELETE {'found ' if vendor == 'mysql' else ''}FROM {source} WHERE {condition}"
 
 
 def has_table(model: type[Model], using: str) -> bool:

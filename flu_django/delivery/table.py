@@ -16,7 +16,7 @@ from django.db.models.sql import UpdateQuery
 
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.db.floor import floor_of
-from flu_django.db.tables import own_rows
+from flu_django.db.tables import by_id, delete_by_id, own_rows
 from flu_django.delivery import origins
 from flu_django.delivery.rows import Row
 from flu_django.delivery.sequences import Sequences
@@ -114,12 +114,12 @@ class OutboxTable:
 
     def read(self, ids: Sequence[int]) -> list[Row]:
         columns = 'id, event_id, routing_key, "key", body, attempts, notes, is_recorded'
-        rows = self._run(f'SELECT {columns} FROM "table" WHERE {self._among(ids)} ORDER BY id')
+        source, condition = self._by_id(ids)
+        rows = self._run(f"SELECT {columns} FROM {source} WHERE {condition} ORDER BY id")
         return [Row._make((*row[:6], row[6] and json.loads(row[6]), bool(row[7]), False)) for row in rows]
 
     def delete(self, ids: Sequence[int], only: str = "1 = 1") -> None:
-        source, condition = self._by_id(ids)
-        self._run(f"DELETE {'outbox ' if self._vendor == 'mysql' else ''}FROM {source} WHERE {condition} AND {only}")
+        self._run(delete_by_id(self._vendor, '"table"', ids) + f" AND {only}")
 
     def delete_settled(self) -> bool:
         """For a sender that keeps no history. Says whether more may be left."""
@@ -184,18 +184,7 @@ class OutboxTable:
         return f"CASE WHEN {condition} THEN 1 ELSE 0 END <> 0"
 
     def _by_id(self, ids: Sequence[int]) -> tuple[str, str]:
-        """The table and the condition of a statement that writes these rows, and waits for no other."""
-        if self._vendor != "mysql":
-            return '"table"', self._among(ids)
-        # Where a list names most of a table, InnoDB scans the table whatever the hints, and waits at each row that is
-        # not committed yet. In a join it looks each row up.
-        wanted = " UNION ALL ".join(f"SELECT {row_id:d} AS wanted_id" for row_id in ids)
-        return f'({wanted}) AS wanted STRAIGHT_JOIN "table" AS outbox FORCE INDEX (PRIMARY)', "id = wanted_id"
-
-    def _among(self, ids: Sequence[int]) -> str:
-        listed = ",".join(map(str, ids))
-        # PostgreSQL parses one array sooner than a thousand numbers.
-        return f"id = ANY('{{{listed}}}')" if self._vendor == "postgresql" else f"id IN ({listed})"
+        return by_id(self._vendor, '"table"', ids)
 
     def _heads_from(self, limit: int, start: int) -> tuple[int | None, list[Any]]:
         columns = 'id, "key", size, retry_at IS NOT NULL'

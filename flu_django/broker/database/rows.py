@@ -17,7 +17,7 @@ from flu_django.broker.protocol import own_headers
 from flu_django.db.floor import floor_of
 from flu_django.db.inserts import insert_bodies
 from flu_django.db.raw import raw_query
-from flu_django.db.tables import chunks, own_rows_of
+from flu_django.db.tables import by_id, chunks, delete_by_id, own_rows_of
 from flu_django.events import wire
 from flu_django.events.event import key_of_event
 from flu_django.events.ids import new_id
@@ -30,6 +30,8 @@ _OF_QUEUE = ("digest", "key_digest", "queue", "lane")
 _FIXED = {"queue_digest": "", "reason": QUEUED, "handler": "", "holder": "", "error": "", "attempts": 0}
 _OF_MESSAGE = ("event_id", "name", "key", "published", "routing_key", "progress", "body")
 _COLUMNS = (*_OF_QUEUE, *_FIXED, "deferred_at", *_OF_MESSAGE)
+# It has not been deferred since. The reason has no index that a planner could prefer to the key.
+_STILL_QUEUED = f" AND reason = '{QUEUED}'"
 
 
 class QueuedRow(NamedTuple):
@@ -70,8 +72,13 @@ def _describe(message: Message) -> tuple[str, tuple[Any, ...]]:
 
 
 def rows_after(last_id: int, limit: int) -> list[tuple[int, str]]:
-    """The id and the lane of the newest rows, if they are newer than this one. Newest first."""
-    return _run(f"SELECT id, lane FROM {{table}} WHERE id > {last_id:d} ORDER BY id DESC LIMIT {limit:d}")
+    """The id and the lane of the next rows. Not of the newest, since InnoDB would walk back over all dead rows."""
+    return _run(f"SELECT id, lane FROM {{table}} WHERE id > {last_id:d} ORDER BY id LIMIT {limit:d}")
+
+
+def newest_id() -> int:
+    """Quick only if there is a new row."""
+    return _run("SELECT MAX(id) FROM {table}")[0][0] or 0
 
 
 class QueuedRows:
@@ -80,15 +87,14 @@ class QueuedRows:
     def __init__(self, queue: str) -> None:
         self.lane = queued_lane(queue)
         self.floor = floor_of(queue_database(), DeferredEvent)
+        self._vendor = connections[queue_database()].vendor
 
     def rows(self) -> QuerySet[DeferredEvent]:
         return own_rows_of(DeferredEvent.with_queued).filter(lane=self.lane)
 
     def heads(self, limit: int, *, not_held_by: Collection[str] = ()) -> dict[int, str]:
         """The holder of each of the first rows, by id."""
-        vendor = connections[queue_database()].vendor
-        source = "{table} FORCE INDEX (flu_deferred_in_lane)" if vendor == "mysql" else "{table}"
-        if vendor == "postgresql":
+        if self._vendor == "postgresql":
             # Its planner must not see the lane, or it may walk the primary key, or sort a lane that it takes for short.
             where, order, lanes = "(lane, id) >= ((SELECT %s), {start}) AND lane <= (SELECT %s)", "lane, id", 2
         else:
@@ -96,6 +102,9 @@ class QueuedRows:
         where += " AND holder <> %s" * len(not_held_by)
 
         def read(start: int) -> tuple[int | None, dict[int, str]]:
+            source = "{table}"
+            if self._vendor == "mysql":  # In the index of lanes, it would go on over the next lane's dead rows.
+                source += f" FORCE INDEX ({'PRIMARY' if start else 'flu_deferred_in_lane'})"
             sql = f"SELECT id, holder FROM {source} WHERE {where.format(start=start)} ORDER BY {order} LIMIT {limit:d}"
             found = dict(_run(sql, [*[self.lane] * lanes, *not_held_by]))
             return next(iter(found), None), found
@@ -105,29 +114,27 @@ class QueuedRows:
     def hold(self, ids: Collection[int], holder: str, *, taken_from: Collection[str] | None = None) -> None:
         """With `taken_from`, only the rows that one of those holders has."""
         only = "" if taken_from is None else f" AND holder IN ({', '.join(['%s'] * len(taken_from))})"
-        for among in _among(ids):
-            _run(f"UPDATE {{table}} SET holder = %s WHERE {among}{only}", [holder, *(taken_from or ())])
+        for source, among in self._among(ids):
+            _run(f"UPDATE {source} SET holder = %s WHERE {among}{only}", [holder, *(taken_from or ())])
 
     def read(self, ids: Collection[int], *, held_by: str | None = None) -> list[QueuedRow]:
         """In order."""
         only, params = ("", None) if held_by is None else (" AND holder = %s", [held_by])
-        select = "SELECT id, digest, routing_key, progress, body FROM {table}"
-        found = (row for among in _among(ids) for row in _run(f"{select} WHERE {among}{only}", params))
+        select = "SELECT id, digest, routing_key, progress, body FROM {} WHERE {}"
+        found = (row for part in self._among(ids) for row in _run(select.format(*part) + only, params))
         return sorted(QueuedRow._make((*row[:-1], bytes(row[-1]))) for row in found)
 
     def delete(self, ids: Collection[int]) -> None:
-        for among in _among(ids):
-            _run(f"DELETE FROM {{table}} WHERE {among}")
+        for part in chunks(sorted(ids)):
+            _run(delete_by_id(self._vendor, "{table}", part) + _STILL_QUEUED)
 
-
-def _among(ids: Collection[int]) -> list[str]:
-    """Conditions for these rows, unless they have been deferred since.
-
-    They go by the reason, which has no index that a planner could prefer to the key.
-    """
-    return [f"id IN ({','.join(map(str, part))}) AND reason = '{QUEUED}'" for part in chunks(sorted(ids))]
+    def _among(self, ids: Collection[int]) -> list[tuple[str, str]]:
+        parts = (by_id(self._vendor, "{table}", part) for part in chunks(sorted(ids)))
+        return [(source, condition + _STILL_QUEUED) for source, condition in parts]
 
 
 def _run(sql: str, params: Sequence[Any] | None = None) -> list[Any]:
     connection = connections[queue_database()]
-    return raw_query(connection, sql.format(table=connection.ops.quote_name(DeferredEvent._meta.db_table)), params)
+    return raw_query(
+        connection, sql.replace("{table}", connection.ops.quote_name(DeferredEvent._meta.db_table)), params
+    )

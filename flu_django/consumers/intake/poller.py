@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from django.db import connections
 
-from flu_django.broker.database.rows import queue_database, rows_after
+from flu_django.broker.database.rows import newest_id, queue_database, rows_after
 from flu_django.consumers.intake.queued import TableIntake
 from flu_django.consumers.worker.pool import Pool
 from flu_django.db import unpooled
@@ -20,8 +20,9 @@ _POLL_SECONDS, _QUIET_POLL_SECONDS, _QUIET_SECONDS = 0.008, 0.025, 10.0
 # Each queue has a turn this often, whatever happens.
 _TURN_SECONDS = 0.1
 _RETRY_SECONDS = 0.5
-# This often a poll does not rely on the last one, since the table's ids may have started again.
-_RECOUNT_SECONDS = 1.0
+# This often a poll does not rely on the last one, since the table's ids may have started again. Among many dead
+# rows that is slow, and so it takes this share of the time at most.
+_RECOUNT_SECONDS, _RECOUNT_SHARE = 1.0, 0.01
 # On an unordered queue, a worker leaves a new row to those of higher priority for this long.
 _HEAD_START_SECONDS = 0.25
 _POLLED_ROWS = 100
@@ -88,16 +89,18 @@ class Poller:
     def _poll(self, now: float) -> None:
         """One query tells all queues of new rows. It is only a hint, since each also looks by itself."""
         last_ids = self._last_ids
-        if hungry := [each for each in self.intakes if each.room > 0]:
-            start = last_id = last_ids[-1][0]
-            if now >= self._recount_at:
-                start, self._recount_at = 0, now + _RECOUNT_SECONDS
-            rows = rows_after(max(start, min(each.rows.floor.id for each in hungry) - 1), _POLLED_ROWS)
-            if rows and rows[0][0] != last_id:
-                last_ids.append((rows[0][0], now))
+        if hungry := any(each.room > 0 for each in self.intakes):
+            is_recount, last_id = now >= self._recount_at, last_ids[-1][0]
+            floor = max(each.rows.floor.id for each in self.intakes) - _POLLED_ROWS
+            rows = rows_after(max(floor, 0 if is_recount else last_id), _POLLED_ROWS)
+            if is_recount:
+                self._recount_at = now + max(_RECOUNT_SECONDS, (time.monotonic() - now) / _RECOUNT_SHARE)
+            is_full = len(rows) == _POLLED_ROWS
+            if rows and (newest := newest_id() if is_full else rows[-1][0]) != last_id:
+                last_ids.append((newest, now))
                 lanes = {lane for _, lane in rows}
                 for intake in self.intakes:
-                    if intake.rows.lane in lanes or len(rows) == _POLLED_ROWS:
+                    if is_full or intake.rows.lane in lanes:
                         intake.has_news = intake.is_woken = True
                         self._news_at = now
         while len(last_ids) > 1 and last_ids[1][1] <= now - _HEAD_START_SECONDS:
