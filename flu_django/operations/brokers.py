@@ -66,6 +66,10 @@ def ask_brokers(patience: float) -> list[BrokerStatus]:
     return [question.read() for question in questions]
 
 
+def describe_no_broker(greeting: str) -> str:
+    return f"None. The queues are rows in {greeting}."
+
+
 def queue_exists(name: str) -> bool:
     """Raises OutageError."""
     answer, patience = ask_depths([name]), broker_patience() * len(conf.get_settings().broker_urls)
@@ -80,7 +84,8 @@ def no_such_queue(name: str) -> str:
     way_out = f"The project that handles it makes it with {command('declare')}."
     if conf.get_settings().in_memory:
         way_out = f"A queue of memory:// lives in one process. {LEAVE_MEMORY}"
-    return f"The broker has no queue {name!r}, so nothing was sent. {way_out}{hint}"
+    holder = "The database" if conf.get_settings().in_database else "The broker"
+    return f"{holder} has no queue {name!r}, so nothing was sent. {way_out}{hint}"
 
 
 def ask_depths(queues: Sequence[str]) -> Future[dict[str, int]]:

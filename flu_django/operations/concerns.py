@@ -196,7 +196,8 @@ def _of_consumers(status: Status) -> Iterator[Concern]:
         yield Concern("no_consumer", f"No consumer serves {_queues(names)}.", advice)
     for queue in unserved:
         if queue.name not in subscriptions.registry:
-            park = f" and {command('deferred', 'park', '--queue', queue.name)}" if queue.deferred else ""
+            has_rows = queue.waiting or queue.deferred
+            park = f" and {command('deferred', 'park', '--queue', queue.name)}" if has_rows else ""
             advice = f"This project has no handler for it. Deploy one or, if it was removed, run {_PRUNE}{park}."
             yield Concern("no_consumer", f"No consumer serves queue {queue.name!r}.", advice)
 
@@ -219,7 +220,7 @@ def _queues(names: list[str]) -> str:
 def _of_lag(status: Status, limits: Thresholds) -> Iterator[Concern]:
     for queue in (queue for queue in status.queues if queue.state != "unserved"):
         waiting, age = queue.waiting or 0, queue.age or 0
-        is_age_known = queue.age is not None and queue.workers
+        is_age_known = queue.age is not None and (queue.workers or get_settings().in_database)
         if waiting > limits.lag or age > limits.lag_age:
             behind = counted(waiting or queue.deferred, "event") + (f" and {duration(age)}" if age else "")
             text = f"Queue {queue.name!r} is {behind} behind."

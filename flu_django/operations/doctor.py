@@ -29,7 +29,9 @@ from flu_django.events.names import segment
 from flu_django.events.topics import topic_matches
 from flu_django.exceptions import FluError, OutageError
 from flu_django.models import AbandonedEvent
+from flu_django.models.deferred import DeferredEvent
 from flu_django.operations.background import in_background
+from flu_django.operations.brokers import describe_no_broker
 from flu_django.operations.concerns import Thresholds, find_concerns
 from flu_django.operations.findings import Finding
 from flu_django.operations.status import Status, read_status
@@ -81,7 +83,8 @@ def examine() -> Iterator[Finding]:
         yield from examine_triggers(status.triggers)
         yield from examine_tenants()
     reachable = None
-    for url in settings.broker_urls:
+    # Without its tables, a database would only fail again as the broker.
+    for url in settings.broker_urls if is_migrated or not settings.in_database else ():
         yield from (findings := _broker(url, settings))
         reachable = reachable or (broker_at(url, settings) if findings[-1].level == "ok" else None)
     if reachable:
@@ -96,8 +99,10 @@ def examine() -> Iterator[Finding]:
 def _middleware() -> Finding:
     if has_middleware():
         return Finding("ok", "middleware", "Installed.")
-    text = "Not installed, so a request's events share no id, and FLUSH_WAITS does nothing for it."
-    return Finding("warning", "middleware", text, f"Add {MIDDLEWARE!r} to MIDDLEWARE.")
+    fix = f"Add {MIDDLEWARE!r} to MIDDLEWARE."
+    if get_settings().flush_waits:
+        return Finding("warning", "middleware", "Not installed, so FLUSH_WAITS does nothing for a request.", fix)
+    return Finding("note", "middleware", "Not installed. With it, the events of one request would share an id.", fix)
 
 
 def _databases() -> list[str]:
@@ -138,7 +143,7 @@ def _broker(url: str, settings: Settings) -> list[Finding]:
     patience = _WAITS_PER_URL * settings.timeout
     trial = in_background(lambda: findings.extend(_try_broker(url, dataclasses.replace(settings, broker_url=url))))
     if not wait([trial], patience).done:
-        return [*findings, Finding("failure", "broker", f"No answer from {display_url(url)}.", _USUAL_FIX)]
+        return [*findings, Finding("failure", "broker", f"No answer from {display_url(url)}.", _fix("", settings))]
     trial.result()
     return findings
 
@@ -146,12 +151,16 @@ def _broker(url: str, settings: Settings) -> list[Finding]:
 def _try_broker(url: str, settings: Settings) -> Iterator[Finding]:
     subject, broker = "broker", broker_at(url, settings)
     try:
-        yield Finding("ok", subject, f"Logged in at {display_url(url)} ({broker.greet()}).")
+        greeting = broker.greet()
+        logged_in = f"Logged in at {display_url(url)} ({greeting})."
+        yield Finding("ok", subject, describe_no_broker(greeting) if settings.in_database else logged_in)
         if broker.is_encrypted:
             yield Finding("ok", "TLS", "The connection is encrypted.")
-        subject = "exchange"
+        subject = "queues" if settings.in_database else "exchange"
         with broker.tap("flu-doctor") as tap:
-            yield Finding("ok", subject, f"{settings.exchange!r} is a topic exchange, and a queue can be bound to it.")
+            if not settings.in_database:
+                text = f"{settings.exchange!r} is a topic exchange, and a queue can be bound to it."
+                yield Finding("ok", subject, text)
             subject = "round trip"
             yield Finding("ok", subject, _round_trip(broker, tap, settings))
     except FluError as error:
@@ -159,8 +168,14 @@ def _try_broker(url: str, settings: Settings) -> Iterator[Finding]:
             text = "The exchange is there, but this user may not send an event through a temporary queue."
             yield Finding("warning", "round trip", text, _TAP_RIGHTS)
             return
-        fix = next((fix for sign, fix in _FIXES.items() if sign in str(error)), _USUAL_FIX)
-        yield Finding("failure", subject, str(error), fix)
+        yield Finding("failure", subject, str(error), _fix(str(error), settings))
+
+
+def _fix(error: str, settings: Settings) -> str:
+    if settings.in_database:
+        alias = router.db_for_write(DeferredEvent)
+        return f"Check that the user in DATABASES[{alias!r}] may write flu_django's tables, and that none is locked."
+    return next((fix for sign, fix in _FIXES.items() if sign in error), _USUAL_FIX)
 
 
 def _round_trip(broker: Broker, tap: Tap, settings: Settings) -> str:
@@ -175,7 +190,7 @@ def _round_trip(broker: Broker, tap: Tap, settings: Settings) -> str:
         raise refusal
     while (sighting := tap.receive(settings.timeout)) is None or sighting.body != message.body:
         if time.monotonic() > started + 2 * settings.timeout:
-            raise OutageError("The broker took an event, but did not deliver it.")
+            raise OutageError("An event was taken, but not delivered.")
     sent = "confirmed" if broker.capabilities.confirms else "sent (this transport has no confirms)"
     return f"An event was {sent} and received in {1000 * (time.monotonic() - started):.0f} ms."
 
@@ -198,10 +213,13 @@ def _routing(broker: Broker, settings: Settings) -> Finding:
     except OutageError:
         bound = None
     ours = [pattern for queue in subscriptions.registry for pattern in subscriptions.patterns(queue)]
-    if not (unheard := ", ".join(_unheard(ours if bound is None else bound))):
+    # A sender binds this project's queues before its first event, so they count even if they are not bound yet.
+    if not (unheard := ", ".join(_unheard([*ours, *(bound or ())]))):
         return Finding("ok", "routing", "Each tracked model has a queue that wants its events.")
+    if bound is not None and settings.keeps_history:
+        return Finding("note", "routing", f"Only the history keeps the events of: {unheard}.")
     if bound is not None:
-        fix = f"Subscribe to them and run {command('declare')}, or stop tracking these models."
+        fix = "They are dropped. Subscribe to them, keep them with FLU['HISTORY_DAYS'], or stop tracking these models."
         return Finding("warning", "routing", f"No queue takes the events of: {unheard}.", fix)
     fix = "AMQP cannot list other applications' queues. See `rabbitmqctl list_bindings`, or set FLU['MANDATORY']."
     return Finding("note", "routing", f"No handler of this project wants the events of: {unheard}.", fix)

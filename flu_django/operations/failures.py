@@ -18,11 +18,11 @@ from flu_django.operations.selections import Rows, Selection, Step, Steps
 
 # What to do about each reason, before a retry. The last three are those of deferred events.
 ADVICE = {
-    "refused": "The broker would not take it. Make room in the full queue, or bind one, and then retry.",
-    "overflow": "More than MAX_PENDING_EVENTS events waited during an outage. Retry once the broker is back.",
+    "refused": "A queue was full, or none takes it: its error says which. Mend that, and then retry.",
+    "overflow": "More than MAX_PENDING_EVENTS events waited during an outage. Retry once that is over.",
     "oversized": "It is over MAX_EVENT_BYTES. Raise that limit and retry, or delete it.",
     "unbuildable": "A part of it could not be built. A retry sends it without that part.",
-    "shutdown": "Its process ended before the broker confirmed it. Retry once the broker is back.",
+    "shutdown": "Its process ended before it was confirmed. Retry it.",
     "failed": "The handler raised on every attempt, or it or an operator parked it. Mend the cause, and then retry.",
     "crashed": "Its worker died each time while handling it. Find out why before you retry.",
     "undecodable": "It is not an event in the wire format. Fix its sender, and delete it.",

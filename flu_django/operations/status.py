@@ -8,14 +8,14 @@ from django.db import Error
 from django.db.models import Count
 
 from flu_django.capture.triggers.installing import Difference
-from flu_django.conf import get_settings
+from flu_django.conf import DATABASE_URL, get_settings
 from flu_django.consumers.queue.lag import QueueStatus, list_queues
 from flu_django.db.errors import first_line
 from flu_django.db.tables import own_rows
 from flu_django.delivery.backlog import Backlog, outbox_databases, read_backlog
 from flu_django.delivery.routing import Gap, list_gaps
 from flu_django.models.failures import AbandonedEvent, FailedEvent, ParkedEvent
-from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths
+from flu_django.operations.brokers import BrokerStatus, ask_brokers, ask_depths, describe_no_broker
 from flu_django.operations.selections import Rows
 from flu_django.operations.triggers import find_trigger_problems
 from flu_django.replicas.verification.results import ReplicaStatus, list_replicas
@@ -44,6 +44,12 @@ class Status:
     # Where the broker had lost this project's routing.
     gaps: list[Gap] = field(default_factory=list)
     replicas: list[ReplicaStatus] = field(default_factory=list)
+
+    @property
+    def in_place_of_broker(self) -> str:
+        """Where the queues are, if there is no broker and the database has answered."""
+        answers = [each.detail for each in self.brokers if each.url == DATABASE_URL and each.up]
+        return describe_no_broker(answers[0]) if answers else ""
 
     @property
     def is_broker_down(self) -> bool:

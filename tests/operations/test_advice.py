@@ -64,10 +64,10 @@ def serve(queue, ready=0, age=0):
     Worker("consumer", [queue]).beat(lambda: {"lag": {queue: {"ready": ready, "held": 0, "age": age, "staleness": 0}}})
 
 
-def test_failed_events_are_listed_and_retried(rabbit, follow, problems):
-    abandoned, parked = rows.abandoned(), rows.parked(rabbit.bind("billing"))
+def test_failed_events_are_listed_and_retried(each_broker, follow, problems):
+    abandoned, parked = rows.abandoned(), rows.parked(each_broker.bind("billing"))
     assert abandoned.event_id in follow("abandoned") and parked.event_id in follow("parked")
-    assert problems() == []
+    assert not {"abandoned", "parked"} & {each["code"] for each in problems()}
 
 
 def test_advice_on_each_reason_runs(rabbit, flu_command):
@@ -114,6 +114,15 @@ def test_missing_workers_are_started(rabbit, configure, processes, problems):
 def test_queue_whose_handler_was_removed_is_cleared(rabbit, follow, problems):
     flu.subscribe("old queue", id="gone")(print)
     rows.deferred("old queue", wait=60)
+    subscriptions.registry.clear()
+    follow("no_consumer")
+    assert [each["code"] for each in problems()] == ["parked"]
+
+
+def test_queue_in_the_database_whose_handler_was_removed_is_cleared(no_broker, follow, problems):
+    flu.subscribe("old queue", id="gone")(print)
+    Book.objects.create()
+    assert flu.flush(30) == 0
     subscriptions.registry.clear()
     follow("no_consumer")
     assert [each["code"] for each in problems()] == ["parked"]

@@ -50,10 +50,11 @@ class Command(Subcommand):
 
     def _show(self, status: Status, concerns: list[Concern]) -> None:
         self.stdout.write(f"Delivery: {status.delivery if status.enabled else 'none, since ENABLED is False'}")
-        self._table(
-            ["broker", "state", "detail"],
-            [[each.url, "up" if each.up else "down", each.detail] for each in status.brokers],
-        )
+        if status.in_place_of_broker:
+            self.stdout.write(f"Broker: {status.in_place_of_broker}")
+        else:
+            brokers = [[each.url, "up" if each.up else "down", each.detail] for each in status.brokers]
+            self._table(["broker", "state", "detail"], brokers)
         self._table(
             ["events", "past hour", "past day", "last"],
             [
