@@ -62,7 +62,6 @@ DATABASE_ROUTERS = ["testproject.storefront.router.StorefrontRouter"]
 
 FLU = {
     "APPLICATION_NAME": "shop",
-    "BROKER_URL": os.environ.get("FLU_BROKER_URL") or f"filesystem://{DATA_DIR / 'broker'}",
     "EXCHANGE": os.environ.get("FLU_EXCHANGE") or "events",
     "DELIVERY": os.environ.get("FLU_DELIVERY") or "direct",
     "MODELS": {"shop.Tag": {}},  # The same as @flu.track on the model.
@@ -70,6 +69,9 @@ FLU = {
     "HISTORY_DAYS": 30,
     "SHUTDOWN_TIMEOUT": 3,  # A broker that hangs must not keep Ctrl-C waiting.
 }
+# Without this key, the queues are rows in the shop's own database.
+if url := os.environ.get("FLU_BROKER_URL"):
+    FLU["BROKER_URL"] = url
 
 # Without a broker of its own, Celery runs each task where it is enqueued.
 CELERY_BROKER_URL = os.environ.get("CELERY_BROKER_URL") or "memory://"

@@ -1,7 +1,12 @@
 """What `make demo` and `make serve` run."""
 
+import contextlib
+import html
 import re
+import shlex
 import signal
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -50,7 +55,8 @@ def assert_shows_a_repair(kept, damaged, repaired):
 @pytest.mark.parametrize("runs", first_only(1, 2))
 def test_demo_needs_no_server_and_can_be_run_again(shop, runs):
     for _ in range(runs):
-        assert_shows_everything(shop("demo").finish())
+        assert_shows_everything(output := shop("demo").finish())
+        assert output.startswith("There is no broker") and 'FLU["BROKER_URL"] = "amqp://' in output
 
 
 @pytest.mark.soak
@@ -79,19 +85,34 @@ def post(browser, page, url, **fields):
     return browser.post(url, data={"csrfmiddlewaretoken": browser.cookies["csrftoken"], **fields})
 
 
+def order_form(browser):
+    """The address and the fields of the first product's."""
+    page = browser.get("/").text
+    fields = dict(re.findall(r'name="(\w+)" value="([^"]*)"', page)[:3])
+    return re.search('action="(.*?)"', page)[1], fields
+
+
+def buy(browser):
+    url, fields = order_form(browser)
+    return browser.post(url, data=fields).text
+
+
+def overview(browser):
+    return browser.get("/admin/flu_django/overview/").text
+
+
 @pytest.mark.parametrize("delivery", first_only("direct", "outbox"))
 def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, delivery):
     server, browser = serve(shop, FLU_DELIVERY=delivery)
     with browser:
         post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
-        assert "Order 1 is placed" in post(browser, "/", "/products/1/buy/", email="customer@example.com").text
+        assert "Order 1 is placed" in buy(browser)
         wait_until(lambda: "order booked" in browser.get("/admin/shop/order/1/history/").text)
         story = browser.get("/admin/shop/order/1/history/").text
         assert 'flu-actor">admin<' in story and "flu-handled" in story
         wait_until(lambda: "Paper filters" in browser.get("/admin/storefront/listing/").text)
-        wait_until(lambda: browser.get("/admin/flu_django/overview/").text.count("flu-flowing") == 2)
-        overview = browser.get("/admin/flu_django/overview/").text
-        assert "Nothing needs an operator" in overview and "storefront.Listing" in overview
+        wait_until(lambda: [overview(browser).count(state) for state in ("flu-flowing", "flu-equal")] == [2, 2])
+        assert all(text in overview(browser) for text in ("Nothing needs an operator", "The queues are rows in SQLite"))
     server.send_signal(signal.SIGINT)
     assert "Traceback" not in server.finish() and "The shop is closed" in server.output
 
@@ -100,7 +121,36 @@ def test_shop_opens_with_the_broker_down_and_shows_the_outage(shop):
     server, browser = serve(shop, FLU_BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//")
     with browser:
         post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
-        assert "Order 1 is placed" in post(browser, "/", "/products/1/buy/", email="customer@example.com").text
-        assert "flu-down" in browser.get("/admin/flu_django/overview/").text
+        assert "Order 1 is placed" in buy(browser)
+        wait_until(lambda: all(state in overview(browser) for state in ("flu-down", "flu-disconnected")))
+        assert "flu-running" not in overview(browser)
     server.send_signal(signal.SIGINT)
     assert "Traceback" not in server.finish()
+
+
+def test_shop_takes_a_double_click_once_and_shows_damage_with_a_command_that_mends_it(shop, tmp_path):
+    def execute(database, statement):
+        with contextlib.closing(sqlite3.connect(tmp_path / f"shop/{database}.sqlite3", timeout=20)) as link, link:
+            return link.execute(statement).fetchall()
+
+    _, browser = serve(shop)
+    with browser, ThreadPoolExecutor() as clicks:
+        post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
+        url, fields = order_form(browser)
+        assert [each.status_code for each in clicks.map(lambda _: browser.post(url, data=fields), range(2))] == [
+            200
+        ] * 2
+        assert "Order 2 is placed" in buy(browser)
+        assert execute("shop", "SELECT stock FROM shop_product WHERE id = 1") == [(18,)]
+
+        wait_until(lambda: execute("storefront", "SELECT COUNT(*) FROM storefront_listing") == [(3,)])
+        execute("storefront", "UPDATE storefront_listing SET price = 1 WHERE id = 2")
+        wait_until(lambda: "flu-different" in overview(browser))
+        (alarm,) = re.findall('<p class="flu-concern".*', overview(browser))
+        program, script, *arguments = shlex.split(html.unescape(re.search("<code>(.*?)</code>", alarm)[1]))
+        assert (program, script) == ("python", "manage.py") and "Repaired 1 row" in shop(*arguments).finish()
+        wait_until(lambda: "Nothing needs an operator" in overview(browser))
+
+    execute("shop", "UPDATE shop_product SET name = 'Tea' WHERE id = 1")
+    assert 'FLU["BROKER_URL"]' in shop("open_shop").finish()
+    assert execute("shop", "SELECT name FROM shop_product ORDER BY id") == [("Tea",), ("Milk jug",), ("Paper filters",)]

@@ -54,3 +54,13 @@ class OrderLine(models.Model):
 
     def __str__(self) -> str:
         return f"{self.quantity} x {self.product}"
+
+
+class Checkout(models.Model):
+    """Which order a form has placed, so that sending the same form again places no second one."""
+
+    form_id = models.UUIDField(primary_key=True)
+    order_number = models.BigIntegerField(null=True)
+
+    def __str__(self) -> str:
+        return str(self.form_id)

@@ -12,7 +12,7 @@ from django.db.models import F
 from django.test import override_settings
 
 import flu_django as flu
-from flu_django.broker.errors import display_url
+from flu_django.advice import command
 from flu_django.broker.families import broker_at
 from flu_django.conf import get_settings
 from flu_django.consumers.consumer import Consumer
@@ -23,6 +23,7 @@ from flu_django.operations.readable import format_event
 from flu_django.workers import drain
 from testproject.reports.models import ProductSales
 from testproject.reports.subscribers import QUEUE as SALES_QUEUE
+from testproject.shop.brokers import describe_broker, suggest_rabbitmq
 from testproject.shop.databases import migrate_all
 from testproject.shop.models import Customer, Product, Tag
 from testproject.shop.orders import SoldOutError, place_order
@@ -35,16 +36,15 @@ _PATIENCE_SECONDS = 30
 
 
 class Command(BaseCommand):
-    help = "Make changes in the shop, and print the events that reach the broker."
+    help = "Make changes in the shop, and print the events that are published."
 
     def handle(self, **options: Any) -> None:
         migrate_all()
         logging.getLogger("flu_django").addHandler(logging.StreamHandler(self.stdout))
         url = get_settings().broker_urls[0]
-        self.stdout.write(f"Broker: {display_url(url)}")
+        self.stdout.write(describe_broker())
         try:
             with _flu_settings(DELIVERY="direct"), broker_at(url, get_settings()).tap("#") as self._tap:
-                self._flu("declare")
                 beans = self._show_changes()
                 self._show_rollback(beans)
                 self._show_abandonment()
@@ -53,8 +53,8 @@ class Command(BaseCommand):
             with _flu_settings(DELIVERY="outbox"):
                 self._show_replica(beans)
         except flu.FluError as error:
-            raise CommandError(f"{error} Check FLU_BROKER_URL, or unset it to run with no server.") from None
-        self.stdout.write("\nNext: `make serve` opens this shop and its admin.")
+            raise CommandError(f"{error} Check FLU_BROKER_URL, or unset it to run with no broker.") from None
+        self.stdout.write(f"\n{suggest_rabbitmq('demo')}Next: `make serve` opens this shop and its admin.")
 
     def _show_changes(self) -> Product:
         self._heading("A create, a many-to-many change and an update with F()")
@@ -114,7 +114,7 @@ class Command(BaseCommand):
                 _wait_for("The replica", copy.exists)
             self._print_listings(beans, kettle)
 
-            self._heading("Raw SQL damages the replica, and a comparison through the broker finds where")
+            self._heading("Raw SQL damages the replica, and a comparison through its queue finds where")
             self.stdout.write("\n".join(damage(mispriced=beans.pk, deleted=kettle.pk)))
             try:
                 self._flu(*verify)
@@ -134,7 +134,7 @@ class Command(BaseCommand):
         self.stdout.write(self.style.MIGRATE_HEADING(f"\n== {text}"))
 
     def _flu(self, *arguments: str) -> None:
-        self.stdout.write(f"$ manage.py flu {' '.join(arguments)}")
+        self.stdout.write(f"$ python manage.py flu {' '.join(arguments)}")
         call_command("flu", *arguments, stdout=self.stdout)
 
     def _print_arrivals(self) -> None:
@@ -163,5 +163,5 @@ def _wait_for(subject: str, condition: Callable[[], bool]) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not condition():
         if time.monotonic() > deadline:
-            raise CommandError(f"{subject} did not catch up. `manage.py flu status` may say why.")
+            raise CommandError(f"{subject} did not catch up. {command('status')} may say why.")
         time.sleep(0.05)

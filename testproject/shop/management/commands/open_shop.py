@@ -1,27 +1,35 @@
+import shlex
+import sys
+from pathlib import Path
 from typing import Any
 
 from django.contrib.auth.models import User
-from django.core.management import BaseCommand, CommandError, call_command
+from django.core.management import BaseCommand
+from django.db import transaction
 
+from flu_django.conf import get_settings
+from testproject.shop.brokers import describe_broker, suggest_rabbitmq
 from testproject.shop.databases import migrate_all
 from testproject.shop.models import Product
-from testproject.storefront.models import QUEUE
 
 _PRODUCTS = {"Coffee beans": "9.50", "Milk jug": "14.00", "Paper filters": "3.20"}
 
 
 class Command(BaseCommand):
-    help = "Set the example shop up, with products and an administrator. It can be run again."
+    help = "Set the example shop up. The first time, it gets products and an administrator."
 
     def handle(self, **options: Any) -> None:
         migrate_all()
-        try:
-            call_command("flu", "declare")
-            call_command("flu", "export", "shop.Tag", "shop.Product", "--queue", QUEUE)  # Rows older than the queue.
-        except CommandError as error:  # The consumer declares its queues once the broker is back.
-            self.stderr.write(f"{error}\nThe shop opens all the same, and its overview shows the outage.")
-        for name, price in _PRODUCTS.items():
-            Product.objects.get_or_create(name=name, defaults={"price": price, "stock": 20})
-        if not User.objects.filter(username="admin").exists():
-            User.objects.create_superuser("admin", password="admin")
+        with transaction.atomic():
+            if not User.objects.exists():  # Only once, so that what you rename or delete does not come back.
+                User.objects.create_superuser("admin", password="admin")
+                Product.objects.bulk_create(
+                    Product(name=name, price=price, stock=20) for name, price in _PRODUCTS.items()
+                )
         self.stdout.write("The shop is at / and its admin at /admin/. Log in as admin, with the password admin.")
+        self.stdout.write(f"{describe_broker()}\n{suggest_rabbitmq('serve')}")
+        activate = shlex.quote(str(Path(sys.executable).with_name("activate")))
+        self.stdout.write("To run a command that the admin advises, open a second terminal in this folder, and type:")
+        self.stdout.write(f"    . {activate}")
+        if not get_settings().in_database:
+            self.stdout.write("Give FLU_BROKER_URL the same value there.")

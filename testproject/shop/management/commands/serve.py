@@ -10,6 +10,7 @@ from flu_django.delivery.relay import make_relays
 from flu_django.management.serving import WorkerCommand
 from testproject.reports.subscribers import QUEUE as SALES_QUEUE
 from testproject.storefront.models import QUEUE as STOREFRONT_QUEUE
+from testproject.storefront.watching import verify_after_each_change
 
 
 class Command(BaseCommand):
@@ -21,6 +22,7 @@ class Command(BaseCommand):
     def handle(self, **options: Any) -> None:
         site = {"args": ["runserver", "--noreload", options["address"]], "daemon": True}
         threading.Thread(target=call_command, **site).start()
+        threading.Thread(target=verify_after_each_change, daemon=True).start()
         relays = make_relays() if get_settings().delivery == "outbox" else []
         consumer = Consumer([SALES_QUEUE, STOREFRONT_QUEUE])
         WorkerCommand(self).serve([*relays, *consumer.loops], {"metrics": None, "probe": None}, consumer.pruners)
