@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the package works: the tutorial is followed, command by command."""
+"""Installed outside the checkout, the package works: the README and the tutorial are followed, step by step."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import uuid
 
 import pytest
 
@@ -16,6 +17,12 @@ TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 # A shell block, or a Python block whose first line names the file that it goes at the end of.
 STEPS = re.findall(r"```(sh|python)\n(.*?)```", TUTORIAL, re.DOTALL)
 PACKAGING = ["flu_django", "setup.cfg", "pyproject.toml", "README.md"]
+# What the README takes a project to have already.
+HOST_SETTINGS = """
+INSTALLED_APPS += ["customers"]
+if "MAILERS" not in globals():
+    EMAIL_BACKEND = "django.core.mail.backends.console.EmailBackend"
+"""
 
 
 def run(*command, cwd):
@@ -56,35 +63,67 @@ def install(tmp_path):
     return install
 
 
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.delenv("DJANGO_SETTINGS_MODULE", raising=False)
+    (tmp_path / "project").mkdir()
+    return tmp_path / "project"
+
+
+def append(path, text):
+    with path.open("a") as file:
+        file.write(f"\n{text}")
+
+
+def consume(command, project, until):
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    consumer = Process(command, environment, project.parent / f"{uuid.uuid4()}.log", cwd=project)
+    try:
+        consumer.wait_for_output(until)
+        consumer.terminate()
+        return consumer.finish()
+    finally:
+        consumer.kill()
+
+
+def test_readme_sends_a_welcome_mail_with_no_broker(project):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    manage = [sys.executable, "manage.py"]
+    run(sys.executable, "-m", "django", "startproject", "shop", ".", cwd=project)
+    run(*manage, "startapp", "customers", cwd=project)
+    append(project / "shop/settings.py", HOST_SETTINGS)
+    for name, text in re.findall(r"^# (\S+)\n(.*?)(?=^# |\Z)", example, re.DOTALL | re.MULTILINE):
+        append(project / (name if "/" in name else f"shop/{name}"), text)
+    run(*manage, "makemigrations", "customers", cwd=project)
+    run(*manage, "migrate", cwd=project)
+    run(*manage, "shell", "-c", "Customer.objects.create(email='ada@example.com')", cwd=project)
+    output = consume([*manage, "flu", "consume"], project, until="Thank you")
+    assert output.count("To: ada@example.com") == 1 and "Traceback" not in output
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize("how", ["wheel", "git"])
-def test_tutorial_leads_from_the_install_to_a_handled_event(install, rabbit, tmp_path, monkeypatch, request, how):
-    python, project, output = install(how), tmp_path / "project", ""
-    project.mkdir()
-    monkeypatch.delenv("DJANGO_SETTINGS_MODULE", raising=False)
+def test_tutorial_leads_from_the_install_to_a_mail_and_then_to_rabbitmq(install, rabbit, project, how):
+    python, output, mails = install(how), "", []
     ours = {
-        '"amqp://guest:guest@localhost//"': f"{rabbit.url!r}, 'EXCHANGE': {rabbit.exchange!r}",
-        '"announcements"': repr(rabbit.name("announcements")),
+        '"amqp://guest:guest@localhost//"': f"{rabbit.url!r}; FLU['EXCHANGE'] = {rabbit.exchange!r}",
+        '"mail"': repr(rabbit.name("mail")),
     }
+    promised = re.findall("`((?:We now|To:) .*?)`", TUTORIAL)
     for language, text in STEPS:
         if language == "python":
             for theirs, mine in ours.items():
                 text = text.replace(theirs, mine)
-            with (project / text.split()[1]).open("a") as file:
-                file.write(f"\n{text}")
+            append(project / text.split()[1], text)
             continue
         for program, *arguments in map(shlex.split, text.splitlines()):
             if program == "pip":
                 continue  # Done above.
             assert program == "python"
-            if "consume" not in arguments:
+            if "consume" in arguments:
+                mails.append(re.findall("Subject: (.*)", consume([python, *arguments], project, promised.pop(0))))
+            else:
                 output += run(python, *arguments, cwd=project)
-                continue
-            environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
-            consumer = Process([python, *arguments], environment, tmp_path / "consumer.log", cwd=project)
-            request.addfinalizer(consumer.kill)
-            consumer.wait_for_output("Dune now costs 12.00")
-            consumer.terminate()
-            consumer.finish()
-    assert rabbit.names() == ["create book", "update book"]
-    assert "An event was confirmed and received" in output
+    assert mails == [["Welcome", "New address"], ["Welcome"]]
+    assert rabbit.names() == ["create customer"]
+    assert "An event was confirmed and received" in output and output.count("warning") == 1
