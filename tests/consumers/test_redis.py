@@ -23,37 +23,6 @@ def stop(process):
     return process.finish()
 
 
-@pytest.mark.parametrize("transport", ["filesystem", "redis"])
-def test_other_transports_handle_retry_and_park(database, use_broker, make_consumers, configure, tmp_path, transport):
-    broker = use_broker(servers.require("redis") if transport == "redis" else "memory://")
-    consumers = make_consumers(broker)
-    if transport == "filesystem":
-        broker.url = f"filesystem://{tmp_path}"
-        configure(BROKER_URL=broker.url)
-    consumers.queue(max_attempts=2)
-    broker.url = "memory://" if transport == "filesystem" else broker.url
-    consumers.send(5)
-    consumers.send(fail_until="never")
-    consumers.send(5)
-    process = consumers.start()
-    assert consumers.handled(10) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
-    assert ParkedEvent.objects.get().attempts == 2
-    wait_until(lambda: list_queues()[0].waiting == 0)
-    assert "waits for the broker" not in stop(process)
-
-
-def test_redis_defers_and_retries_one_handler_too(database, use_broker, make_consumers, flu_command):
-    consumers = make_consumers(use_broker(servers.require("redis")))
-    consumers.queue(handlers=["record", "refund"], concurrency=2, max_attempts=1)
-    consumers.send(key="a", fail_until="fixed")
-    consumers.start()
-    wait_until(lambda: ParkedEvent.objects.count() == 2)
-    consumers.open("fixed")
-    flu_command("parked", "retry", "--handler", "tests.consumers.handlers.record")
-    consumers.send(key="a")
-    assert (consumers.handled(1, handler="refund"), consumers.handled(handler="record")) == ([1], [0, 1])
-
-
 @pytest.fixture
 def server(start_redis):
     with redis.Redis("127.0.0.1", port := start_redis('save ""').port) as client:
@@ -88,6 +57,36 @@ def numbers(deliveries):
 
 def flags(deliveries):
     return [delivery.redelivered for delivery in deliveries]
+
+
+@pytest.mark.parametrize("transport", ["filesystem", "redis"])
+def test_other_transports_handle_retry_and_park(database, use_broker, make_consumers, configure, tmp_path, transport):
+    broker = use_broker(servers.require("redis") if transport == "redis" else "memory://")
+    consumers = make_consumers(broker)
+    if transport == "filesystem":
+        broker.url = f"filesystem://{tmp_path}"
+        configure(BROKER_URL=broker.url)
+    consumers.queue(max_attempts=2)
+    broker.url = "memory://" if transport == "filesystem" else broker.url
+    consumers.send(5)
+    consumers.send(fail_until="never")
+    consumers.send(5)
+    process = consumers.start()
+    assert consumers.handled(10) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10]
+    assert ParkedEvent.objects.get().attempts == 2
+    wait_until(lambda: list_queues()[0].waiting == 0)
+    assert "waits for the broker" not in stop(process)
+
+
+def test_redis_defers_and_retries_one_handler_too(consumers, flu_command):
+    consumers.queue(handlers=["record", "refund"], concurrency=2, max_attempts=1)
+    consumers.send(key="a", fail_until="fixed")
+    consumers.start()
+    wait_until(lambda: ParkedEvent.objects.count() == 2)
+    consumers.open("fixed")
+    flu_command("parked", "retry", "--handler", "tests.consumers.handlers.record")
+    consumers.send(key="a")
+    assert (consumers.handled(1, handler="refund"), consumers.handled(handler="record")) == ([1], [0, 1])
 
 
 @pytest.mark.parametrize("ending", ["kill", "stop", "freeze"])
