@@ -13,6 +13,7 @@ from flu_django.consumers.queue.table import due_queues, queues_with_queued_rows
 from flu_django.db.outages import RetriedStep
 from flu_django.db.tables import require_tables
 from flu_django.delivery import process
+from flu_django.delivery.backlog import outbox_databases
 from flu_django.models.consumers import PausedQueue, QueuePrefetch, Route
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.failures import ParkedEvent
@@ -45,11 +46,10 @@ class Housekeeper:
         # No queue is served before it is known which are paused.
         self._has_polled = False
         self._poll_at = float("-inf")
-        self._leftovers = Leftovers()
+        self._leftovers = [Leftovers(database) for database in outbox_databases()]
         self._polling = RetriedStep("Looking after the queues")
 
     def take_turn(self) -> None:
-        self._leftovers.poll()
         now = time.monotonic()
         serving = [queue for queue in self._queues if not queue.has_ended]
         turning = {queue.name for queue in serving if now - queue.turned_at < DEAD_AFTER_SECONDS}
@@ -66,7 +66,7 @@ class Housekeeper:
         # One stuck loop silences the whole worker, or it would outrank a standby that could serve that queue.
         if len(turning) == len(serving):
             self._worker.beat(self._report)
-        may_open = self._has_polled and not self._leftovers.are_awaited()
+        may_open = self._has_polled and not any(each.are_awaited() for each in self._leftovers)
         for queue in serving:
             is_wanted = queue.name in granted and queue.prepare() and may_open and not queue.is_paused
             if is_wanted != queue.schedule.is_open:
@@ -82,6 +82,8 @@ class Housekeeper:
     def _poll(self, queues: Sequence[Intake]) -> None:
         if not self._has_polled:
             require_tables(WorkerRecord, PausedQueue, ParkedEvent, DeferredEvent, QueuePrefetch, Route)
+        for leftovers in self._leftovers:  # Not before this database is up, since a failed first look ends the wait.
+            leftovers.poll()
         for queue in self._queues:  # Also one that has just ended.
             queue.write_notes()
         paused = pausing.paused_queues()

@@ -32,7 +32,8 @@ def destination_of(settings: Settings) -> str:
     if settings.in_memory:
         return IN_MEMORY
     places = sorted(set(map(_place, settings.broker_urls)))
-    text = repr([places, settings.broker_options.get("virtual_host"), settings.exchange])
+    virtual_host = None if settings.in_database else settings.broker_options.get("virtual_host")
+    text = repr([places, virtual_host, settings.exchange])
     return hashlib.blake2b(text.encode(), digest_size=DESTINATION // 2).hexdigest()
 
 

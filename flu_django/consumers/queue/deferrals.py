@@ -117,6 +117,8 @@ class Deferrals:
         sweeps = is_open and now >= self._sweep_at
         loads = is_open and may_load and (now >= self._load_at or sweeps or self.has_writes)
         self._may_have_new_rows, self._delete_at = False, _NEVER
+        if sweeps:  # One that is asked for from now on must be another.
+            self._sweep_at = _NEVER
         self._sync = Sync(
             self._table,
             list(self._finished),
@@ -131,6 +133,8 @@ class Deferrals:
         return self._sync
 
     def fail(self) -> None:
+        if self._sync and self._sync.sweeps:
+            self.sweep_soon()
         self._sync, self._has_failed = None, True
         self.expect_rows()
 
@@ -156,7 +160,7 @@ class Deferrals:
         if sync.next_due is not None:
             self._load_at = _on_our_clock(sync.next_due)
         if sync.sweeps:
-            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+            self._sweep_at = min(self._sweep_at, time.monotonic() + _SWEEP_SECONDS)
         self._is_first = self._is_first and not sync.is_first
         self._is_empty = sync.is_empty and not self._may_have_new_rows
         if self._is_empty and not self._is_first:

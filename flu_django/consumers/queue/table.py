@@ -128,9 +128,12 @@ class DeferredTable:
         rows.update(lane=F(self.column))
 
     def defer_queued(self) -> None:
-        """Line up all that the database broker has for this queue. Follow it with `mark_all_firsts`."""
+        """Line up what the database broker has for this queue. Follow it with `mark_all_firsts`.
+
+        A row that a living worker has in hand is left to it, since it could not ack a deferred one.
+        """
         if last := self._rows().filter(lane=self._queued_lane).aggregate(last=Max("id"))["last"]:
-            queued = self._rows().filter(lane=self._queued_lane, pk__lte=last)
+            queued = self._takeable(self._rows().filter(lane=self._queued_lane, pk__lte=last))
             apart = self._rows().filter(queue_digest=self._digest, lane=F("key_digest")).values_list("lane", flat=True)
             for part in chunks(apart.distinct() if self.column == "queue_digest" else ()):
                 queued.filter(key_digest__in=part).update(**self._placement(is_apart=True))

@@ -103,7 +103,9 @@ class Schedule:
         """`window` is how many deliveries may be unacked before no more come."""
         with self._pool.lock:
             if self._unacked.is_new:
-                self._deferrals.expect_rows()  # The previous consumer may have deferred events until just now.
+                # Until just now, the previous consumer may have deferred events, and a sender that was not set to this
+                # broker may have queued some.
+                self._deferrals.sweep_soon()
             self._unacked.add(jobs, window)
             for job in jobs:
                 # Without an order, only a repeat can have a row to wait behind.
