@@ -93,7 +93,9 @@ def test_order_holds_through_hand_overs_by_priority(consumers, queue_type):
 
 def test_lower_priority_on_an_unordered_queue_gets_only_the_overflow(consumers):
     queue = consumers.queue(ordered=False, prefetch=2, concurrency=2)
-    low, high = consumers.start(), consumers.start("--priority", "5")
+    high = consumers.start("--priority", "5")
+    wait_until(lambda: consumers.subscribers(queue) == 1)  # A worker takes seconds to notice one that starts later.
+    low = consumers.start()
     wait_until(lambda: consumers.subscribers(queue) == 2)
     consumers.send(2, wait_for="go")
     wait_until(lambda: len(consumers.attempts()) == 2)
