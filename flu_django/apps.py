@@ -1,10 +1,12 @@
 import logging
 import sys
+from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 
 from django.apps import AppConfig
+from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 
 logger = logging.getLogger("flu_django")
@@ -36,6 +38,7 @@ class FluConfig(AppConfig):
         for integration, package in _INTEGRATIONS.items():
             if find_spec(package.partition(".")[0]) and find_spec(package):
                 _connect(integration)
+        _prepare_embedded_worker()
         _import_subscribers()
 
 
@@ -101,3 +104,12 @@ def _start_replicas() -> None:
     from flu_django.replicas import registry
 
     registry.connect()
+
+
+@cache
+def _prepare_embedded_worker() -> None:
+    keys = getattr(settings, "FLU", None)  # As they are written, since it is for the checks to report a mistake.
+    if isinstance(keys, Mapping) and keys.get("EMBEDDED_WORKER"):
+        from flu_django.embedded import servers
+
+        servers.connect()

@@ -64,6 +64,7 @@ class Settings:
     tombstone_days: float = 30
     history_days: float | None = 0
     shutdown_timeout: float = 20.0
+    embedded_worker: bool = False
     # No key of FLU: a test runner has set up its environment.
     is_testing: bool = False
 

@@ -139,6 +139,7 @@ _SETTINGS = {
         lambda value: value is None or _SECONDS.accepts(value), "a number of days, 0 for no history, or None for ever"
     ),
     "SHUTDOWN_TIMEOUT": _POSITIVE,
+    "EMBEDDED_WORKER": FLAG,
 }
 
 _QUEUE_OPTIONS = {

@@ -1,6 +1,7 @@
 """Database connections for background threads whose work must cost the application nothing."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
 from django.db import connections
@@ -33,10 +34,24 @@ def connected(alias: str, *, sqlite_timeout: float | None = None, lock: ForkLock
 
 
 def new_connection(alias: str, sqlite_timeout: float | None = None) -> BaseDatabaseWrapper:
-    connection = connections.create_connection(alias)
-    options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
+    connection = _without_pool(connections.create_connection(alias))
     if connection.vendor == "sqlite" and sqlite_timeout is not None:
-        options["timeout"] = sqlite_timeout
+        connection.settings_dict["OPTIONS"]["timeout"] = sqlite_timeout
+    return connection
+
+
+def keep_our_threads_out_of_pools() -> None:
+    """For a process that runs handlers beside its requests. A few slow ones would take all of a pool's connections."""
+    create = connections.create_connection
+
+    def create_connection(alias: str) -> BaseDatabaseWrapper:
+        return _without_pool(create(alias)) if threading.current_thread().name.startswith("flu-") else create(alias)
+
+    connections.create_connection = create_connection  # type: ignore[method-assign]
+
+
+def _without_pool(connection: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
+    options = {name: value for name, value in connection.settings_dict["OPTIONS"].items() if name != "pool"}
     connection.settings_dict = {**connection.settings_dict, "OPTIONS": options}
     return connection
 

@@ -57,10 +57,12 @@ class Report:
 
 def serve(loops: Sequence[WorkLoop], timeout: float, *, second_signal_exits: bool = True) -> Report:
     """Run the loops until SIGTERM or SIGINT, until a failure, or until all have returned. Then drain them."""
-    return _Supervisor(loops, second_signal_exits=second_signal_exits).serve(timeout)
+    return Supervisor(loops, second_signal_exits=second_signal_exits).serve(timeout)
 
 
-class _Supervisor:
+class Supervisor:
+    """It hears signals only if it serves on the main thread. On another, `stop` takes their place."""
+
     def __init__(self, loops: Sequence[WorkLoop], *, second_signal_exits: bool = True) -> None:
         self._loops = loops
         self._second_signal_exits = second_signal_exits
@@ -68,12 +70,17 @@ class _Supervisor:
         # Not an Event, whose lock a signal handler could find held by the very thread that it interrupted.
         self._news: SimpleQueue[None] = SimpleQueue()
         self._ended: list[WorkLoop] = []
-        self._signalled = False
+        self._signalled = self._is_stopped = False
+
+    def stop(self) -> None:
+        """Have `serve` drain the loops. It returns at once."""
+        self._is_stopped = True
+        self._news.put(None)
 
     def serve(self, timeout: float) -> Report:
         with self._handling_signals():
             running = self._start(self._run, self._loops)
-            while not (self._signalled or self._failure or len(self._ended) == len(self._loops)):
+            while not (self._is_stopped or self._failure or len(self._ended) == len(self._loops)):
                 with contextlib.suppress(Empty):
                     self._news.get(timeout=0.25)  # A signal that lands on another thread does not end this wait.
             if self._signalled:
@@ -118,9 +125,17 @@ class _Supervisor:
                 self._news.put(None)
                 connections.close_all()
 
-        threads = [threading.Thread(target=take_step, args=[subject], daemon=True) for subject in subjects]
-        for thread in threads:
-            thread.start()
+        threads = []
+        for subject in subjects:
+            thread = threading.Thread(target=take_step, args=[subject], name="flu-loop", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                if step == self._run:
+                    raise
+                take_step(subject)  # Python 3.12.0 to 3.12.2 start no thread at exit.
+            else:
+                threads.append(thread)
         return threads
 
     @contextlib.contextmanager
@@ -137,7 +152,7 @@ class _Supervisor:
         if self._signalled and self._second_signal_exits:
             os._exit(128 + number)
         self._signalled = True
-        self._news.put(None)
+        self.stop()
 
 
 def _join(threads: Iterable[threading.Thread], deadline: float) -> None:

@@ -76,7 +76,7 @@ LOGGING = {
 }
 SERVERS = {
     "runserver": "{folder}/manage.py runserver 127.0.0.1:{port}",
-    "gunicorn": "-m gunicorn wsgi --bind 127.0.0.1:{port}",
+    "gunicorn": "-m gunicorn wsgi --no-control-socket --bind 127.0.0.1:{port}",
     "uvicorn": "-m uvicorn asgi:application --port {port}",
     "uwsgi": "--module=wsgi --http-socket=127.0.0.1:{port} --die-on-term --need-app --virtualenv={prefix}",
     "wsgiref": "{folder}/serve.py {port}",
@@ -92,7 +92,9 @@ class Project:
     def __init__(self, folder, processes, broker):
         self.folder, self._processes = folder, processes
         self.queue = broker.name("work")
-        self._flu = {"APPLICATION_NAME": "notes", "BROKER_URL": broker.url, "EXCHANGE": broker.exchange}
+        self._flu = {"APPLICATION_NAME": "notes"}
+        if broker.url != "database://":
+            self._flu |= {"BROKER_URL": broker.url, "EXCHANGE": broker.exchange}
         for path, code in FILES.items():
             self.write(path, code)
         self.configure()
@@ -115,7 +117,8 @@ class Project:
             "LOGGING": LOGGING,
             "FLU": {**self._flu, **flu},
         }
-        self.write("settings.py", "".join(f"{name} = {value!r}\n" for name, value in settings.items()))
+        code = "".join(f"{name} = {value!r}\n" for name, value in settings.items())
+        self.write("settings.py", f"import pymysql\npymysql.install_as_MySQLdb()\n{code}")
 
     def python(self, *arguments):
         env = {"DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": os.pathsep.join(map(str, [self.folder, ROOT]))}
@@ -146,5 +149,9 @@ class Project:
 
 
 @pytest.fixture
-def project(database, rabbit, processes, tmp_path):
-    return Project(tmp_path / "project", processes, rabbit)
+def project(request, database, processes, tmp_path):
+    """It has no broker and the default database, unless the test asks for `each_broker` or `each_database`."""
+    if "each_database" in request.fixturenames:
+        request.getfixturevalue("each_database")
+    broker = request.getfixturevalue("each_broker" if "each_broker" in request.fixturenames else "no_broker")
+    return Project(tmp_path / "project", processes, broker)
