@@ -14,7 +14,7 @@ from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from flu_django.db.errors import first_line
-from flu_django.db.sqlite import is_private
+from flu_django.db.sqlite import end_turn, is_private
 from flu_django.db.transactions import is_idle
 from flu_django.forks import forks_unsafely
 
@@ -120,6 +120,7 @@ def _stop_statement(connection: BaseDatabaseWrapper, driver: Any) -> None:
         elif connection.vendor == "sqlite":
             driver.interrupt()
             driver.rollback()
+            end_turn(connection)
 
 
 def _hang_up(link: socket.socket) -> None:

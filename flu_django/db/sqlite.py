@@ -42,12 +42,15 @@ class _Turns:
     """Instants are on the monotonic clock."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._changed = threading.Condition()
+        self._holder: object = None
         self._busy_since = self._free_since = -math.inf
 
     @contextlib.contextmanager
-    def take(self) -> Iterator[None]:
-        is_ours = self._lock.acquire(timeout=_TURN_SECONDS)
+    def take(self, connection: object) -> Iterator[None]:
+        with self._changed:
+            if self._changed.wait_for(lambda: self._holder in (None, connection), _TURN_SECONDS):
+                self._holder = connection
         try:
             now = time.monotonic()
             if (rest := self._free_since + _PAUSE_SECONDS - now) <= 0 or now >= self._busy_since + _BUSY_SECONDS:
@@ -55,9 +58,14 @@ class _Turns:
                 self._busy_since = time.monotonic()
             yield
         finally:
+            self.end(connection)
+
+    def end(self, connection: object) -> None:
+        with self._changed:
             self._free_since = time.monotonic()
-            if is_ours:
-                self._lock.release()
+            if self._holder is connection:
+                self._holder = None
+                self._changed.notify()
 
 
 # By database.
@@ -71,4 +79,10 @@ def taking_turns(connection: Any) -> contextlib.AbstractContextManager[None]:
     """
     if connection.vendor != "sqlite" or connection.in_atomic_block or is_private(connection):
         return contextlib.nullcontext()
-    return _turns.get().setdefault(connection.alias, _Turns()).take()
+    return _turns.get().setdefault(connection.alias, _Turns()).take(connection)
+
+
+def end_turn(connection: Any) -> None:
+    """For a transaction that was taken from its thread, which may never return."""
+    if turns := _turns.get().get(connection.alias):
+        turns.end(connection)
