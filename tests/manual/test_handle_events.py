@@ -25,7 +25,6 @@ def test_failing_event_holds_up_the_queue_until_it_is_parked(make_project):
         wait_until(lambda: shop.sql(rows) == list(expected))
 
     shop.migrate()
-    shop.run("flu declare").finish()
     shop.python("Invoice.objects.create(pk=7, total=-1)", "Invoice.objects.create(pk=8, total=12)")
     shop.run("flu consume")
     deferred(("retry", 1), ("behind", 0))
