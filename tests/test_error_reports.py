@@ -1,5 +1,6 @@
 """Django's debug page and its mail to ADMINS list the settings."""
 
+import django
 import pytest
 from django.core import mail
 from django.test import Client
@@ -9,6 +10,7 @@ import flu_django as flu
 from flu_django.conf import get_settings
 
 SECRET = "hunter" + "2"  # The debug page also shows the source of this test.
+ADMIN = "admin@example.com"
 URL = f"amqp://shop:{SECRET}@127.0.0.1:1//"
 
 
@@ -23,17 +25,18 @@ class CandidFilter(SafeExceptionReporterFilter):
     [
         {"BROKER_URL": URL},
         {"BROKER_URL": [URL, URL]},
+        {"TEST_BROKER_URL": URL},
         {"BROKER_URL": f"{URL};{URL}"},
         {"BROKER_URL": f"redis://127.0.0.1:1/0?password={SECRET}"},
         {"BROKER_OPTIONS": {"password": SECRET, "transport_options": {"sentinel_kwargs": {"password": SECRET}}}},
     ],
-    ids=["url", "list", "joined", "query", "options"],
+    ids=["url", "list", "test", "joined", "query", "options"],
 )
 @pytest.mark.parametrize("own_filter", [False, True])
 def test_report_shows_no_password_of_the_broker(database, settings, configure, monkeypatch, keys, debug, own_filter):
     if own_filter:
         monkeypatch.setattr("django.views.debug.get_default_exception_reporter_filter", CandidFilter)
-    settings.DEBUG, settings.ADMINS = debug, [("", "admin@example.com")]
+    settings.DEBUG, settings.ADMINS = debug, [ADMIN if django.VERSION >= (6, 0) else ("", ADMIN)]
     configure(DELIVERY="outbox", **keys)
     response = Client(raise_request_exception=False).get("/write/?fail")
     report = response.text if debug else mail.outbox[-1].body

@@ -90,10 +90,10 @@ class Project:
         self.expect(count)
         return rate
 
-    def latency(self, count: int) -> list[str]:
+    def latency(self, count: int, pause: int = 0) -> list[str]:
         """The median and the 95th percentile of the milliseconds from a commit to the start of its handler."""
         with self.worker():
-            commits = self.ask("trickle", count)
+            commits = self.ask("trickle", count, pause)
         began = dict(self.query("SELECT number, began FROM jobs_effect"))
         self.expect(count)
         waits = [1000 * (began[number] - committed) for number, committed in enumerate(commits)]

@@ -59,8 +59,8 @@ def fill_directly(count: int) -> None:
             assert len(publisher.publish(messages).confirmed) == len(messages)
 
 
-def trickle(count: int) -> list[float]:
-    """The time of each commit. They are 10 to 500 ms apart, so that no poll can fall into step with them."""
+def trickle(count: int, pause: int) -> list[float]:
+    """The time of each commit. They are `pause` seconds and 10 to 500 ms apart, so that no poll falls into step."""
     from benchmarks.contenders.jobs.models import Effect
 
     enqueue(WARM_UP)
@@ -68,7 +68,7 @@ def trickle(count: int) -> list[float]:
         time.sleep(0.05)
     gaps, commits = random.Random(0), []
     for number in range(count):
-        time.sleep(0.01 * 50 ** gaps.random())
+        time.sleep(pause + 0.01 * 50 ** gaps.random())
         with transaction.atomic():
             transaction.on_commit(lambda: commits.append(time.time()))
             enqueue(number)

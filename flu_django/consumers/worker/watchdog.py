@@ -45,7 +45,7 @@ class Watchdog:
             elif call.overrun and now >= noticed_at + GRACE_SECONDS and call.give_up():
                 error = StuckError(
                     f"{call.subscription.id} has not returned {GRACE_SECONDS:g} s after its timeout, and Python cannot "
-                    "stop a thread, so this worker exits. Give the call that it waits in a timeout of its own."
+                    "stop a thread, so this worker ends. Give the call that it waits in a timeout of its own."
                 )
                 self._on_stuck(error)  # First, so that the retry cannot start here.
                 schedule.give_up(run)
