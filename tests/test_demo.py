@@ -1,6 +1,7 @@
 """What `make demo` and `make serve` run."""
 
 import contextlib
+import functools
 import html
 import re
 import shlex
@@ -10,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from playwright.sync_api import sync_playwright
 
 from tests.support import servers
+from tests.support.browsers import launch_chromium
 from tests.support.marks import first_only
 from tests.support.waiting import wait_until
 
@@ -154,3 +157,37 @@ def test_shop_takes_a_double_click_once_and_shows_damage_with_a_command_that_men
     execute("shop", "UPDATE shop_product SET name = 'Tea' WHERE id = 1")
     assert 'FLU["BROKER_URL"]' in shop("open_shop").finish()
     assert execute("shop", "SELECT name FROM shop_product ORDER BY id") == [("Tea",), ("Milk jug",), ("Paper filters",)]
+
+
+@pytest.mark.soak
+def test_shop_fits_a_phone_and_takes_a_slow_double_click_once(shop):
+    _, site = serve(shop)
+    with site, sync_playwright() as playwright:
+        page = launch_chromium(playwright).new_page(viewport={"width": 320, "height": 700})
+        page.goto(str(site.base_url))
+        assert page.evaluate("document.documentElement.scrollWidth") == 320
+        page.locator("button").first.click()
+        page.wait_for_selector("[role=status]")
+        # The second click lands on the page that the first has loaded, which has a new form.
+        page.locator("button").first.hover()
+        page.mouse.down(click_count=2)
+        page.mouse.up(click_count=2)
+        page.locator("button").last.click()
+        page.get_by_text("3.20 19 in stock").wait_for()
+        assert page.inner_text("[role=status]") == "Order 2 is placed."
+
+
+@pytest.mark.soak
+def test_shop_that_ran_with_no_broker_goes_on_with_rabbitmq(shop, rabbit):
+    rabbit.name("sales")
+    rabbit.name("storefront")
+    for number, url in enumerate(["", rabbit.url], 1):
+        server, browser = serve(shop, FLU_BROKER_URL=url, FLU_EXCHANGE=rabbit.exchange)
+        with browser:
+            post(browser, "/admin/login/", "/admin/login/", username="admin", password="admin")
+            buy(browser)
+            story = functools.partial(browser.get, f"/admin/shop/order/{number}/history/")
+            wait_until(lambda story=story: "order booked" in story().text)
+            assert "Nothing needs an operator" in (page := overview(browser)) and ("RabbitMQ" in page) == bool(url)
+        server.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.finish()

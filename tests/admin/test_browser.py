@@ -1,7 +1,6 @@
 """The admin in headless Chromium. Set FLU_TEST_SCREENSHOTS to a folder to keep pictures of the pages."""
 
 import os
-import shutil
 import textwrap
 from datetime import timedelta
 
@@ -20,9 +19,9 @@ from testproject.shop.models import Customer
 from tests.app.models import Book
 from tests.operations import rows
 from tests.support import servers
+from tests.support.browsers import launch_chromium
 from tests.support.waiting import wait_until
 
-_OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-proxy-server"]
 # The badges, cells and buttons that reach past their card, their list or the window.
 _OVERFLOWING = """[...document.querySelectorAll('#content :is(.flu-badge, td, button)')].filter((each) => {
     const box = each.closest('section, .results') ?? document.documentElement;
@@ -54,7 +53,6 @@ def log_in(page):
 @pytest.fixture
 def open_admin(track, processes, monkeypatch):
     """Serves the site with the settings of the moment, and gives a page that is logged in."""
-    chromium = shutil.which("chromium") or servers.unavailable("chromium is not installed")
     User.objects.create_superuser("operator", password="operator")
     monkeypatch.setenv("DJANGO_ALLOW_ASYNC_UNSAFE", "1")  # Playwright runs an event loop on this thread.
     site, requested = f"http://127.0.0.1:{servers.free_port()}", []
@@ -73,7 +71,7 @@ def open_admin(track, processes, monkeypatch):
         return page
 
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_OFFLINE)
+        browser = launch_chromium(playwright)
         expect.set_options(timeout=30_000)
         yield open_admin
         browser.close()
