@@ -1,5 +1,6 @@
 """The whole way from a write to its handlers, taken on the test's own thread."""
 
+from flu_django.advice import command
 from flu_django.conf import get_settings
 from flu_django.consumers.handlers import subscriptions
 from flu_django.exceptions import ConfigurationError, FluError
@@ -19,7 +20,7 @@ def run_handlers() -> list[str]:
     if not settings.is_testing:
         raise ConfigurationError(
             "run_handlers() is for tests under Django's test runner or pytest-django. "
-            "Elsewhere, run: manage.py flu consume --once"
+            f"Elsewhere, run {command('consume', '--once')}."
         )
     called: list[str] = []
     for _ in range(_MAX_ROUNDS):
