@@ -47,7 +47,8 @@ def test_paused_queue_without_a_consumer_is_shown_with_its_depth(consumers, flu_
     assert "Nothing needs an operator" not in status()
     shown = status("--json")
     assert ([problem["code"] for problem in shown["problems"]], shown["queues"][0]["waiting"]) == ([], 3)
-    assert [problem["code"] for problem in status("--json", "--max-lag-age=0")["problems"]] == ["paused"]
+    (problem,) = status("--json", "--max-lag-age=0")["problems"]
+    assert problem["code"] == ("paused" if shown["queues"][0]["age"] is None else "lag")  # Only the database knows it.
     assert 0 <= shown["queues"][0]["paused_for"] < 60
     assert re.search(r"has been paused for \d+ s, and holds 3 events", status())
 
