@@ -193,6 +193,8 @@ def _of_consumers(status: Status) -> Iterator[Concern]:
     elif names := [queue.name for queue in unserved if queue.name in subscriptions.registry]:
         consume = command("consume", *(names if len(names) < len(subscriptions.registry) else ()))
         advice = f"Run {consume}, or set EMBEDDED_WORKER to have the web processes run the handlers."
+        if get_settings().embedded_worker:
+            advice = f"Start a web process, which runs the handlers under EMBEDDED_WORKER, or run {consume}."
         yield Concern("no_consumer", f"No consumer serves {_queues(names)}.", advice)
     for queue in unserved:
         if queue.name not in subscriptions.registry:

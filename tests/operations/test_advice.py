@@ -111,6 +111,13 @@ def test_missing_workers_are_started(rabbit, configure, processes, problems):
     wait_until(lambda: not problems())
 
 
+def test_embedded_worker_is_advised_only_while_it_is_off(no_broker, configure, problems):
+    flu.subscribe("mail", id="welcome")(print)
+    assert "set EMBEDDED_WORKER" in problems()[0]["advice"]
+    configure(EMBEDDED_WORKER=True)
+    assert "Start a web process" in problems()[0]["advice"]
+
+
 def test_queue_whose_handler_was_removed_is_cleared(rabbit, follow, problems):
     flu.subscribe("old queue", id="gone")(print)
     rows.deferred("old queue", wait=60)
