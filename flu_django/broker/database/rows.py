@@ -73,7 +73,9 @@ def _describe(message: Message) -> tuple[str, tuple[Any, ...]]:
 
 def rows_after(last_id: int, limit: int) -> list[tuple[int, str]]:
     """The id and the lane of the next rows. Not of the newest, since InnoDB would walk back over all dead rows."""
-    return _run(f"SELECT id, lane FROM {{table}} WHERE id > {last_id:d} ORDER BY id LIMIT {limit:d}")
+    # MySQL would read the whole index of lanes, which has both columns, when it takes the table for empty.
+    hint = " FORCE INDEX (PRIMARY)" if connections[queue_database()].vendor == "mysql" else ""
+    return _run(f"SELECT id, lane FROM {{table}}{hint} WHERE id > {last_id:d} ORDER BY id LIMIT {limit:d}")
 
 
 def newest_id() -> int:
