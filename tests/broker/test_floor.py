@@ -147,6 +147,7 @@ def test_poll_does_not_walk_the_rows_that_an_old_transaction_keeps(server, sessi
 
 
 def test_neither_does_a_quiet_queue_or_anything_else_that_a_worker_asks(server, session):
+    raw_query(server, f"TRUNCATE {Queue.table}")  # A planner also goes by how deep earlier tests have left each index.
     keep_snapshot(session(), busy := Queue(server.alias))
     leave_dead_rows(server, busy)
     queues = [rows.QueuedRows(name) for name in ("work", "quiet", "calm", "idle")]

@@ -30,8 +30,6 @@ _OF_QUEUE = ("digest", "key_digest", "queue", "lane")
 _FIXED = {"queue_digest": "", "reason": QUEUED, "handler": "", "holder": "", "error": "", "attempts": 0}
 _OF_MESSAGE = ("event_id", "name", "key", "published", "routing_key", "progress", "body")
 _COLUMNS = (*_OF_QUEUE, *_FIXED, "deferred_at", *_OF_MESSAGE)
-# It has not been deferred since. The reason has no index that a planner could prefer to the key.
-_STILL_QUEUED = f" AND reason = '{QUEUED}'"
 
 
 class QueuedRow(NamedTuple):
@@ -128,11 +126,18 @@ class QueuedRows:
 
     def delete(self, ids: Collection[int]) -> None:
         for part in chunks(sorted(ids)):
-            _run(delete_by_id(self._vendor, "{table}", part) + _STILL_QUEUED)
+            _run(delete_by_id(self._vendor, "{table}", part) + self._still_queued(part))
 
     def _among(self, ids: Collection[int]) -> list[tuple[str, str]]:
-        parts = (by_id(self._vendor, "{table}", part) for part in chunks(sorted(ids)))
-        return [(source, condition + _STILL_QUEUED) for source, condition in parts]
+        parts = ((part, *by_id(self._vendor, "{table}", part)) for part in chunks(sorted(ids)))
+        return [(source, condition + self._still_queued(part)) for part, source, condition in parts]
+
+    def _still_queued(self, ids: Sequence[int]) -> str:
+        """The condition that these rows, in order, have not been deferred since."""
+        if self._vendor != "postgresql":  # The reason has no index that a planner could prefer to the key.
+            return f" AND reason = '{QUEUED}'"
+        # Once its statistics have no living row, it may look for ids in the index of lanes. That must be bounded too.
+        return f" AND lane = '{self.lane}' AND id BETWEEN {ids[0]:d} AND {ids[-1]:d}"
 
 
 def _run(sql: str, params: Sequence[Any] | None = None) -> list[Any]:
