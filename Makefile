@@ -12,7 +12,7 @@ PROJECTS ?= $(patsubst tests/ecosystem/%/settings.py,%,$(wildcard tests/ecosyste
 unexport PYTHONDONTWRITEBYTECODE
 
 .DELETE_ON_ERROR:
-.PHONY: demo serve test slow sabotage lint matrix ecosystem mysql bench faults faults-rabbitmq3 faults-rabbitmq4
+.PHONY: demo serve test slow sabotage lint matrix ecosystem mysql bench faults faults-database faults-rabbitmq3 faults-rabbitmq4
 
 demo: $(VENV)/.for-demo
 	$(BIN)/python manage.py demo
@@ -55,7 +55,10 @@ mysql: $(VENV)/.for-tests | $(MYSQL8)
 bench: $(VENV)/.for-tests
 	$(BIN)/python -m benchmarks $(ONLY)
 
-faults: faults-rabbitmq3 faults-rabbitmq4
+faults: faults-database faults-rabbitmq3 faults-rabbitmq4
+
+faults-database: $(VENV)/.for-tests
+	$(BIN)/python -u -m benchmarks.soak --broker database $(or $(OPTIONS),--switch rolling --rewrite)
 
 # Debian's RabbitMQ is version 3.
 faults-rabbitmq3: $(VENV)/.for-tests

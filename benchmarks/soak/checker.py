@@ -52,7 +52,7 @@ def check(
         copied_counters=compare_counters(database, replica),
         copied_memos=compare_memos(database, replica),
         misrecorded_memos=compare_memos_with_events(database, filter(_is_of_memo, map(json.loads, history))).wrong,
-        parked=sum(len(each.rows("SELECT id FROM flu_django_parkedevent")) for each in (database, replica)),
+        parked=sum(len(each.rows("SELECT id FROM flu_django_parkedevent")) for each in {database, replica}),
         stalled=stalled,
         events=len({each.body for each in delivered}),
     )

@@ -28,7 +28,7 @@ def _consumers(stage: Stage, chance: Random) -> list[str]:
     return [_working(stage, chance, role) for role in ("replicate", "consume")]
 
 
-def _sender(stage: Stage) -> str:
+def sender(stage: Stage) -> str:
     """The process that holds the lease on the outbox: a relay, or else a writer or a consumer."""
     deadline = time.monotonic() + _PATIENCE
     while not (name := stage.sender()):
@@ -38,7 +38,7 @@ def _sender(stage: Stage) -> str:
     return name
 
 
-def _await_commit(stage: Stage, writer: str = "%") -> None:
+def await_commit(stage: Stage, writer: str = "%") -> None:
     count = f"SELECT count(*) FROM app_entry WHERE kind = 'committed' AND process LIKE '{writer}'"
     before = stage.query(count)
     wait_for(lambda: stage.query(count) > before, _PATIENCE, step=0.1)
@@ -52,11 +52,11 @@ def _events_flow(stage: Stage, patience: float) -> bool:
 
 
 def _end_writer(stage: Stage, chance: Random, number: signal.Signals) -> None:
-    """It dies with events that it has committed, and that nobody can have sent."""
+    """On RabbitMQ, it dies with events that it has committed, and that nobody can have sent."""
     name = chance.choice(stage.named("write"))
     for link in stage.links:
         link.hang()
-    _await_commit(stage, name)
+    await_commit(stage, name)
     stage.start(*stage.end(name, number))
     for link in stage.links:
         link.heal()
@@ -70,13 +70,20 @@ def terminate_writer(stage: Stage, chance: Random) -> None:
     _end_writer(stage, chance, signal.SIGTERM)
 
 
+def freeze_writer(stage: Stage, chance: Random) -> None:
+    """It may be in a transaction, and hold rows that the other writers want."""
+    stage.send_signal(name := chance.choice(stage.named("write")), signal.SIGSTOP)
+    time.sleep(chance.uniform(2, _PAST_A_LEASE))
+    stage.send_signal(name, signal.SIGCONT)
+
+
 def kill_sender(stage: Stage, chance: Random) -> None:
-    stage.start(*stage.end(_sender(stage), signal.SIGKILL))
+    stage.start(*stage.end(sender(stage), signal.SIGKILL))
 
 
 def freeze_sender(stage: Stage, chance: Random) -> None:
     """It wakes up once its lease has run out, and another process has sent what waited."""
-    stage.send_signal(name := _sender(stage), signal.SIGSTOP)
+    stage.send_signal(name := sender(stage), signal.SIGSTOP)
     wait_for(lambda: stage.sender() != name, _PATIENCE, step=0.2)
     stage.wait_until_sent()
     stage.send_signal(name, signal.SIGCONT)
@@ -97,7 +104,7 @@ def freeze_consumers(stage: Stage, chance: Random) -> None:
 
 def redeploy(stage: Stage, chance: Random) -> None:
     """The sender and the working consumers end in order."""
-    for name in dict.fromkeys([_sender(stage), *_consumers(stage, chance)]):
+    for name in dict.fromkeys([sender(stage), *_consumers(stage, chance)]):
         stage.start(*stage.end(name, signal.SIGINT if name in stage.named("write") else signal.SIGTERM))
 
 
@@ -107,7 +114,7 @@ def lose_exchange(stage: Stage, chance: Random) -> None:
     assert {queue for queue, _ in bindings} == {"work", "replica"}, bindings
     stage.wait_until_sent()
     stage.delete_exchange()
-    _await_commit(stage)  # So that the checker's queue, at least, is sure to miss something.
+    await_commit(stage)  # So that the checker's queue, at least, is sure to miss something.
     stage.wait_until_sent()
     wait_for(stage.bind_own_queue, _PATIENCE, step=0.2)
     wait_for(lambda: stage.bindings() == bindings, _PATIENCE, step=1)
@@ -144,7 +151,8 @@ def hang_database_link(stage: Stage, chance: Random) -> None:
 
 
 def crash_database(stage: Stage, chance: Random) -> None:
-    for database in (stage.replica_database, stage.database):  # In turn, so that each is at work when it crashes.
+    # In turn, so that each is at work when it crashes.
+    for database in dict.fromkeys([stage.replica_database, stage.database]):
         database.crash()
         time.sleep(chance.uniform(0, 2))
         database.start()
@@ -196,3 +204,5 @@ ALL = [
     hang_database_link,
     hold_transaction_open,
 ]
+_OF_RABBITMQ = lose_exchange, hang_broker_links, raise_memory_alarm, kill_node
+WITHOUT_BROKER = [*(kind for kind in ALL if kind not in _OF_RABBITMQ), freeze_writer]

@@ -38,6 +38,8 @@ if __name__ == "__main__":
         execute_from_command_line(["manage.py", "flu", "declare"])
         if role == "set-up":
             writers.create_rows()
+    elif role == "declare-replica":
+        execute_from_command_line(["manage.py", "flu", "declare"])
     elif role == "replicate":
         execute_from_command_line(["manage.py", "flu", "consume", *arguments])
     elif role == "write":

@@ -1,6 +1,8 @@
 """Ways to break the product on purpose, most of them named for the count that the checker must then raise."""
 
 import random
+import time
+from functools import partialmethod
 
 from django.db import connection
 
@@ -8,16 +10,16 @@ from django.db import connection
 def _lose() -> None:
     """The sender deletes rows without having sent them."""
     from flu_django.broker.amqp.publishing import AmqpPublishLink
+    from flu_django.broker.database.publishing import DatabasePublishLink
 
-    send = AmqpPublishLink.send
-
-    def send_most(link, messages, settle):
+    def send_most(link, send, messages, settle):
         if len(messages) > 1:
             settle(messages[0], None)
             messages = messages[1:]
         send(link, messages, settle)
 
-    AmqpPublishLink.send = send_most
+    for kind in (AmqpPublishLink, DatabasePublishLink):
+        kind.send = partialmethod(send_most, kind.send)
 
 
 def _invent() -> None:
@@ -44,6 +46,14 @@ def _overtake() -> None:
 
     admit = Deferrals.admit
     Deferrals.admit = lambda deferrals, job, may_have_row: admit(deferrals, job, may_have_row=False)
+
+
+def _leave_behind() -> None:
+    """A consumer on RabbitMQ does not wait for what is left in the outbox. It shows only in a switch by restart."""
+    from flu_django.consumers.intake.leftovers import Leftovers
+
+    poll, late = Leftovers.poll, time.monotonic() + 20  # By then it has taken the queue over.
+    Leftovers.poll = lambda leftovers: time.monotonic() > late and poll(leftovers)
 
 
 def _handle_twice() -> None:
@@ -121,6 +131,7 @@ KINDS = {
     "phantom": _invent,
     "reordered": _reorder,
     "overtaken": _overtake,
+    "left_behind": _leave_behind,
     "twice_handled": _handle_twice,
     "misnumbered": _misnumber,
     "unrecorded": _unrecord,

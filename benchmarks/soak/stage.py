@@ -26,9 +26,8 @@ from tests.support.proxy import Proxy
 DATABASES = {"postgresql": private_postgresql, "mariadb": private_mariadb}
 
 # These run in the replica's project.
-_REPLICA_ROLES = ("set-up-replica", "replicate")
+_REPLICA_ROLES = ("set-up-replica", "declare-replica", "replicate")
 _QUEUES = ("work", "replica")
-_WAITING_TABLES = ("outbox", "deferred")
 _PATIENCE = 180
 _DEFAULTS = {"DELIVERY": "direct", "CAPTURE": "orm"}
 _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_arguments={"x-queue-type": "quorum"})
@@ -37,51 +36,61 @@ _AUDIT = kombu.Queue("audit", kombu.Exchange("events", "topic"), "#", queue_argu
 class Stage:
     def __init__(self, stack: contextlib.ExitStack, folder: Path, nodes: int) -> None:
         self._folder = folder
-        self.nodes = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq")).cluster(nodes)
-        self.require_one_cluster(self.nodes[0])
+        folder.mkdir(parents=True, exist_ok=True)
+        self.nodes = stack.enter_context(PrivateRabbitMQ(folder / "rabbitmq")).cluster(nodes) if nodes else []
+        if nodes:
+            self.require_one_cluster(self.nodes[0])
         self.links = [stack.enter_context(contextlib.closing(Proxy(node.url))) for node in self.nodes]
         self._database_stack = stack.enter_context(contextlib.ExitStack())
         # By name: the process, and its role with its arguments.
         self.running: dict[str, tuple[subprocess.Popen[bytes], list[str]]] = {}
         self._started = 0
+        self.version = ""
         stack.callback(self.kill_all)
 
-    def reset(self, database: str, delivery: str, sabotage: str, capture: str) -> None:
-        """A new database server for each project, and empty queues, for a run."""
+    def reset(self, database: str, delivery: str, sabotage: str, capture: str, *, has_broker: bool) -> None:
+        """A new database server for each project, and empty queues, for a run. With no broker, the two share one."""
         self.kill_all()  # A run that failed has left its processes.
         self._database_stack.close()
-        self.database, self.database_link = self._start_database(database)
-        self.replica_database, self.replica_link = self._start_database(database)
+        # Whether the processes that start from now on are set to RabbitMQ.
+        self.has_broker = has_broker
+        self.database, self.database_link = source = self._start_database(database)
+        self.replica_database, self.replica_link = self._start_database(database) if self.has_broker else source
         # The ids of the entries that were committed around the loss of an exchange.
         self.gaps: set[int] = set()
-        self.stalled = 0
+        self.stalled = self.queued_at_switch = self.unsent_at_switch = 0
         # Of every process of this run.
         self._names: list[str] = []
         self._delivery, self._sabotage, self._capture = delivery, sabotage, capture
-        with kombu.Connection(self.nodes[0].url) as broker:
-            self.version = broker.connection.server_properties["version"]
-            for queue in (*_QUEUES, _AUDIT.name):
-                broker.default_channel.queue_delete(queue)
-            _AUDIT(broker.default_channel).declare()
-        for name in (self.start("set-up"), self.start("set-up-replica")):
-            self.finish(name)
+        if self.nodes:
+            self._reset_rabbitmq()
+        for role in ("set-up", "set-up-replica"):
+            self.finish(self.start(role))
+        if not self.has_broker:
+            with self.database.connect() as connection, connection.cursor() as cursor:  # The checker's queue.
+                cursor.execute(
+                    "INSERT INTO flu_django_queuebinding (digest, application, exchange, queue, pattern) "
+                    f"VALUES ('audit', 'checker', '{_AUDIT.exchange.name}', '{_AUDIT.name}', '#')"
+                )
 
     def start(self, *role: str) -> str:
         self._started += 1
-        name, first = f"{role[0]}-{self._started}", self._started % len(self.links)
+        name = f"{role[0]}-{self._started}"
         is_replica = role[0] in _REPLICA_ROLES
         if is_replica:
             app, queue, server, port = "replica", "replica", self.replica_database, self.replica_link.port
             flu = {"APPLICATION_NAME": "replica"}
+            if server is self.database:  # It must leave the source's outbox and history alone.
+                flu |= {"DELIVERY": "outbox", "HISTORY_DAYS": 30}
         else:
             app, queue, server, port = "app", "work", self.database, self.database_link.port
             chosen = {"DELIVERY": self._delivery, "CAPTURE": self._capture}
             flu = {"APPLICATION_NAME": "soak", "HISTORY_DAYS": 30, **dict(chosen.items() - _DEFAULTS.items())}
         database = {**server.settings, "PORT": port, "CONN_MAX_AGE": None}
-        flu |= {
-            "BROKER_URL": [link.url for link in self.links[first:] + self.links[:first]],
-            "QUEUES": {queue: {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}},
-        }
+        flu["QUEUES"] = {queue: {"concurrency": 4, "max_attempts": 1000, "retry_delay": 0.05, "max_retry_delay": 2}}
+        if self.has_broker:
+            first = self._started % len(self.links)
+            flu["BROKER_URL"] = [link.url for link in self.links[first:] + self.links[:first]]
         environment = {
             **os.environ,
             "DJANGO_SETTINGS_MODULE": "benchmarks.soak.settings",
@@ -122,12 +131,11 @@ class Stage:
 
     def lease_holder(self, role: str) -> str | None:
         """Among the relays, or the consumers of either project."""
-        pid = self.query(
+        pids = (self.replica_database if role == "replicate" else self.database).rows(
             "SELECT pid FROM flu_django_workerrecord JOIN flu_django_leaserecord ON holder = id "
-            f"WHERE role = '{'relay' if role == 'relay' else 'consumer'}' AND expires_at > now()",
-            of_replica=role == "replicate",
+            f"WHERE role = '{'relay' if role == 'relay' else 'consumer'}' AND expires_at > now()"
         )
-        return next((name for name in self.named(role) if self.running[name][0].pid == pid), None)
+        return next((name for name in self.named(role) if (self.running[name][0].pid,) in pids), None)
 
     def send_signal(self, name: str, number: signal.Signals) -> None:
         self.running[name][0].send_signal(number)
@@ -203,6 +211,10 @@ class Stage:
         self.require_all_alive()
         return self.query(f"SELECT count(*) FROM app_entry WHERE kind = '{kind}'")
 
+    def note_backlog(self) -> None:
+        self.queued_at_switch = self._count_in_queue_table()
+        self.unsent_at_switch = self.query("SELECT count(*) FROM flu_django_outboxevent WHERE state = 0")
+
     def committed_ids(self) -> set[int]:
         return {pk for (pk,) in self.database.rows("SELECT id FROM app_entry WHERE kind = 'committed'")}
 
@@ -236,18 +248,33 @@ class Stage:
 
     def delivered(self) -> list[Delivery]:
         """All that the exchange has passed on, and all replays, in their order, from a queue that nobody else reads."""
-        deliveries: list[Delivery] = []
+        deliveries = self.delivered_by_database()
+        if not self.has_broker:
+            return deliveries
 
         def take(message: kombu.Message) -> None:  # py-amqp decodes a body that names its encoding.
             deliveries.append(Delivery(message.body.encode(), is_replayed=not message.delivery_info["exchange"]))
 
         with kombu.Connection(self.nodes[0].url) as broker:
             queue = _AUDIT(channel := broker.channel())
-            count = queue.queue_declare(passive=True).message_count
+            count = len(deliveries) + queue.queue_declare(passive=True).message_count
             with kombu.Consumer(channel, [queue], no_ack=True, on_message=take):
                 while len(deliveries) < count:
                     broker.drain_events(timeout=60)
         return deliveries
+
+    def delivered_by_database(self) -> list[Delivery]:
+        rows = self.database.rows(
+            f"SELECT body FROM flu_django_deferredevent WHERE queue = '{_AUDIT.name}' ORDER BY id"
+        )
+        return [Delivery(body, is_replayed=False) for (body,) in rows]
+
+    def _reset_rabbitmq(self) -> None:
+        with kombu.Connection(self.nodes[0].url) as broker:
+            self.version = broker.connection.server_properties["version"]
+            for queue in (*_QUEUES, _AUDIT.name):
+                broker.default_channel.queue_delete(queue)
+            _AUDIT(broker.default_channel).declare()
 
     def _start_database(self, kind: str) -> tuple[PrivateDatabase, Proxy]:
         server = self._database_stack.enter_context(DATABASES[kind]())
@@ -262,16 +289,25 @@ class Stage:
         return self.query("SELECT max(id) FROM app_entry"), applied, recorded, self._count_ready()
 
     def _count_ready(self) -> dict[str, int]:
+        if not self.has_broker:
+            return {}
         with kombu.Connection(self.nodes[0].url) as broker:
             declare = broker.default_channel.queue_declare
             return {f"ready in {queue}": declare(queue, passive=True).message_count for queue in _QUEUES}
 
+    def _count_in_queue_table(self) -> int:
+        """The source's deferred events, and those that the database broker has for either project."""
+        return self.query(f"SELECT count(*) FROM flu_django_deferredevent WHERE queue <> '{_AUDIT.name}'")
+
     def _count_waiting(self) -> dict[str, int]:
         """By place. It leaves out the places that have none."""
-        counts = {table: self.query(f"SELECT count(*) FROM flu_django_{table}event") for table in _WAITING_TABLES}
-        counts["deferred in the replica"] = self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True)
+        counts = {"outbox": self.query("SELECT count(*) FROM flu_django_outboxevent")}
+        counts["queue table"] = self._count_in_queue_table()
+        if self.replica_database is not self.database:
+            counts["replica's table"] = self.query("SELECT count(*) FROM flu_django_deferredevent", of_replica=True)
         counts |= self._count_ready()
-        if not any(counts.values()):  # This also counts what a consumer holds. But it is slow, and lags by seconds.
+        # This also counts what a consumer holds. But it is slow, and lags by seconds.
+        if self.has_broker and not any(counts.values()):
             depths = self.nodes[0].control("list_queues", "--no-table-headers", "name", "messages").split()
             counts = {f"listed in {queue}": int(depths[depths.index(queue) + 1]) for queue in _QUEUES}
         return {place: count for place, count in counts.items() if count}

@@ -26,19 +26,30 @@ class Result(NamedTuple):
         return f"{_SETTINGS[self.delivery, self.capture]}, {_DATABASES[self.database]}"
 
 
-def table(broker_version: str, results: list[Result]) -> str:
-    columns = [_figures(result) for result in results]
+def table(title: str, broker: str, results: list[Result]) -> str:
+    columns = [_figures(result, broker) for result in results]
     rows = [[name, *(f"{each[name]:,}" for each in columns)] for name in columns[0]]
-    return harness.table([f"RabbitMQ {broker_version}", *(result.title for result in results)], rows)
+    return harness.table([title, *(result.title for result in results)], rows)
 
 
-def _figures(result: Result) -> dict[str, int]:
+def _figures(result: Result, broker: str) -> dict[str, int]:
     verdict = result.verdict
     copies = verdict.copied_counters, verdict.copied_memos
 
     def total(*names: str) -> int:
         return sum(getattr(tally, name) for tally in (verdict.counters, verdict.links) for name in names)
 
+    of_rabbitmq = {
+        "Refused by the broker, and delivered later": total("refused_at_first"),
+        "Committed around the loss of an exchange": total("in_gaps"),
+        "Of those, brought to the checker by a replay": total("delivered_by_replay"),
+        "Of those, handled after a later change": total("handled_late"),
+    }
+    of_database = {
+        "Events that the database broker delivered": verdict.through_database,
+        "Waiting in the queue table at the switch": verdict.queued_at_switch,
+        "Waiting in the outbox at the switch": verdict.unsent_at_switch,
+    }
     return {
         "Faults": result.faults,
         "Events delivered, with those of memos": verdict.events,
@@ -52,9 +63,6 @@ def _figures(result: Result) -> dict[str, int]:
         "With a wrong sequence, or wrong in the rebuilt tables": total("misnumbered", "miscopied"),
         "Wrong rows and links in the replica": sum(copy.wrong for copy in copies),
         "Repeated": total("repeated"),
-        "Refused by the broker, and delivered later": total("refused_at_first"),
-        "Committed around the loss of an exchange": total("in_gaps"),
-        "Of those, brought to the checker by a replay": total("delivered_by_replay"),
-        "Of those, handled after a later change": total("handled_late"),
+        **(of_rabbitmq if broker == "rabbitmq" else of_database),
         "Attempts that the handler failed on purpose": verdict.retries,
     }

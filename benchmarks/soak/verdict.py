@@ -77,6 +77,11 @@ class Verdict:
     events: int
     # Attempts that the handler failed on purpose, each of which deferred an event and those behind it.
     retries: int = 0
+    # Those of `events` that the database broker passed on.
+    through_database: int = 0
+    # What waited at the switch to RabbitMQ: in the queue table, for either project, and in the outbox.
+    queued_at_switch: int = 0
+    unsent_at_switch: int = 0
 
     @property
     def is_sound(self) -> bool:

@@ -10,7 +10,7 @@ from benchmarks.soak.stage import Stage
 
 pytestmark = pytest.mark.timeout(900)
 
-TESTED_APART = ("overtaken", "stalled", "unreplayed", "unreplicated")
+TESTED_APART = ("overtaken", "left_behind", "stalled", "unreplayed", "unreplicated")
 
 
 @pytest.fixture(scope="module")
@@ -19,8 +19,8 @@ def stage(tmp_path_factory):
         yield Stage(stack, tmp_path_factory.mktemp("soak"), nodes=1)
 
 
-def sabotaged(stage, kind, *struck_by, delivery="direct"):
-    verdict = soak(stage, "postgresql", delivery, 750, struck_by, len(struck_by), sabotage=kind)
+def sabotaged(stage, kind, *struck_by, delivery="direct", **options):
+    verdict = soak(stage, "postgresql", delivery, 750, struck_by, len(struck_by), sabotage=kind, **options)
     print(verdict)
     assert not verdict.is_sound
     return verdict
@@ -36,6 +36,29 @@ def test_every_promise_holds_through_each_kind_of_fault(stage, database, deliver
     print(verdict)
     assert verdict.is_sound
     assert verdict.retries and verdict.counters.delivered_by_replay + verdict.links.delivered_by_replay
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(("database", "switch"), [("postgresql", "rolling"), ("mariadb", "restart")])
+def test_every_promise_holds_on_the_database_broker_and_through_a_switch(stage, database, switch):
+    kills = [faults.kill_writer]
+    verdict = soak(stage, database, "direct", 1500, kills, 2, longest_pause=0.5, broker="database", switch=switch)
+    print(verdict)
+    assert verdict.is_sound
+    assert verdict.retries and 0 < verdict.through_database < verdict.events
+    assert verdict.queued_at_switch and (verdict.unsent_at_switch or switch == "rolling")
+
+
+@pytest.mark.sabotage
+@pytest.mark.parametrize("count", ["lost", "reordered", "twice_handled"])
+def test_checker_catches_a_broken_product_on_the_database_broker(stage, count):
+    assert getattr(sabotaged(stage, count, broker="database").counters, count) > 0
+
+
+@pytest.mark.sabotage
+def test_checker_catches_new_events_that_pass_the_old_ones_in_a_switch(stage):
+    verdict = sabotaged(stage, "left_behind", broker="database", switch="restart")
+    assert verdict.counters.reordered + verdict.links.reordered > 0
 
 
 @pytest.mark.sabotage
