@@ -111,14 +111,15 @@ def _of_outboxes(status: Status, limits: Thresholds) -> Iterator[Concern]:
 def _advice_on_backlog(backlog: Backlog, status: Status) -> str:
     if backlog.oldest_state == OutboxEvent.State.ABANDONED:
         return "It was abandoned, and waits for ON_PUBLICATION_FAILURE. See whether that function hangs."
-    if status.is_broker_down:
-        return "They are sent once the broker is back."
-    if status.living("relay", backlog.database):
-        return "If it does not shrink, read the active relay's log."
-    if backlog.oldest_destination not in ("", destination_of(get_settings())):
+    has_relay = status.living("relay", backlog.database)
+    if not has_relay and backlog.oldest_destination not in ("", destination_of(get_settings())):
         if get_settings().in_memory:
             return "It was written for a real broker, and memory:// never takes it. Set BROKER_URL as it was."
         return f"It was written for another broker or exchange. {command('relay', '--once')} sends it to this one."
+    if status.is_broker_down:
+        return "They are sent once the broker is back."
+    if has_relay:
+        return "If it does not shrink, read the active relay's log."
     return f"Read the application's log. If none of its processes is at work, run {command('relay', '--once')}."
 
 
