@@ -1,5 +1,7 @@
 """The database broker while an old transaction keeps the database from clearing the queue's deleted rows away."""
 
+import statistics
+
 from benchmarks import harness
 from benchmarks.contenders.jobs.running import LABELS, Project, project
 from benchmarks.servers import ON_MARIADB
@@ -26,21 +28,29 @@ def leave_dead_rows(each: Project, count: int) -> None:
 
 
 def measure(quick: bool) -> dict[str, str]:
-    dead, backlog, spaced = (30_000, 300, 10) if quick else (1_000_000, 1000, 40)
+    dead, backlog, spaced, rounds = (30_000, 300, 10, 1) if quick else (1_000_000, 3000, 80, 5)
 
-    def run(each: Project) -> tuple[float, list[str]]:
+    def drain(each: Project) -> float:
         each.ask("fill_directly", backlog)
-        return each.drain(backlog), each.latency(spaced)
+        return each.await_rate(backlog)
+
+    def run(each: Project) -> tuple[float, float, list[str]]:
+        """The rate of a worker that has just started, and then its usual rate and latency."""
+        each.ask("fill_directly", backlog)
+        with each.worker():
+            at_first = each.await_rate(backlog)
+            return at_first, statistics.median(drain(each) for _ in range(rounds)), each.latency(spaced)
 
     rows = []
     for name, opening in _OPENINGS.items():
         with project(name) as each, each.connect() as old:
-            usual, latency = run(each)
-            rows.append([LABELS[name], "0", f"{usual:,.0f}", "1.00", *latency])
+            results = {0: run(each)}
             old.cursor().execute(opening)
             old.cursor().execute("SELECT 1")  # PostgreSQL takes its snapshot only now.
             leave_dead_rows(each, dead)
-            rate, latency = run(each)
-            rows.append([LABELS[name], f"{dead:,}", f"{rate:,.0f}", f"{rate / usual:.2f}", *latency])
-    header = ["Database", "Dead rows", "Events a second", "Ratio", "Median, ms", "95th percentile, ms"]
-    return {"dead_rows": harness.table(header, rows)}
+            results[dead] = run(each)
+        for count, (at_first, rate, latency) in results.items():
+            ratio = f"{rate / results[0][1]:.2f}"
+            rows.append([LABELS[name], f"{count:,}", f"{at_first:,.0f}", f"{rate:,.0f}", ratio, *latency])
+    header = ["Database", "Dead rows", "Events a second, at first", "Later", "Ratio", "Median, ms"]
+    return {"dead_rows": harness.table([*header, "95th percentile, ms"], rows)}

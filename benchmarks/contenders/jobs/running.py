@@ -83,17 +83,19 @@ class Project:
         self.query("TRUNCATE jobs_effect" + ("" if self.on_mariadb else " RESTART IDENTITY"))
 
     def drain(self, count: int, batch: int = 0) -> float:
-        """Jobs a second from the first tenth of a backlog to the last, which leaves out the worker's start."""
         with self.worker(batch):
-            self.wait_until_handled(count)
+            return self.await_rate(count)
+
+    def await_rate(self, count: int) -> float:
+        """Jobs a second from the first tenth of a backlog to the last, which leaves out the worker's start."""
+        self.wait_until_handled(count)
         rate = self.rate(count // 10, count)
         self.expect(count)
         return rate
 
     def latency(self, count: int, pause: int = 0) -> list[str]:
         """The median and the 95th percentile of the milliseconds from a commit to the start of its handler."""
-        with self.worker():
-            commits = self.ask("trickle", count, pause)
+        commits = self.ask("trickle", count, pause)
         began = dict(self.query("SELECT number, began FROM jobs_effect"))
         self.expect(count)
         waits = [1000 * (began[number] - committed) for number, committed in enumerate(commits)]
