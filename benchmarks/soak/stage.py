@@ -195,7 +195,7 @@ class Stage:
 
     def require_all_alive(self) -> None:
         for name, (process, _) in self.running.items():
-            assert process.poll() is None, f"{name} ended by itself:\n{self._log(name).read_text()[-3000:]}"
+            assert process.poll() is None, f"{name} ended with {process.poll()}:\n{self._log(name).read_text()[-3000:]}"
 
     def require_one_cluster(self, node: Node) -> None:
         members = json.loads(node.control("cluster_status", "--formatter", "json"))["disk_nodes"]
