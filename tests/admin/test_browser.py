@@ -246,7 +246,7 @@ def test_deferred_event_is_found_from_the_overview_and_parked(rabbit, open_admin
     rows.deferred(queue, "destroy order", "order:7")
     pausing.pause(queue)
     page = open_admin("overview/")
-    expect(page.locator(".flu-notice")).to_contain_text("has been paused for")
+    expect(page.locator(".flu-notice", has_text="has been paused for")).to_be_visible()  # A slow broker adds another.
     photograph(page, "paused")
     page.get_by_role("link", name="2", exact=True).click()
     expect(page.locator("#result_list tbody tr")).to_have_count(2)
