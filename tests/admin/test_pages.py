@@ -9,7 +9,6 @@ from django.contrib.admin.models import LogEntry
 from django.db.models import F
 from django.test.utils import CaptureQueriesContext
 
-import flu_django as flu
 from flu_django.admin import overview
 from flu_django.consumers.queue import pausing
 from flu_django.models import AbandonedEvent, ParkedEvent
@@ -253,7 +252,6 @@ def test_alarms_link_to_their_lists_and_advice_can_be_pasted(client, log_in):
 
 
 def test_recent_actions_tell_a_pause_from_a_resume(client, log_in):
-    flu.subscribe("billing", id="bill")(print)
     log_in("view_overview", "pause_queue")
     client.post(f"{OVERVIEW}pause/", {"queue": "billing"})
     assert re.search(r">for \d+ s<", client.get(OVERVIEW).text)
