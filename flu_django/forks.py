@@ -71,12 +71,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all)
 
 
+def find_uwsgi() -> Any:
+    """uWSGI's module, which the server itself provides, or None under any other server."""
+    return uwsgi if hasattr(uwsgi := sys.modules.get("uwsgi"), "worker_id") else None
+
+
 def forks_unsafely() -> bool:
     """Whether this is the process that uWSGI forks its workers from.
 
     It does so without taking the interpreter's lock. If a thread of ours held that just then, the worker would hang.
     """
-    uwsgi: Any = sys.modules.get("uwsgi")  # The server puts it there.
-    if not hasattr(uwsgi, "worker_id"):
+    if not (uwsgi := find_uwsgi()):
         return False
     return not uwsgi.worker_id() and uwsgi.masterpid() in (0, os.getpid())  # Mules and spoolers have no id either.

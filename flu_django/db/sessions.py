@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import socket
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from flu_django.db.errors import first_line
 from flu_django.db.sqlite import end_turn, is_private
 from flu_django.db.transactions import is_idle
 from flu_django.forks import forks_unsafely
+from flu_django.threads import start_thread
 
 logger = logging.getLogger("flu_django")
 
@@ -102,8 +102,7 @@ def end_session(connection: BaseDatabaseWrapper) -> bool:
                 link = afterwards.enter_context(socket.socket(fileno=os.dup(driver.fileno())))
                 afterwards.callback(_hang_up, link)
         # Not every driver takes a timeout for this.
-        thread = threading.Thread(target=_stop_statement, args=[connection, driver], name="flu-cancel", daemon=True)
-        thread.start()
+        thread = start_thread("flu-cancel", _stop_statement, connection, driver)
         thread.join(_ANSWER_SECONDS)
         if is_silent := thread.is_alive():
             logger.warning("Database %r does not answer the request to stop a statement.", connection.alias)

@@ -20,7 +20,7 @@ from flu_django.db.outages import RetriedStep, close_connections
 from flu_django.db.raw import unlogged
 from flu_django.db.tables import has_table
 from flu_django.db.transactions import is_idle
-from flu_django.delivery.errands import keep_running, start_thread
+from flu_django.delivery.errands import start_turns
 from flu_django.delivery.exiting import Exit
 from flu_django.delivery.lease import SenderLease
 from flu_django.delivery.retries import SWEEP_SECONDS
@@ -146,7 +146,7 @@ class BackgroundSender:
         with self._lock:
             is_sooner, self._look_at = moment < self._look_at, min(self._look_at, moment)
             if self._thread is None:
-                self._thread = start_thread("flu-sender", lambda: keep_running(self._take_turn))
+                self._thread = start_turns("flu-sender", self._take_turn)
             elif is_sooner and not self.lease.is_held:
                 self._has_news.set()
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future
 
 from flu_django.db.outages import RetriedStep, close_connections
 from flu_django.delivery.retries import Backoff
+from flu_django.threads import start_thread
 
 logger = logging.getLogger("flu_django")
 
@@ -19,17 +20,15 @@ RETRY_SECONDS = 2.0
 _LINGER_SECONDS = 1.0
 
 
-def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None:
+def start_turns(name: str, take_turn: Callable[[], bool]) -> threading.Thread | None:
     """None if no thread can be started, as while Python 3.12 exits."""
-    thread = threading.Thread(target=work, name=name, daemon=True)
     try:
-        thread.start()
+        return start_thread(name, _keep_running, take_turn)
     except RuntimeError:
         return None
-    return thread
 
 
-def keep_running(take_turn: Callable[[], bool]) -> None:
+def _keep_running(take_turn: Callable[[], bool]) -> None:
     """Until it returns False, however often it raises."""
     backoff = Backoff()
     while True:
@@ -62,7 +61,7 @@ class Runner:
         future: Future[bool] = Future()
         with self._changed:
             if self._name and self._thread is None:
-                self._thread = start_thread(self._name, lambda: keep_running(self._take_turn))
+                self._thread = start_turns(self._name, self._take_turn)
             if self._thread:
                 self._jobs.append((job, future))
                 self._changed.notify()

@@ -20,6 +20,7 @@ from django.core.signals import request_started
 from django.utils import autoreload
 
 from flu_django.embedded import worker
+from flu_django.forks import find_uwsgi
 
 # A request that is made from inside one of these comes from the project's own code, for example to warm a cache.
 _NOT_SERVERS = ("importlib.", "django.core.management", "celery.")
@@ -32,7 +33,7 @@ def connect() -> None:
         _start_before(gunicorn.Worker, "notify")  # The heartbeat, with which every kind of worker begins its loop.
     if uvicorn := sys.modules.get("uvicorn.server"):
         _connect_uvicorn(uvicorn.Server)
-    if hasattr(uwsgi := sys.modules.get("uwsgi"), "worker_id"):
+    if uwsgi := find_uwsgi():
         _connect_uwsgi(uwsgi)
     request_started.connect(_start_on_request)
 

@@ -21,6 +21,7 @@ from flu_django.history import pruning as history
 from flu_django.models.consumers import HandledEvent, Route
 from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import WorkerRecord
+from flu_django.threads import start_thread
 from flu_django.workers import drain, pruning
 
 logger = logging.getLogger("flu_django")
@@ -32,7 +33,7 @@ class EmbeddedWorker:
     """Where `flu consume` would exit and be started again, this makes a new consumer, since the process must go on."""
 
     def __init__(self) -> None:
-        self._thread = threading.Thread(target=self._keep_consuming, name="flu-embedded", daemon=True)
+        self._thread: threading.Thread | None = None
         self._started = threading.Lock()  # The first call of `start` takes it for good.
         self._stopping = threading.Event()
         self._supervisor: drain.Supervisor | None = None
@@ -50,11 +51,11 @@ class EmbeddedWorker:
             # so the import puts the executors' own hook after ours.
             import_module("concurrent.futures.thread")
             threading._register_atexit(stop)  # type: ignore[attr-defined]
-            self._thread.start()
+            self._thread = start_thread("flu-embedded", self._keep_consuming)
 
     def stop(self) -> None:
         """Finish the running handlers, send their events and give up the leases, within SHUTDOWN_TIMEOUT."""
-        if self._stopping.is_set() or not self._thread.is_alive():
+        if self._stopping.is_set() or not (self._thread and self._thread.is_alive()):
             return
         timeout = get_settings().shutdown_timeout
         deadline = time.monotonic() + timeout

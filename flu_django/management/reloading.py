@@ -8,13 +8,14 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from django.apps import apps
 from django.utils import autoreload
+
+from flu_django.threads import start_thread
 
 _POLL_SECONDS = 0.5
 
@@ -33,7 +34,7 @@ def end_with_watcher() -> None:
             time.sleep(_POLL_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=wait, name="flu-reload", daemon=True).start()
+    start_thread("flu-reload", wait)
 
 
 class _Files(autoreload.StatReloader):

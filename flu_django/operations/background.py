@@ -1,12 +1,12 @@
 """Keeps a caller from hanging on the broker: socket timeouts bound neither DNS nor a trickle of bytes."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 from flu_django.db.outages import close_connections
+from flu_django.threads import start_thread
 
 Result = TypeVar("Result")
 
@@ -24,5 +24,5 @@ def in_background(work: Callable[[], Result]) -> Future[Result]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="flu-operation", daemon=True).start()
+    start_thread("flu-operation", run)
     return future

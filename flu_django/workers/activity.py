@@ -19,6 +19,7 @@ from flu_django.db.sqlite import is_private
 from flu_django.db.tables import own_rows
 from flu_django.forks import PerProcess, forks_unsafely
 from flu_django.models.workers import ActivityCount
+from flu_django.threads import start_thread
 
 logger = logging.getLogger("flu_django")
 
@@ -79,10 +80,8 @@ def save_soon() -> None:
             return
         if not is_private(connections[alias := router.db_for_write(ActivityCount)]):
             arguments = [process, alias, unpooled.database_name(alias), process.is_ending]
-            saver = threading.Thread(target=_keep_saving, args=arguments, name="flu-counts", daemon=True)
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit.
-                saver.start()
-                process.saver = saver
+                process.saver = start_thread("flu-counts", _keep_saving, *arguments)
 
 
 def finish() -> None:

@@ -15,6 +15,7 @@ from typing import Protocol, TypeVar
 
 from django.db import connections
 
+from flu_django.threads import start_thread
 from flu_django.workers.registry import Worker
 
 logger = logging.getLogger("flu_django")
@@ -127,15 +128,12 @@ class Supervisor:
 
         threads = []
         for subject in subjects:
-            thread = threading.Thread(target=take_step, args=[subject], name="flu-loop", daemon=True)
             try:
-                thread.start()
+                threads.append(start_thread("flu-loop", take_step, subject))
             except RuntimeError:
                 if step == self._run:
                     raise
                 take_step(subject)  # Python 3.12.0 to 3.12.2 start no thread at exit.
-            else:
-                threads.append(thread)
         return threads
 
     @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import socketserver
-import threading
 import time
 from collections.abc import Collection, Iterator
 from http import HTTPStatus
@@ -11,6 +10,7 @@ from http.server import BaseHTTPRequestHandler
 
 from flu_django.conf import get_settings
 from flu_django.exceptions import ConfigurationError
+from flu_django.threads import start_thread
 from flu_django.workers.registry import Worker
 
 STUCK_AFTER_SECONDS = 60.0
@@ -65,7 +65,7 @@ def answering(address: tuple[str, int], workers: Collection[Worker]) -> Iterator
             f"The probe cannot listen on {address[0]}:{address[1]}: {error}. Give --probe another address."
         ) from None
     with server:
-        threading.Thread(target=server.serve_forever, args=[0.1], name="flu-probe", daemon=True).start()
+        start_thread("flu-probe", server.serve_forever, 0.1)
         try:
             yield
         finally:

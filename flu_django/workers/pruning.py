@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from django.db import connections
 
 from flu_django.db.outages import RetriedStep
+from flu_django.threads import start_thread
 
 # Each step of its iterator removes one batch, which holds no lock for long.
 Pruner = Callable[[], Iterator[object]]
@@ -20,7 +21,7 @@ def in_the_background(pruners: Mapping[str, Pruner]) -> Iterator[None]:
     """`pruners` are by what they prune, as the log is to name it."""
     stopping = threading.Event()
     if pruners:
-        threading.Thread(target=_keep_pruning, args=[pruners, stopping], name="flu-pruning", daemon=True).start()
+        start_thread("flu-pruning", _keep_pruning, pruners, stopping)
     try:
         yield
     finally:

@@ -1,5 +1,6 @@
 """EMBEDDED_WORKER, under real web servers."""
 
+import contextlib
 import os
 import re
 import signal
@@ -88,6 +89,21 @@ def test_ctrl_c_lets_the_running_handler_finish(project, command):
     """The terminal signals each process, and a master then signals its workers again."""
     server, port = project.serve(command)
     stop_during_a_handler(project, server, port, "hold", lambda: os.killpg(server.pid, signal.SIGINT))
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("choose", [min, max])
+def test_uwsgi_ends_in_order_whichever_thread_is_offered_its_signal(project, each_broker, choose):
+    """Linux offers a process's signal first to the thread whose id it was sent to."""
+    server, port = project.serve("uwsgi")
+
+    def signal_a_thread():
+        threads = {int(thread) for thread in os.listdir(f"/proc/{server.pid}/task")} - {server.pid}
+        with contextlib.suppress(ProcessLookupError):  # It has just ended.
+            os.kill(choose(threads), signal.SIGTERM)
+            return True
+
+    stop_during_a_handler(project, server, port, "hold", lambda: wait_until(signal_a_thread))
 
 
 @pytest.mark.soak

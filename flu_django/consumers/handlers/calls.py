@@ -18,6 +18,7 @@ from flu_django.consumers.handlers.subscriptions import Subscription
 from flu_django.db.sessions import end_session
 from flu_django.events.event import Event
 from flu_django.exceptions import FluError
+from flu_django.threads import start_thread
 
 
 class OverrunError(FluError):
@@ -104,7 +105,7 @@ class Call:
     def interrupt(self, error: OverrunError) -> None:
         """It returns at once, also while a database hangs."""
         self.overrun = error
-        threading.Thread(target=self._interrupt, args=[error], name="flu-interrupt", daemon=True).start()
+        start_thread("flu-interrupt", self._interrupt, error)
 
     def give_up(self) -> bool:
         """Take the outcome out of its thread's hands. False if it has ended after all."""

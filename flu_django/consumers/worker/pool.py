@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 from django.db import connections
 
+from flu_django.threads import start_thread
+
 # A thread that has had no work for this long closes its database connections.
 IDLE_SECONDS = 2.0
 # Or a worker with many queues would open a connection on each thread just to find their tables empty.
@@ -126,7 +128,7 @@ class Pool:
         return None
 
     def _start(self, work: Work) -> None:
-        threading.Thread(target=self._serve, args=[work], name="flu-handler", daemon=True).start()
+        start_thread("flu-handler", self._serve, work)
 
     def _serve(self, work: Work | None) -> None:
         mailbox: SimpleQueue[Work | None] = SimpleQueue()
