@@ -11,7 +11,6 @@ from django.db import connection
 from django.utils import timezone
 
 import flu_django as flu
-from flu_django.conf import get_settings
 from flu_django.consumers.handlers import crashes
 from flu_django.consumers.queue.lag import list_queues
 from flu_django.consumers.queue.parking import park
@@ -143,7 +142,8 @@ def test_database_outage_spends_no_attempt_and_parks_nothing(postgresql, consume
     consumers.handled(1)
     database_proxy.refuse()
     consumers.send(3)
-    process.wait_for_output("Reading the queue table" if get_settings().in_database else "Handling an event of queue")
+    # Without a broker, the outage may also catch the end of the first event, and then the table is not read.
+    wait_until(lambda: "Handling an event of queue" in process.output or "Reading the queue table" in process.output)
     refused = database_proxy.accepted
     wait_until(lambda: database_proxy.accepted > refused + 8)
     database_proxy.heal()
