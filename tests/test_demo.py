@@ -104,7 +104,8 @@ def overview(browser):
     return browser.get("/admin/flu_django/overview/").text
 
 
-@pytest.mark.parametrize("delivery", first_only("direct", "outbox"))
+@pytest.mark.soak
+@pytest.mark.parametrize("delivery", ["direct", "outbox"])
 def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, delivery):
     server, browser = serve(shop, FLU_DELIVERY=delivery)
     with browser:
@@ -120,6 +121,7 @@ def test_shop_is_healthy_shows_an_orders_story_and_stops_on_ctrl_c(shop, deliver
     assert "Traceback" not in server.finish() and "The shop is closed" in server.output
 
 
+@pytest.mark.soak
 def test_shop_opens_with_the_broker_down_and_shows_the_outage(shop):
     server, browser = serve(shop, FLU_BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//")
     with browser:
@@ -131,6 +133,7 @@ def test_shop_opens_with_the_broker_down_and_shows_the_outage(shop):
     assert "Traceback" not in server.finish()
 
 
+@pytest.mark.soak
 def test_shop_takes_a_double_click_once_and_shows_damage_with_a_command_that_mends_it(shop, tmp_path):
     def execute(database, statement):
         with contextlib.closing(sqlite3.connect(tmp_path / f"shop/{database}.sqlite3", timeout=20)) as link, link:

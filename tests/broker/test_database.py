@@ -12,7 +12,7 @@ from flu_django.models.consumers import QueueBinding
 from flu_django.models.deferred import DeferredEvent
 from tests.app.models import Book, Effect
 from tests.support.databases import Router
-from tests.support.marks import first_database, first_only
+from tests.support.marks import first_only
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("no_broker")
@@ -102,7 +102,7 @@ def test_prune_leaves_the_queue_of_another_application(database, no_broker, flu_
     assert no_broker.ready(queue) == 2
 
 
-@first_database
+@pytest.mark.soak
 def test_largest_events_reach_each_queue_whole(each_database, no_broker, make_consumers, configure):
     configure(TIMEOUT=30)
     workers, text = make_consumers(no_broker), "\\é'" * (8 * 1024 * 1024 // 5 - 1000)
@@ -167,7 +167,8 @@ def test_sender_of_a_second_database_takes_nothing_from_the_pool_of_the_first(us
     assert no_broker.names() == ["create book"]
 
 
-@pytest.mark.parametrize("concurrency", first_only(1, 4))
+@pytest.mark.soak
+@pytest.mark.parametrize("concurrency", [1, 4])
 def test_busy_consumer_lets_the_application_write_to_sqlite(
     use_database, no_broker, make_consumers, processes, concurrency
 ):

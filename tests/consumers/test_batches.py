@@ -80,6 +80,7 @@ def test_single_handler_beside_a_batch_handler_sees_each_event_once_and_in_order
     assert consumers.handled(20, handler="record") == consumers.handled(20, handler="succeed") == list(range(20))
 
 
+@pytest.mark.soak
 def test_event_that_kills_its_worker_is_found_in_a_batch(consumers, expire_leases):
     consumers.queue(handlers=["record_batch"], subscribe={"batch": 50}, max_attempts=1)
     consumers.send(5)

@@ -46,6 +46,7 @@ def test_attempts_and_due_time_outlive_a_kill(each_database, each_broker, make_c
     assert consumers.messages(queue) == 0
 
 
+@pytest.mark.soak
 def test_waiting_events_are_acked_and_counted_everywhere(consumers, status, flu_command):
     queue = consumers.queue(concurrency=2)
     consumers.send(key="a", retries=1, after=DAY)
@@ -71,6 +72,7 @@ def test_waiting_events_are_acked_and_counted_everywhere(consumers, status, flu_
     assert consumers.messages(queue) == 0
 
 
+@pytest.mark.soak
 def test_whole_queue_waits_behind_a_deferred_event_with_a_concurrency_of_one(consumers, flu_command):
     consumers.queue()
     consumers.send(key="a", retries=1, after=DAY)
@@ -111,6 +113,7 @@ def test_each_handler_has_its_own_attempts_and_one_that_is_done_does_not_run_aga
     assert (consumers.handled(handler="succeed"), consumers.attempt_numbers()) == ([0], [1, 2])
 
 
+@pytest.mark.soak
 def test_pause_holds_deferred_events(consumers, flu_command):
     queue = consumers.queue()
     consumers.send(retries=1, after=DAY)
@@ -220,6 +223,7 @@ def test_deferred_events_go_on_while_the_broker_is_down(consumers, proxy, flu_co
     assert consumers.handled(1) == [0]
 
 
+@pytest.mark.soak
 def test_workers_of_an_unordered_queue_share_its_deferred_events(consumers, flu_command):
     queue = consumers.queue(ordered=False, concurrency=2, prefetch=4, subscribe={"atomic": False})
     workers = [consumers.start(), consumers.start()]
@@ -244,6 +248,7 @@ def test_hung_handler_keeps_no_deferred_event_from_another_worker(consumers, flu
     assert sorted(consumers.handled(9)) == list(range(1, 10))
 
 
+@pytest.mark.soak
 def test_deferred_event_that_kills_its_workers_is_parked(consumers, expire_leases):
     consumers.queue(max_attempts=3)
     consumers.send(retries=1, after=0, crash=True)

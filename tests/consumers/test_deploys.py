@@ -47,6 +47,7 @@ def test_event_that_no_worker_comes_for_is_parked(consumers, flu_command, status
         assert process.output.count("waits up to an hour") == 1
 
 
+@pytest.mark.soak
 def test_older_worker_keeps_a_retry_whose_handler_it_lacks(consumers, flu_command):
     queue = consumers.queue(handlers=["succeed", "record"])
     consumers.send(retries=1, after=86400)

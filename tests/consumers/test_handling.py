@@ -108,6 +108,7 @@ def test_message_from_flu_rails_is_handled(consumers, each_broker):
     assert consumers.handled(1, key="2") == [7]
 
 
+@pytest.mark.soak
 def test_event_that_kills_its_worker_is_parked_and_its_neighbours_are_not(consumers):
     consumers.queue(ordered=False, concurrency=4, max_attempts=3)
     consumers.send(3, work=0.3)  # Long enough to be running when the next one strikes.

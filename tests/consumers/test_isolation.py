@@ -70,11 +70,12 @@ def test_queues_share_the_connections_of_djangos_pool(postgresql, consumers):
     assert "migrate" not in process.output
 
 
-def test_many_queues_take_few_connections_and_give_them_back(postgresql, consumers):
+def test_many_queues_take_few_connections_and_give_them_back(postgresql, consumers, configure):
     names = [f"q{number}" for number in range(40)]
     for name in names:
         consumers.queue(name, type="classic")
         consumers.send(name=name, wait_for="go")
+    configure()  # Stops this process's sender, whose session would count.
     consumers.start()
     wait_until(lambda: len(consumers.attempts()) >= 16)
     assert sessions() <= 20

@@ -4,6 +4,8 @@ import contextlib
 import re
 import time
 
+import pytest
+
 from flu_django.broker.families import open_queue
 from flu_django.conf import get_settings
 from flu_django.workers.registry import list_workers
@@ -28,6 +30,7 @@ def test_consumer_that_starts_during_a_pause_gives_the_events_age(rabbit, consum
     assert consumers.handled(3) == [0, 1, 2]
 
 
+@pytest.mark.soak
 def test_look_that_showed_no_event_is_taken_again(rabbit, consumers, flu_command, status, monkeypatch):
     queue = consumers.queue(type="classic")  # It also counts a subscriber that waits for its turn.
     send_old(consumers, monkeypatch, 3, seconds=77)

@@ -50,6 +50,7 @@ def test_a_number_of_attempts_still_holds_up_the_whole_queue(consumers):
     assert (consumers.handled(1), consumers.attempts()) == ([1], [0] * 8 + [1])
 
 
+@pytest.mark.soak
 def test_handler_is_tried_for_a_day(consumers, flu_command):
     consumers.queue(retry_delay=600, max_retry_delay=4 * 3600)
     consumers.send(fail_until="never")

@@ -5,11 +5,10 @@ from django.core.management import CommandError
 
 from flu_django.models.outbox import OutboxEvent
 from tests.support import servers
-from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 
 
-@first_database
+@pytest.mark.soak
 def test_it_handles_what_waits_and_what_that_causes(each_database, each_broker, make_consumers):
     consumers = make_consumers(each_broker)
     consumers.queue("count down", ["count_down"])
@@ -62,6 +61,7 @@ def test_it_fails_without_its_broker(rabbit, consumers):
     assert "Traceback" not in consumers.start("--once", flu={"BROKER_URL": url}).finish(1)
 
 
+@pytest.mark.soak
 def test_it_fails_without_its_database(postgresql, no_broker, consumers, database_proxy):
     consumers.queue()
     consumers.send(wait_for="go")

@@ -105,6 +105,7 @@ def test_lower_priority_on_an_unordered_queue_gets_only_the_overflow(consumers):
     assert sorted(consumers.handled(2, pid=high.pid)) == [0, 1]
 
 
+@pytest.mark.soak
 def test_successor_does_not_pass_the_events_of_a_frozen_worker(consumers):
     consumers.queue(prefetch=10)
     frozen = consumers.start()
@@ -120,6 +121,7 @@ def test_successor_does_not_pass_the_events_of_a_frozen_worker(consumers):
     consumers.assert_once_and_in_order(300)
 
 
+@pytest.mark.soak
 def test_kills_in_mid_handler_leave_each_effect_once_and_in_order(consumers, kill):
     consumers.queue(concurrency=3)
     consumers.send(400, key=five_keys, work=0.002)
@@ -133,6 +135,7 @@ def test_kills_in_mid_handler_leave_each_effect_once_and_in_order(consumers, kil
     assert not ParkedEvent.objects.exists()
 
 
+@pytest.mark.soak
 def test_broker_restart_leaves_each_effect_once_and_in_order(database, use_broker, make_consumers, tmp_path):
     with PrivateRabbitMQ(tmp_path / "rabbitmq") as group:
         node = group.node().start()
@@ -163,6 +166,7 @@ def test_consumer_comes_back_after_a_cut_link_and_a_deleted_queue(consumers, rab
     assert consumers.handled(3) == [0, 1, 2]
 
 
+@pytest.mark.soak
 def test_heartbeats_go_on_during_a_long_handler(rabbit, consumers):
     consumers.queue()
     process = consumers.start(flu={"BROKER_OPTIONS": {"heartbeat": 1}})

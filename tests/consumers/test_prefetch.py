@@ -30,6 +30,7 @@ def held_by(consumers, process, queue):
     return wait_until(lambda: consumers.reading(process, queue).get("held"))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
 def test_order_survives_the_death_of_a_worker_with_a_lower_prefetch(rabbit, consumers, crash, set_prefetch, queue_type):
     queue = consumers.queue(type=queue_type, prefetch=6)
@@ -54,6 +55,7 @@ def test_order_survives_the_removal_of_a_batch_handler(rabbit, consumers, crash)
     assert consumers.handled(8) == list(range(8))
 
 
+@pytest.mark.soak
 def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(
     rabbit, consumers, crash, set_prefetch, flu_command
 ):
@@ -69,6 +71,7 @@ def test_order_survives_a_look_at_a_paused_queue_with_a_lower_prefetch(
     assert consumers.handled(8) == list(range(8))
 
 
+@pytest.mark.soak
 def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_workers(
     rabbit, consumers, crash, set_prefetch
 ):
@@ -91,6 +94,7 @@ def test_lower_prefetch_applies_once_the_queue_has_been_empty_and_to_later_worke
     assert held_by(consumers, consumers.start(), queue) == 3
 
 
+@pytest.mark.soak
 def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(rabbit, consumers, crash, set_prefetch, flu_command):
     queue = consumers.queue(prefetch=6)
     consumers.send(8, wait_for="never")
@@ -102,6 +106,7 @@ def test_operator_can_lower_the_prefetch_of_a_queue_with_a_backlog(rabbit, consu
     assert held_by(consumers, consumers.start(), queue) == 3
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("options", [{"type": "classic"}, {"ordered": False}], ids=["classic", "unordered"])
 def test_lower_prefetch_applies_at_once_where_order_is_not_at_stake(rabbit, consumers, crash, set_prefetch, options):
     queue = consumers.queue(prefetch=6, **options)

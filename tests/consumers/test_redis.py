@@ -113,6 +113,7 @@ def test_successor_goes_on_in_order(consumers, server, kill, expire_leases, endi
     wait_until(lambda: not server.exists(queue, f"flu_held.{queue}"))
 
 
+@pytest.mark.soak
 def test_event_that_kills_its_worker_is_parked(consumers, kill):
     consumers.queue(max_attempts=3)
     consumers.send(crash=True)

@@ -35,6 +35,7 @@ def test_unstarted_events_go_back_at_once_and_the_running_one_finishes(consumers
     assert sorted(consumers.handled(10)) == sorted(consumers.attempts()) == list(range(10))
 
 
+@pytest.mark.soak
 def test_three_stuck_queues_share_one_deadline_and_their_events_come_round_again(consumers):
     queues = [consumers.queue(name) for name in "abc"]
     for name in "abc":

@@ -99,6 +99,7 @@ def test_restart_with_a_broker_keeps_each_key_in_order(
     assert_nothing_is_left()
 
 
+@pytest.mark.soak
 def test_relay_that_goes_first_keeps_the_order_while_old_and_new_processes_write(consumers, write_before, processes):
     queue = consumers.queue(concurrency=4, max_attempts=1000, max_retry_delay=0.1)
     old = consumers.start(flu=OLD)

@@ -9,7 +9,7 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.workers.registry import list_workers
 from tests.support import servers
-from tests.support.marks import across_databases, first_database, first_only
+from tests.support.marks import across_databases, first_only
 from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -47,7 +47,7 @@ def test_call_that_returns_late_has_failed_and_its_row_says_where_it_was(consume
     assert (row.reason, "time.sleep" in row.error, process.poll()) == ("failed", True, None)
 
 
-@first_database
+@pytest.mark.soak
 def test_worker_with_a_thread_that_cannot_be_stopped_exits_and_the_standby_goes_on(
     each_database, each_broker, make_consumers
 ):
@@ -77,6 +77,7 @@ def test_probe_fails_while_such_a_worker_drains(postgresql, consumers):
     assert consumers.handled() == [0]
 
 
+@pytest.mark.soak
 def test_stuck_batch_is_split_by_the_next_workers(consumers):
     consumers.queue(handlers=["record_batch"], subscribe={"batch": 10}, timeout=2, max_attempts=1)
     consumers.send(2)
@@ -88,6 +89,7 @@ def test_stuck_batch_is_split_by_the_next_workers(consumers):
     assert (consumers.handled(4), ParkedEvent.objects.get().event_id) == ([0, 1, 3, 4], guilty.id)
 
 
+@pytest.mark.soak
 def test_slow_handler_without_a_timeout_is_logged_once_and_shown(consumers, status):
     queue = consumers.queue()
     (event,) = consumers.send(wait_for="go")
@@ -100,6 +102,7 @@ def test_slow_handler_without_a_timeout_is_logged_once_and_shown(consumers, stat
     assert (consumers.handled(), process.output.count("has been at event")) == ([0], 1)
 
 
+@pytest.mark.soak
 def test_each_of_several_stuck_calls_spends_an_attempt(postgresql, consumers):
     consumers.queue(ordered=False, concurrency=2, timeout=2)
     process = consumers.start()
@@ -110,6 +113,7 @@ def test_each_of_several_stuck_calls_spends_an_attempt(postgresql, consumers):
     assert [row.attempts for row in consumers.deferred(2)] == [1, 1]
 
 
+@pytest.mark.soak
 def test_database_that_stalls_spends_no_attempt_and_ends_no_worker(postgresql, consumers, database_proxy):
     consumers.queue(timeout=3, max_attempts=1)
     consumers.send(wait_for="go")

@@ -25,6 +25,7 @@ def spans(output):
     return {name.split()[0]: rest for name, *rest in lines}
 
 
+@pytest.mark.soak
 def test_one_trace_spans_request_publication_and_handler(rabbit, configure, processes):
     configure(DELIVERY="outbox")  # So that the consumer does not send, and each span has its own process.
     consumer = processes.script(f"""{TRACING}

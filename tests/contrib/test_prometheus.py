@@ -20,6 +20,7 @@ def scrape(port, path="/metrics/"):
     return {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
 
 
+@pytest.mark.soak
 def test_figures_add_up_over_processes_and_the_outbox_outlives_a_killed_one(rabbit, proxy, processes, tmp_path):
     (folder := tmp_path / "metrics").mkdir()
     env, port = {"PROMETHEUS_MULTIPROC_DIR": str(folder)}, servers.free_port()

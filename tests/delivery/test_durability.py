@@ -15,7 +15,6 @@ from flu_django.models import AbandonedEvent, OutboxEvent, RecordedEvent
 from tests.app.models import Book
 from tests.app.tasks import work
 from tests.outbox.test_survival import WRITER, active, assert_every_commit_arrived_in_order
-from tests.support.marks import first_database
 from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -40,7 +39,12 @@ NEXT_PROCESSES = {
 
 @pytest.mark.parametrize(
     ("number", "next_process"),
-    [(signal.SIGKILL, "commits"), (signal.SIGTERM, "serves a request"), (9, "runs a task"), (9, "consumes")],
+    [
+        (signal.SIGKILL, "commits"),
+        pytest.param(signal.SIGTERM, "serves a request", marks=pytest.mark.soak),
+        pytest.param(signal.SIGKILL, "runs a task", marks=pytest.mark.soak),
+        pytest.param(signal.SIGKILL, "consumes", marks=pytest.mark.soak),
+    ],
 )
 def test_next_process_sends_and_records_what_a_killed_one_committed(
     database, rabbit, configure, processes, number, next_process
@@ -87,7 +91,7 @@ def writing(seed, pause=0):
     return start + WRITER.format(seed=seed).replace("while True:", f"while not (time.sleep({pause}) or signals):")
 
 
-@first_database
+@pytest.mark.soak
 def test_processes_that_write_the_same_rows_keep_each_rows_order(each_database, rabbit, configure, processes):
     write_five_books(rabbit, configure)
     writers = [processes.script(writing(seed), flu={"TIMEOUT": 10}) for seed in range(3)]
@@ -112,6 +116,7 @@ def test_writers_send_through_a_pool(postgresql, rabbit, configure, processes, p
         assert_every_commit_arrived_in_order(rabbit)
 
 
+@pytest.mark.soak
 def test_script_that_exits_in_an_outage_leaves_its_events_in_order(database, proxy, rabbit, processes):
     proxy.refuse()
     processes.script("for number in range(3000): flu.publish('counted', {'number': number}, key='k')").finish()
@@ -154,6 +159,7 @@ def test_another_user_or_spelling_is_the_same_destination(database, rabbit, conf
     assert rabbit.names(2) == ["first", "second"]
 
 
+@pytest.mark.soak
 def test_relay_outranks_the_application_which_takes_over_again(postgresql, rabbit, configure, processes):
     write_five_books(rabbit, configure)
     slowly = writing(0, pause=0.005)

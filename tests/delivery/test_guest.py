@@ -24,6 +24,7 @@ def holder():
     return LeaseRecord.objects.filter(digest__startswith="sender:").values_list("holder", flat=True).first()
 
 
+@pytest.mark.soak
 def test_sixteen_busy_workers_open_few_connections(postgresql, rabbit, processes):
     """Each counts its own, since a loaded machine may starve a worker until it no longer seems busy."""
     output = processes.script(
@@ -57,6 +58,7 @@ def test_sixteen_busy_workers_open_few_connections(postgresql, rabbit, processes
     assert (len(rabbit.take()), len(rabbit.messages)) == (1600, 1600)
 
 
+@pytest.mark.soak
 def test_idle_process_ends_its_threads_and_holds_no_connection(postgresql, rabbit, processes):
     idle = processes.script(
         """

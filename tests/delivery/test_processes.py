@@ -287,6 +287,7 @@ def test_celery_task_inherits_its_scope_and_flushes(rabbit, celery_worker, pool)
     assert len({event.data["pid"] for event in events}) == (4 if pool == "prefork" else 1)
 
 
+@pytest.mark.soak
 def test_next_celery_task_sends_what_a_recycled_child_left_in_an_outage(proxy, rabbit, celery_worker):
     proxy.refuse()
     enqueue = celery_worker("prefork", TIMEOUT=0.3)

@@ -165,6 +165,7 @@ def test_consumer_binds_again_and_the_advised_command_fills_the_gap(
     assert (gaps(), consumer.output.count("Handled before.")) == ([], 1)
 
 
+@pytest.mark.soak
 def test_binding_that_was_removed_comes_back(rabbit, processes):
     queue = rabbit.name("own")
     consumer = processes.script(CONSUMER.format(queue=queue))

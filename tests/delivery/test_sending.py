@@ -41,6 +41,7 @@ def test_end_of_a_scope_waits_for_its_events_if_asked_and_gives_up_the_lease(rab
     assert not lease.is_any_held("default")
 
 
+@pytest.mark.soak
 def test_transaction_of_five_thousand_events_abandons_none(rabbit):
     with transaction.atomic():
         for number in range(5000):

@@ -27,6 +27,7 @@ def bodies_in_memory():
     return sum(type(each) is Message and b'"counted"' in each.body for each in gc.get_objects())
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("stored", [True, False])
 def test_callback_that_hangs_holds_up_no_event_fills_no_memory_and_misses_none(proxy, rabbit, configure, stored):
     release, heard = threading.Event(), []

@@ -16,7 +16,6 @@ from flu_django.workers import activity
 from tests.app.models import Book, Country, Place, Restaurant, Seat
 from tests.history import rows
 from tests.outbox.test_survival import WRITER, active
-from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 
 
@@ -165,7 +164,7 @@ def test_process_that_ends_at_once_has_recorded_and_counted_its_events(database,
     assert activity.read()["published"].past_hour == 3
 
 
-@first_database
+@pytest.mark.soak
 def test_kills_of_the_relay_leave_each_confirmed_event_recorded_once(
     each_database, rabbit, configure, processes, expire_leases, flu_command
 ):

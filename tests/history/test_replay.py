@@ -92,6 +92,7 @@ def test_interrupted_replay_says_how_to_resume(database, rabbit, processes, flu_
     assert len(messages) <= 301 and len({message.headers["flu-again"] for message in messages}) == 1
 
 
+@pytest.mark.soak
 def test_inbox_skips_what_it_has_handled_unless_asked_and_then_once(consumers, flu_command):
     missed = consumers.send(2)  # Before the queue existed.
     queue = consumers.queue()

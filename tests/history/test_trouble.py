@@ -58,6 +58,7 @@ def test_running_relay_catches_up_by_itself(postgresql, rabbit, configure, proce
     assert [message.event.id for message in rabbit.messages] == sent
 
 
+@pytest.mark.soak
 def test_exit_is_not_held_up_for_good_and_the_next_process_records(postgresql, rabbit, processes):
     with rows.locked(postgresql):
         output = processes.script("flu.publish('job done', {})", flu={"TIMEOUT": 3}).finish()
@@ -78,6 +79,7 @@ def test_event_that_the_table_can_never_hold_costs_no_other(postgresql, events, 
     assert f"Event {sent[1]} is missing from the history" in caplog.text
 
 
+@pytest.mark.soak
 def test_locked_counts_hold_up_neither_the_relay_nor_the_history(postgresql, rabbit, configure, processes):
     configure(DELIVERY="outbox")
     with rows.locked(postgresql, ActivityCount._meta.db_table):

@@ -2,6 +2,8 @@ import html
 import json
 import re
 
+import pytest
+
 from tests.manual.pages import Page
 from tests.support.waiting import wait_until
 
@@ -51,6 +53,7 @@ def text_of(page):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", "", page)).split())
 
 
+@pytest.mark.soak
 def test_terminal_and_admin_show_who_changed_the_invoice_and_that_billing_handled_it(make_project):
     files = PAGE.files()
     files |= {"settings.py": ADMIN_SETTINGS + files["settings.py"], "urls.py": URLS}

@@ -41,6 +41,7 @@ def partner():
         server.shutdown()
 
 
+@pytest.mark.soak
 def test_webhook_is_signed_waits_as_long_as_it_is_told_and_keeps_each_articles_order(make_project, partner):
     env = {"PARTNER_URL": f"http://127.0.0.1:{partner.server_port}", "PARTNER_SECRET": SECRET}
     blog = make_project(PAGE, queues=["webhooks"], env=env)

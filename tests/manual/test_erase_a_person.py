@@ -1,3 +1,5 @@
+import pytest
+
 from tests.manual.pages import Page
 from tests.support.waiting import wait_until
 
@@ -14,6 +16,7 @@ with flu.scope({"user": "customer7@example.com"}):
 """
 
 
+@pytest.mark.soak
 def test_customers_events_and_those_of_their_orders_go_and_all_others_stay(make_project):
     shop = make_project(PAGE, flu={"HISTORY_DAYS": 90})
 

@@ -1,9 +1,12 @@
+import pytest
+
 from tests.manual.pages import Page
 from tests.support.waiting import wait_until
 
 PAGE = Page("how-to/feed-a-search-index.md")
 
 
+@pytest.mark.soak
 def test_search_index_is_filled_by_an_export_and_follows_the_table(make_project):
     blog = make_project(PAGE, queues=["search"])
 

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.manual.pages import Page
 from tests.support.waiting import wait_until
 
@@ -16,6 +18,7 @@ class Account(models.Model):
 """
 
 
+@pytest.mark.soak
 def test_failing_event_holds_up_the_queue_until_it_is_parked(make_project):
     files = {"accounts/models.py": MODELS, "settings.py": 'FLU["QUEUES"] = {"billing": {"retry_delay": 600}}'}
     shop = make_project(PAGE, files=PAGE.files() | files, queues=["billing"])

@@ -57,6 +57,7 @@ def test_replica_is_filled_verified_and_repaired(projects):
     assert storefront.sql("SELECT product_id, tag_id FROM storefront_product_tags") == [(18, 1)]
 
 
+@pytest.mark.soak
 def test_replica_follows_changes_and_its_signal_clears_the_cache(projects, tmp_path):
     shop, storefront = projects
     storefront.python("from django.core.cache import cache", "cache.set('product-page-2001', 'stale')")

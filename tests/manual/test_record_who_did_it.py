@@ -67,6 +67,7 @@ def shop(make_project, broker):
     broker.channel.exchange_delete(tasks)
 
 
+@pytest.mark.soak
 def test_handler_and_history_tell_who_changed_an_order_in_a_request_a_task_and_a_command(shop, broker):
     shop.run("flu declare").finish()
     consumer = shop.run("flu consume")
@@ -91,6 +92,7 @@ def test_handler_and_history_tell_who_changed_an_order_in_a_request_a_task_and_a
     assert re.findall(r"order:\d+ +(\S+)", of_request.finish()) == [paid.id, shipped.id]
 
 
+@pytest.mark.soak
 def test_write_succeeds_and_its_event_is_abandoned_if_the_function_raises(shop):
     shop.write({"shop/events.py": "def describe_request(request):\n    raise KeyError('user')\n"})
     shop.python(PAY.format(form={}))

@@ -1,3 +1,5 @@
+import pytest
+
 from tests.manual.pages import Page
 
 PAGE = Page("how-to/run-a-relay.md")
@@ -7,6 +9,7 @@ def waiting(project):
     return project.sql("SELECT count(*) FROM flu_django_outboxevent")[0][0]
 
 
+@pytest.mark.soak
 def test_events_wait_for_the_relay_once_only_it_may_send(make_project, broker):
     shop = make_project(PAGE)
     shop.migrate()
@@ -17,6 +20,7 @@ def test_events_wait_for_the_relay_once_only_it_may_send(make_project, broker):
     assert broker.names(1) == ["first"]
 
 
+@pytest.mark.soak
 def test_single_drain_sends_what_was_left_for_the_old_exchange(make_project, broker):
     shop = make_project(PAGE, flu={"EXCHANGE": broker.name("old")})
     shop.migrate()

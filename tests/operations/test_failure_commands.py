@@ -205,6 +205,7 @@ def test_group_of_errors_shows_its_members(database, flu_command):
     assert "KeyError: 'k'" in gist(ParkedEvent.objects.get().error, 200) and "KeyError" in describe_error(raised.value)
 
 
+@pytest.mark.soak
 def test_retries_that_meet_report_nothing_as_kept(database, rabbit, processes, configure):
     configure(DELIVERY="outbox")
     ParkedEvent.objects.bulk_create(

@@ -127,6 +127,7 @@ def test_poll_sees_every_committed_row_whatever_is_open(postgresql, broker, conn
                 table.delete(committed)
 
 
+@pytest.mark.soak
 def test_busy_writers_are_never_overtaken(postgresql, broker, processes):
     """Each takes turns on a few keys, with a lock that stands for the row's."""
     processes.manage("flu", "relay")

@@ -5,13 +5,13 @@ import signal
 import threading
 from collections import Counter, defaultdict
 
+import pytest
 from django.db import transaction
 
 from flu_django.broker.publisher import WINDOW_EVENTS
 from flu_django.models import OutboxEvent
 from flu_django.workers.registry import list_workers
 from tests.app.models import Book
-from tests.support.marks import first_database
 from tests.support.private_postgresql import pgbouncer, private_postgresql
 from tests.support.waiting import run_in_threads, wait_until
 
@@ -49,7 +49,7 @@ def assert_every_commit_arrived_in_order(broker):
     assert len({message.body for message in broker.messages}) == sum(map(len, pages.values()))
 
 
-@first_database
+@pytest.mark.soak
 def test_kills_of_writers_and_relays_lose_nothing(each_database, broker, processes, expire_leases):
     Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 6))
     chance, kills = random.Random(1), 3
@@ -66,6 +66,7 @@ def test_kills_of_writers_and_relays_lose_nothing(each_database, broker, process
     assert len(broker.messages) - len(broker.arrived()) <= kills * WINDOW_EVENTS
 
 
+@pytest.mark.soak
 def test_standby_takes_over_from_a_frozen_relay_and_hands_back(postgresql, broker, processes):
     Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 6))
     preferred, standby = processes.manage("flu", "relay", "--priority", "1"), processes.manage("flu", "relay")
@@ -126,6 +127,7 @@ def test_hung_broker_cannot_stretch_the_shutdown(database, broker, proxy, proces
     assert (OutboxEvent.objects.count(), list_workers()) == (2, [])
 
 
+@pytest.mark.soak
 def test_relay_outlives_a_crash_of_its_database(database, broker, processes):
     def publish(name):
         processes.script(f"flu.publish({name!r}, {{}})", DATABASES=databases).finish()

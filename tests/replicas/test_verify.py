@@ -184,8 +184,9 @@ def test_other_types_and_scales_are_equal_as_the_replica_stores_them(link, copie
     assert link.differences(source.Sample, "--repair") == [(10, "different", "decimal", "instant")]
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("small_pages")
-@pytest.mark.parametrize("kind", first_only("mariadb", "sqlite"))
+@pytest.mark.parametrize("kind", ["mariadb", "sqlite"])
 def test_keys_that_the_databases_sort_otherwise(link, make_project, kind):
     project = make_project(kind, link.queue)
     parts = {"row": models.IntegerField(), "letter": models.CharField(max_length=1), "taken": models.BooleanField()}
@@ -243,8 +244,9 @@ def test_rows_that_are_another_entity_or_vetoed_are_not_missed(link, copies, con
     assert link.differences(source.Restaurant, "--repair") == [(restaurant.objects.get().pk, "different", "name")]
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("small_pages")
-@pytest.mark.parametrize("options", first_only({}, {"concurrency": 4}))
+@pytest.mark.parametrize("options", [{}, {"concurrency": 4}])
 def test_constant_writes_make_no_false_difference_and_hide_no_true_one(link, copies, configure, monkeypatch, options):
     configure(QUEUES={link.queue: options})
     monkeypatch.setattr(suspects, "PAUSE_SECONDS", (0, 0.5, 1) if options else (0, 0, 0))
@@ -384,6 +386,7 @@ def test_copy_is_compared_and_repaired_with_no_relay(link, copies, configure):
     assert (link.differences(Book), book.objects.filter(name="wrong").exists()) == ([], False)
 
 
+@pytest.mark.soak
 def test_the_two_sides_share_nothing_but_the_broker(postgresql, rabbit, link, make_project, processes):
     library = make_project("sqlite", link.queue).library()
     subscriptions.registry.clear()
@@ -404,6 +407,7 @@ def test_the_two_sides_share_nothing_but_the_broker(postgresql, rabbit, link, ma
     assert contents(*library, "sqlite") == contents(Author, Book, "default")
 
 
+@pytest.mark.soak
 def test_two_applications_that_share_a_database_need_no_broker(postgresql, no_broker, link, copies, processes):
     library = copies.library()
     subscriptions.registry.clear()

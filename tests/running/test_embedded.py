@@ -144,6 +144,7 @@ def test_runserver_goes_on_after_a_syntax_error(project):
     server.wait_for_output("Handled greet")
 
 
+@pytest.mark.soak
 def test_runserver_notices_new_subscribers_and_hands_over_at_a_reload(project):
     (project.folder / "notes/subscribers.py").unlink()
     project.write("notes/__init__.py", WATCHING)

@@ -27,6 +27,7 @@ def has_left_nothing(watcher):
     return not list_workers() and not LeaseRecord.objects.exclude(holder="").exists()
 
 
+@pytest.mark.soak
 def test_edit_lets_the_running_handler_finish_and_the_new_code_takes_over(project, each_broker):
     watcher = start(project)
     project.publish("hold")

@@ -5,6 +5,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 SETTINGS = """
 INSTALLED_APPS = ["django.contrib.auth", "django.contrib.contenttypes", "flu_django"]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3"}}
@@ -43,6 +45,7 @@ def test_kit_can_be_imported_before_django_is_configured(tmp_path):
     assert "1 passed" in run_pytest(tmp_path, code)
 
 
+@pytest.mark.soak
 def test_fixture_gives_each_test_its_own_events_under_xdist(tmp_path):
     (tmp_path / "their_settings.py").write_text(SETTINGS)
     code = """

@@ -7,6 +7,7 @@ from django.db import connections
 
 from flu_django.exceptions import ConfigurationError
 from flu_django.testing import run_handlers
+from tests.support.marks import first_only
 from tests.support.processes import ROOT
 
 PROJECTS_TESTS = """
@@ -127,8 +128,9 @@ PROJECTS_TESTS = """
 """
 
 
-@pytest.mark.parametrize(("runner", "kind"), [("django", "postgresql"), ("django", "mariadb"), ("pytest", "sqlite")])
-def test_projects_handlers_run_and_its_broker_gets_nothing(use_database, rabbit, processes, tmp_path, runner, kind):
+@pytest.mark.parametrize("project", first_only("pytest sqlite", "django postgresql", "django mariadb"))
+def test_projects_handlers_run_and_its_broker_gets_nothing(use_database, rabbit, processes, tmp_path, project):
+    runner, kind = project.split()
     (tmp_path / "test_project.py").write_text(textwrap.dedent(PROJECTS_TESTS))
     database = {**connections[use_database(kind).alias].settings_dict, "TEST": {}}
     spare = {"ENGINE": "django.db.backends.sqlite3"}  # The tests may not use it.

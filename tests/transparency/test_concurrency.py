@@ -228,6 +228,7 @@ def test_write_that_waits_for_a_rival_ends_as_it_does_untracked(arena, overlap, 
     arena.compare(partial(overlap, block=block), CLASHES)
 
 
+@pytest.mark.soak
 @on_each_server(SERVERS[0], SERVERS[3])
 def test_rival_between_any_two_statements_gives_an_ending_that_is_possible_untracked(arena, enter, overlap):
     submit, other = enter(sessions.thread(arena.connection))
