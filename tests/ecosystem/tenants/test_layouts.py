@@ -46,7 +46,7 @@ def lay_out(settings):
 
 
 def follow_commands_in(hint, manage):
-    for command in re.findall(r"`manage\.py (.*?)`", hint):
+    for command in re.findall(r"`python manage\.py (.*?)`", hint):
         manage(*shlex.split(command)).finish()
 
 
