@@ -70,6 +70,7 @@ def test_demo_uses_a_real_broker(shop, rabbit):
     assert rabbit.names()[0] == "create product"
 
 
+@pytest.mark.soak
 def test_demo_says_when_the_broker_is_not_there(shop):
     output = shop("demo", FLU_BROKER_URL=f"amqp://127.0.0.1:{servers.free_port()}//").finish(1)
     assert "Check FLU_BROKER_URL" in output and "Traceback" not in output

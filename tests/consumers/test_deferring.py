@@ -85,6 +85,7 @@ def test_whole_queue_waits_behind_a_deferred_event_with_a_concurrency_of_one(con
     assert consumers.handled(251) == list(range(251))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1)])
 def test_concurrency_may_change_while_events_wait(consumers, configure, flu_command, before, after):
     queue = consumers.queue(concurrency=before)
@@ -100,6 +101,7 @@ def test_concurrency_may_change_while_events_wait(consumers, configure, flu_comm
     consumers.assert_once_and_in_order(12)
 
 
+@pytest.mark.soak
 def test_each_handler_has_its_own_attempts_and_one_that_is_done_does_not_run_again(consumers, flu_command, kill):
     consumers.queue(handlers=["succeed", "record"], subscribe={"atomic": False})
     consumers.send(retries=1, after=DAY)
@@ -162,6 +164,7 @@ def test_event_that_a_worker_has_in_hand_is_not_parked(consumers, flu_command, m
     assert (consumers.handled(1), consumers.deferred(0), ParkedEvent.objects.count()) == ([0], [], 0)
 
 
+@pytest.mark.soak
 def test_events_behind_a_long_handler_are_not_left_unacked(consumers, kill):
     queue = consumers.queue()
     consumers.send(wait_for="go")
@@ -175,6 +178,7 @@ def test_events_behind_a_long_handler_are_not_left_unacked(consumers, kill):
     assert consumers.handled(4) == [0, 1, 2, 3]
 
 
+@pytest.mark.soak
 def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, kill):
     queue = consumers.queue(concurrency=2)
     consumers.send(key="a", retries=1, after=0)
@@ -192,6 +196,7 @@ def test_nothing_is_acked_while_it_cannot_be_stored(postgresql, consumers, kill)
     consumers.assert_once_and_in_order(6)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("atomic", [True, False])
 def test_events_that_were_stored_and_never_acked_still_end_in_order(consumers, proxy, flu_command, atomic):
     queue = consumers.queue(concurrency=2, subscribe={"atomic": atomic})
@@ -236,6 +241,7 @@ def test_workers_of_an_unordered_queue_share_its_deferred_events(consumers, flu_
     assert all(len(consumers.handled(pid=worker.pid)) > 50 for worker in workers)
 
 
+@pytest.mark.soak
 def test_hung_handler_keeps_no_deferred_event_from_another_worker(consumers, flu_command):
     consumers.queue(ordered=False, retry_delay=DAY)
     consumers.send(retries=1, hang_at=2)
@@ -282,6 +288,7 @@ def test_park_sets_an_event_aside_at_once_and_retry_spends_attempts(consumers):
     assert "the partner knows no such order" in parked.error
 
 
+@pytest.mark.soak
 def test_delay_doubles_up_to_max_retry_delay(consumers, flu_command):
     consumers.queue(retry_delay=DAY, max_retry_delay=3 * DAY)
     consumers.send(fail_until="never")

@@ -66,6 +66,7 @@ def test_older_worker_keeps_a_retry_whose_handler_it_lacks(consumers, flu_comman
     assert (consumers.handled(1, handler="record"), consumers.attempt_numbers()) == ([0], [1, 2])
 
 
+@pytest.mark.soak
 def test_retry_of_a_handler_that_is_gone_runs_no_other(consumers, flu_command):
     consumers.queue(handlers=["record", "refund"], max_attempts=1)
     consumers.send(fail_until="fixed")

@@ -73,6 +73,7 @@ def test_failing_handler_is_rolled_back_parked_and_retried_to_its_queue_alone(
     assert (len(each_broker.take()), len(each_broker.messages), ParkedEvent.objects.count()) == (1, 1, 0)
 
 
+@pytest.mark.soak
 def test_handler_that_exits_or_always_loses_its_connection_is_parked(postgresql, consumers):
     consumers.queue(max_attempts=1)
     consumers.send(exit=True)
@@ -135,15 +136,18 @@ def test_message_outlives_more_deliveries_than_rabbitmq_4_allows_by_default(cons
     assert consumers.handled(1) == [0]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("atomic", [True, False])
 def test_database_outage_spends_no_attempt_and_parks_nothing(postgresql, consumers, database_proxy, atomic):
     queue = consumers.queue(subscribe={"atomic": atomic}, max_attempts=1, ordered=False)
+    # An atomic handler opens the connections, since the outage may catch its end, and any other would then run again.
+    consumers.queue("first", ["succeed"])
     process = consumers.start(DATABASES=database_proxy.databases)
-    consumers.send()
+    consumers.send(name="first")
     consumers.handled(1)
+    wait_until(lambda: consumers.subscribers(queue))
     database_proxy.refuse()
     consumers.send(3)
-    # Without a broker, the outage may also catch the end of the first event, and then the table is not read.
     wait_until(lambda: "Handling an event of queue" in process.output or "Reading the queue table" in process.output)
     refused = database_proxy.accepted
     wait_until(lambda: database_proxy.accepted > refused + 8)

@@ -26,6 +26,7 @@ def sessions():
         return cursor.fetchone()[0]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("trouble", [{"fail_until": "go"}, {"wait_for": "go"}], ids=["failing", "slow"])
 def test_key_with_more_events_than_the_prefetch_holds_up_no_other(consumers, trouble):
     consumers.queue(concurrency=4, max_attempts=1000, retry_delay=0.5)
@@ -70,6 +71,7 @@ def test_queues_share_the_connections_of_djangos_pool(postgresql, consumers):
     assert "migrate" not in process.output
 
 
+@pytest.mark.soak
 def test_many_queues_take_few_connections_and_give_them_back(postgresql, consumers, configure):
     names = [f"q{number}" for number in range(40)]
     for name in names:

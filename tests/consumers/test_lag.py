@@ -18,6 +18,7 @@ def send_old(consumers, monkeypatch, count, seconds, **data):
         consumers.send(count, **data)
 
 
+@pytest.mark.soak
 def test_consumer_that_starts_during_a_pause_gives_the_events_age(rabbit, consumers, flu_command, status, monkeypatch):
     queue = consumers.queue()
     send_old(consumers, monkeypatch, 3, seconds=77)

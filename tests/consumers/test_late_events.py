@@ -143,6 +143,7 @@ def test_overtaken_event_that_fails_again_keeps_its_mark(consumers, flu_command)
     wait_until(lambda: consumers.attempts() == [0, 1, 0] and marks() == [later.id])
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("message", ["original", "retry"])
 def test_overtaken_event_that_the_broker_delivers_again_is_not_handled(consumers, flu_command, kill, message):
     consumers.queue(max_attempts=1)
@@ -177,6 +178,7 @@ def test_replay_does_not_handle_an_overtaken_event(consumers, configure, flu_com
     assert (consumers.handled(key="a"), marks()) == ([1], [later.id])
 
 
+@pytest.mark.soak
 def test_retry_that_an_operator_parks_before_its_turn_keeps_its_mark(consumers, flu_command):
     consumers.queue()
     consumers.send(key="x", retries=1, after=9999)

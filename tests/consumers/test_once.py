@@ -20,6 +20,7 @@ def test_it_handles_what_waits_and_what_that_causes(each_database, each_broker, 
     assert not OutboxEvent.objects.exists()
 
 
+@pytest.mark.soak
 def test_it_sends_what_a_dead_process_left_in_the_outbox(consumers, configure):
     consumers.queue()
     configure(DELIVERY="outbox")
@@ -41,6 +42,7 @@ def test_it_leaves_later_retries_and_paused_queues_and_says_so(consumers, flu_co
     assert f"Deferred in {queue!r}, and not due yet: 2." in output and f"Queue {paused!r} is paused" in output
 
 
+@pytest.mark.soak
 def test_it_takes_over_from_a_killed_worker(consumers, expire_leases):
     consumers.queue()
     consumers.send(3, wait_for="go")
@@ -55,6 +57,7 @@ def test_it_takes_over_from_a_killed_worker(consumers, expire_leases):
     assert sorted(set(consumers.handled())) == [0, 1, 2]
 
 
+@pytest.mark.soak
 def test_it_fails_without_its_broker(rabbit, consumers):
     consumers.queue()
     url = f"amqp://127.0.0.1:{servers.free_port()}//"

@@ -44,6 +44,7 @@ def test_single_handler_thread_keeps_the_whole_queues_order_through_a_retry(cons
     assert consumers.handled(6) == list(range(6))
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("queue_type", ["quorum", "classic"])
 def test_look_at_a_paused_queues_first_event_keeps_the_order_of_those_given_back(
     rabbit, consumers, flu_command, queue_type
@@ -91,6 +92,7 @@ def test_order_holds_through_hand_overs_by_priority(consumers, queue_type):
     assert len(consumers.handled(pid=low.pid)) > before
 
 
+@pytest.mark.soak
 def test_lower_priority_on_an_unordered_queue_gets_only_the_overflow(consumers):
     queue = consumers.queue(ordered=False, prefetch=2, concurrency=2)
     high = consumers.start("--priority", "5")

@@ -43,6 +43,7 @@ def test_order_survives_the_death_of_a_worker_with_a_lower_prefetch(rabbit, cons
     assert consumers.handled(8) == list(range(8))
 
 
+@pytest.mark.soak
 def test_order_survives_the_removal_of_a_batch_handler(rabbit, consumers, crash):
     queue = consumers.queue(prefetch=2)
     consumers.subscribe(queue, "succeed_batch", name="other", batch=3)

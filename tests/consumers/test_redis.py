@@ -59,6 +59,7 @@ def flags(deliveries):
     return [delivery.redelivered for delivery in deliveries]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("transport", ["filesystem", "redis"])
 def test_other_transports_handle_retry_and_park(database, use_broker, make_consumers, configure, tmp_path, transport):
     broker = use_broker(servers.require("redis") if transport == "redis" else "memory://")
@@ -125,6 +126,7 @@ def test_event_that_kills_its_worker_is_parked(consumers, kill):
     assert (consumers.handled(1), ParkedEvent.objects.get().reason) == ([1], "crashed")
 
 
+@pytest.mark.soak
 def test_pause_keeps_order_and_gives_the_true_age(consumers, flu_command, status, monkeypatch):
     queue = consumers.queue(concurrency=4)
     with monkeypatch.context() as patch:

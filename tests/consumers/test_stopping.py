@@ -57,6 +57,7 @@ def test_three_stuck_queues_share_one_deadline_and_their_events_come_round_again
     consumers.assert_once_and_in_order(9)
 
 
+@pytest.mark.soak
 def test_hung_broker_does_not_keep_a_consumer_from_stopping(consumers, proxy):
     queue = consumers.queue()
     # The shortest deadline that keeps the usual time for giving up leases.

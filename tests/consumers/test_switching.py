@@ -216,7 +216,8 @@ def test_new_events_go_on_with_a_warning_if_the_old_ones_are_stuck(consumers, wr
     assert consumers.handled(2) == [1, 0]
 
 
-@pytest.mark.parametrize("moment", first_only("at the start", "while it waits"))
+@pytest.mark.soak
+@pytest.mark.parametrize("moment", ["at the start", "while it waits"])
 def test_outage_of_the_database_lets_no_new_event_pass(consumers, write_before, old_sender, database_proxy, moment):
     consumers.queue()
     write_before(3)

@@ -9,7 +9,7 @@ import pytest
 from flu_django.models import ParkedEvent
 from flu_django.workers.registry import list_workers
 from tests.support import servers
-from tests.support.marks import across_databases, first_only
+from tests.support.marks import across_databases
 from tests.support.private_postgresql import pgbouncer
 from tests.support.waiting import wait_until
 
@@ -37,6 +37,7 @@ def test_call_that_overruns_is_rolled_back_and_tried_again(each_database, each_b
     assert f"in {handler}\n" in logged and process.poll() is None
 
 
+@pytest.mark.soak
 def test_call_that_returns_late_has_failed_and_its_row_says_where_it_was(consumers):
     consumers.queue(timeout=1, max_attempts=1)
     consumers.send(work=2.5)
@@ -64,6 +65,7 @@ def test_worker_with_a_thread_that_cannot_be_stopped_exits_and_the_standby_goes_
     assert consumers.attempt_numbers() == [1, 2, 1]
 
 
+@pytest.mark.soak
 def test_probe_fails_while_such_a_worker_drains(postgresql, consumers):
     consumers.queue("stuck", timeout=1)
     consumers.queue()
@@ -126,7 +128,8 @@ def test_database_that_stalls_spends_no_attempt_and_ends_no_worker(postgresql, c
     assert (consumers.handled(1), ParkedEvent.objects.count(), process.poll()) == ([0], 0, None)
 
 
-@pytest.mark.parametrize("way", first_only("pool", "psycopg2", "server-side binding", "pgbouncer"))
+@pytest.mark.soak
+@pytest.mark.parametrize("way", ["pool", "psycopg2", "server-side binding", "pgbouncer"])
 def test_batches_timeouts_and_deferring_work_however_postgresql_is_reached(postgresql, consumers, tmp_path, way):
     consumers.queue(handlers=["hang_in_query"], timeout=2)
     consumers.queue("batch", ["succeed_batch"], {"batch": 5})

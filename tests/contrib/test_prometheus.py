@@ -43,6 +43,7 @@ def test_figures_add_up_over_processes_and_the_outbox_outlives_a_killed_one(rabb
     assert scrape(port)["flu_outbox_events", "default"] == 2
 
 
+@pytest.mark.soak
 def test_worker_serves_handler_latency_lag_and_every_metric_of_the_example_alerts(each_broker, configure, processes):
     queue, port = each_broker.name("work"), servers.free_port()
     configure(DELIVERY="outbox", QUEUES={queue: {"max_attempts": 1}})

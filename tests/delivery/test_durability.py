@@ -59,6 +59,7 @@ def test_next_process_sends_and_records_what_a_killed_one_committed(
     assert RecordedEvent.objects.filter(name="create book").count() == 900
 
 
+@pytest.mark.soak
 def test_request_sends_them_without_the_middleware(database, rabbit, processes, settings, expire_leases):
     settings.MIDDLEWARE = []
     processes.script(DIES_WITH_900.format(signal=9)).finish(-9)
@@ -196,6 +197,7 @@ def test_triggers_need_no_relay(postgresql, watched, configure, use_triggers):
     assert [(event.entity_id, event.after("pages")) for event in watched.flushed()] == [(book.pk, 0), (book.pk, 7)]
 
 
+@pytest.mark.soak
 def test_sender_goes_on_after_a_turn_that_outlasts_its_lease(postgresql, rabbit, monkeypatch):
     take_turn, slow_turns = Sender.take_turn, []
 

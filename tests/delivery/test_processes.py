@@ -12,7 +12,6 @@ from flu_django.delivery import lease
 from flu_django.models import AbandonedEvent, OutboxEvent
 from tests.app.tasks import work
 from tests.support import servers
-from tests.support.marks import first_only
 from tests.support.waiting import run_in_threads, wait_until
 from tests.support.web import fetch
 
@@ -72,6 +71,7 @@ def uwsgi(processes):
     return start
 
 
+@pytest.mark.soak
 def test_uwsgi_starts_during_an_outage(proxy, rabbit, uwsgi):
     proxy.refuse()
     process, port = uwsgi(flu={"TIMEOUT": 10})
@@ -124,7 +124,8 @@ def test_fork_that_runs_no_hooks_inside_a_scope(proxy, rabbit, processes):
     assert len({event.id[-8:] for event in events}) == 5  # The random end: the rest differs by the clock alone.
 
 
-@pytest.mark.parametrize("arguments", first_only("--worker-class=gevent", "--threads=4", "--max-requests=5"))
+@pytest.mark.soak
+@pytest.mark.parametrize("arguments", ["--worker-class=gevent", "--threads=4", "--max-requests=5"])
 def test_gunicorns_workers_send_each_event_once(rabbit, serve, arguments):
     process, port = serve("gunicorn", "--workers=2", *arguments.split(), flu={"TIMEOUT": 10})
     run_in_threads(
@@ -274,7 +275,8 @@ def celery_worker(rabbit, processes):
     rabbit.channel.exchange_delete(queue)
 
 
-@pytest.mark.parametrize("pool", first_only("prefork", "threads", "solo"))
+@pytest.mark.soak
+@pytest.mark.parametrize("pool", ["prefork", "threads", "solo"])
 def test_celery_task_inherits_its_scope_and_flushes(rabbit, celery_worker, pool):
     enqueue = celery_worker(pool)
     with flu.scope({"user": "ann", "token": "t"}) as scope:

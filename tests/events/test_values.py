@@ -49,6 +49,7 @@ def test_json_form(value, expected):
     assert written(value) == expected
 
 
+@pytest.mark.soak
 def test_structure_that_shares_its_parts_is_refused_before_it_is_spelled_out():
     value = [0]
     for _ in range(22):

@@ -94,6 +94,7 @@ def test_hung_broker_is_left_for_the_next_url(proxy, rabbit, configure):
     assert numbers(rabbit.take(1)) == [1]
 
 
+@pytest.mark.soak
 def test_heartbeats_keep_an_idle_connection(proxy, rabbit, configure):
     configure(BROKER_OPTIONS={"heartbeat": 2})
     count([0])

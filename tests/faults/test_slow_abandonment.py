@@ -86,6 +86,7 @@ def test_relay_goes_on_beside_a_callback_that_hangs(rabbit, configure, processes
     assert OutboxEvent.objects.get().state == OutboxEvent.State.ABANDONED
 
 
+@pytest.mark.soak
 def test_exit_is_bounded_where_no_thread_can_start_any_more(rabbit, processes):
     """As on Python 3.12."""
     script = f"""{HANGING}

@@ -211,6 +211,7 @@ def test_queued_rows_are_erased_or_stay_without_the_data(each_database, no_broke
     assert handled == [("create", "bob@example.com")] * 2 + [("update", "nobody")] * 2
 
 
+@pytest.mark.soak
 def test_queued_row_that_a_worker_took_ahead_is_erased_once_the_queue_is_paused(
     no_broker, consumers, flu_command, monkeypatch
 ):
@@ -256,6 +257,7 @@ def test_another_services_overtaken_update_is_erased_and_named(database, flu_com
     assert keys(ParkedEvent) == []
 
 
+@pytest.mark.soak
 def test_erased_event_whose_retry_is_in_its_queue_is_dropped_in_its_turn(consumers, configure, flu_command):
     configure(TIMEOUT=1)
     with flu.muted():

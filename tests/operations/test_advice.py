@@ -94,6 +94,7 @@ def test_backlog_of_an_outage_asks_for_no_relay(proxy, configure, problems):
     assert (commands_in(down["advice"]), commands_in(backlog["advice"])) == ([["doctor"]], [])
 
 
+@pytest.mark.soak
 def test_missing_workers_are_started(rabbit, configure, processes, problems):
     configure(DELIVERY="outbox")
     queues = [rabbit.name("two words"), rabbit.name("other")]

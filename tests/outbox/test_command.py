@@ -9,7 +9,6 @@ from flu_django.models import AbandonedEvent, OutboxEvent
 from flu_django.workers.registry import list_workers
 from tests.app.models import Book
 from tests.support import servers
-from tests.support.marks import first_database
 from tests.support.waiting import wait_until
 from tests.support.web import fetch
 
@@ -28,6 +27,7 @@ def test_relay_publishes_what_waits_and_what_follows_and_stops_cleanly(each_data
     assert not list_workers()
 
 
+@pytest.mark.soak
 def test_once_drains_and_exits_whoever_is_set_to_send(database, broker, processes):
     Book.objects.bulk_create(Book() for _ in range(2500))
     processes.manage("flu", "relay", "--once", flu={"DELIVERY": "direct"}).finish()
@@ -53,7 +53,7 @@ def test_once_fails_in_an_outage_and_keeps_the_events(database, broker, proxy, f
     assert OutboxEvent.objects.get().attempts == 0
 
 
-@first_database
+@pytest.mark.soak
 def test_refused_event_holds_back_its_own_key_alone_until_it_is_abandoned(each_database, broker, processes):
     def publish(name, key):
         return flu.publish(name, {}, key=key, using=each_database.alias)

@@ -114,6 +114,7 @@ def test_relay_outlives_a_cut_and_a_hung_link(database, broker, proxy, processes
     assert_every_commit_arrived_in_order(broker)
 
 
+@pytest.mark.soak
 def test_hung_broker_cannot_stretch_the_shutdown(database, broker, proxy, processes):
     # The shortest deadline that keeps the usual time for giving up leases.
     relay = processes.manage("flu", "relay", flu={"TIMEOUT": 600, "SHUTDOWN_TIMEOUT": 4})
@@ -145,6 +146,7 @@ def test_relay_outlives_a_crash_of_its_database(database, broker, processes):
         assert broker.names(1) == ["after"]
 
 
+@pytest.mark.soak
 def test_writers_and_relays_work_behind_pgbouncer(postgresql, broker, processes):
     Book.objects.bulk_create(Book(pk=pk) for pk in range(1, 6))
     with pgbouncer(postgresql.settings_dict) as pooled:

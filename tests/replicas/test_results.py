@@ -18,6 +18,7 @@ def gauge(name):
     return {(each.labels["side"], each.labels["model"]): each.value for each in family.samples}
 
 
+@pytest.mark.soak
 def test_status_overview_and_metrics_follow_the_last_result(link, copies, status, client):
     def states():
         return [(each["side"], each["model"], each["state"]) for each in status("--json")["replicas"]]

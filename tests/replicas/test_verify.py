@@ -102,6 +102,7 @@ def test_every_kind_of_damage_is_named_and_repaired(link, make_project, each_kin
     assert link.differences(Book) == []
 
 
+@pytest.mark.soak
 def test_a_person_reads_what_differs_and_what_to_do(link, library, flu_command):
     library[1].objects.filter(pk=2).update(name="other")
     library[1].objects.filter(pk=4).delete()
@@ -127,6 +128,7 @@ def test_differences_are_listed_by_key_wherever_the_database_keeps_the_rows(link
     assert [each["key"] for each in link.verify(Book)["differences"]] == keys
 
 
+@pytest.mark.soak
 @pytest.mark.usefixtures("small_pages")
 def test_repair_fills_an_empty_replica(link, copies):
     with flu.muted():
@@ -329,6 +331,7 @@ def test_a_value_that_does_not_fit_is_parked_and_cannot_be_repaired(link, copies
     assert ParkedEvent.objects.count() == 2
 
 
+@pytest.mark.soak
 def test_a_restored_source_is_noticed_and_its_sequences_are_raised(link, library):
     link.stop()
     ReplicaLock.objects.update(highest_sequence=(far := 10**6))
@@ -374,6 +377,7 @@ def test_what_cannot_be_compared_is_said_at_once(link, library, configure, flu_c
     assert not ParkedEvent.objects.exists()
 
 
+@pytest.mark.soak
 def test_copy_is_compared_and_repaired_with_no_relay(link, copies, configure):
     configure(DELIVERY="direct")
     _, book = copies.library()

@@ -10,7 +10,6 @@ from flu_django.models.deferred import DeferredEvent
 from flu_django.models.workers import LeaseRecord
 from flu_django.workers.registry import list_workers
 from tests.running.conftest import SUBSCRIBERS
-from tests.support.marks import first_only
 from tests.support.waiting import wait_until
 
 WAITING = "It starts again when you change a file."
@@ -54,7 +53,8 @@ def test_syntax_error_at_the_start_waits_for_an_edit(project):
     watcher.wait_for_output(ACTIVE)
 
 
-@pytest.mark.parametrize("path", first_only("notes/subscribers.py", "notes/models.py", "settings.py"))
+@pytest.mark.soak
+@pytest.mark.parametrize("path", ["notes/subscribers.py", "notes/models.py", "settings.py"])
 def test_syntax_error_in_an_edit_waits_for_the_next(project, path):
     watcher, code = start(project), (project.folder / path).read_text()
     watcher.wait_for_output(ACTIVE)
@@ -65,6 +65,7 @@ def test_syntax_error_in_an_edit_waits_for_the_next(project, path):
     wait_until(lambda: watcher.output.count(ACTIVE) == 2)
 
 
+@pytest.mark.soak
 def test_new_subscribers_file_is_noticed(project):
     (project.folder / "notes/subscribers.py").unlink()
     watcher = start(project)
@@ -107,6 +108,7 @@ def test_consumer_does_not_outlive_a_killed_watcher(project):
     wait_until(lambda: "The consumer gives up" in watcher.output and not list_workers())
 
 
+@pytest.mark.soak
 def test_ctrl_c_reaches_both_processes_and_still_counts_as_one_signal(project):
     watcher = start(project)
     project.publish("hold")

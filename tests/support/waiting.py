@@ -6,10 +6,11 @@ from django.db import connections
 
 def wait_until(condition, timeout=30):
     """Poll until the condition gives something true, and return that."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.01)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(min(0.01 + waited / 10, 0.05))  # Polling takes processor time from what is awaited.
     return result
 
 

@@ -60,6 +60,7 @@ def empty_database(request, tmp_path):
     database.remove()
 
 
+@pytest.mark.soak
 def test_migration_writes_a_tracked_model_with_no_event(empty_database, outbox, processes, tmp_path):
     (tmp_path / "archive/migrations").mkdir(parents=True)
     files = {"__init__": "", "models": MODELS, "migrations/__init__": "", "migrations/0001_initial": MIGRATION}

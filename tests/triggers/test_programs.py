@@ -27,6 +27,7 @@ def by_row(events):
     return [(event.key, event.name, event.data) for event in sorted(events, key=lambda event: event.key)]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("setup", "seed", "steps"), list(cases()))
 def test_program_makes_the_same_events_under_both_captures(postgresql, outbox, configure, setup, seed, steps):
     told = {}
@@ -158,6 +159,7 @@ print(connection.Database.__name__, [(event.after("seat"), event.request_metadat
 """
 
 
+@pytest.mark.soak
 def test_under_psycopg2(use_triggers, outbox, processes):
     use_triggers(Ticket)
     output = processes.python("-c", WITH_PSYCOPG2, flu={"CAPTURE": "triggers"}).finish(timeout=120)
